@@ -1,0 +1,113 @@
+//! velo's blob against literal bytes.
+
+use data_encoding::HEXLOWER;
+use proptest::prelude::*;
+use rivelet_blob::Incarnation;
+use rivelet_blob::velo::{Blob, BlobError, Kind, MAX_EAGER_MAX, Version};
+
+const GOLDEN: &str = "95 01 cd5645 ce00100000 cedeadbeef c405 0102030405";
+
+fn bytes(hex: &str) -> Vec<u8> {
+    HEXLOWER.decode(hex.replace(' ', "").as_bytes()).unwrap()
+}
+
+fn blob(incarnation: u64) -> Blob {
+    Blob::new(Incarnation::new(incarnation), vec![1, 2, 3, 4, 5]).unwrap()
+}
+
+#[test]
+fn golden_blob_in_both_directions() {
+    assert_eq!(blob(0xdead_beef).encode(), bytes(GOLDEN));
+    assert_eq!(Blob::decode(&bytes(GOLDEN)), Ok(blob(0xdead_beef)));
+}
+
+#[test]
+fn reader_refuses_versions_that_it_does_not_speak() {
+    let second = blob(1).with_version(Version::V2).encode();
+    assert_eq!(
+        Blob::decode(&second),
+        Err(BlobError::Version {
+            found: 2,
+            spoken: vec![1]
+        })
+    );
+    assert_eq!(
+        Blob::decode_as(&second, Version::ALL).unwrap().version(),
+        Version::V2
+    );
+    let other_fields = Blob::decode_as(&bytes("92 03 c0"), Version::ALL);
+    assert_eq!(
+        other_fields,
+        Err(BlobError::Version {
+            found: 3,
+            spoken: vec![1, 2]
+        })
+    );
+}
+
+#[test]
+fn each_fault_has_its_own_error() {
+    let fault = |hex: &str| Blob::decode(&bytes(hex)).unwrap_err();
+    assert_eq!(
+        fault("95 01 cd5646 00 00 c401 01"),
+        BlobError::IdBase(0x5646)
+    );
+    assert_eq!(fault("95 01 cd5645 00 00 c400"), BlobError::EmptyAddress);
+    assert_eq!(fault(&format!("{GOLDEN} 00")), BlobError::TrailingBytes(1));
+    assert_eq!(fault("95 01 cd5645 00 00 c6ffffffff 01"), BlobError::Cut);
+    assert!(matches!(fault("a3 616263"), BlobError::Foreign(_)));
+    assert!(matches!(
+        fault(&format!("9201{}", "91".repeat(9999))),
+        BlobError::Foreign(_)
+    ));
+    assert_eq!(
+        Blob::decode(&vec![0; 65_537]),
+        Err(BlobError::TooLong(65_537))
+    );
+}
+
+#[test]
+fn every_truncation_is_a_cut() {
+    let whole = bytes(GOLDEN);
+    for end in 0..whole.len() {
+        assert_eq!(Blob::decode(&whole[..end]), Err(BlobError::Cut), "{end}");
+    }
+}
+
+#[test]
+fn seven_ids_follow_the_base() {
+    let ids = Vec::from_iter(Kind::ALL.iter().map(|kind| kind.am_id()));
+    assert_eq!(ids, Vec::from_iter(0x5645..=0x564b));
+    assert_eq!(Kind::from_am_id(0x5649), Some(Kind::ShuttingDown));
+    assert_eq!(Kind::from_am_id(0x564a), Some(Kind::Ping));
+    assert_eq!([0x5644, 0x564c].map(Kind::from_am_id), [None, None]);
+}
+
+#[test]
+fn pair_uses_the_smaller_eager_limit() {
+    let small = blob(1).with_eager_max(4096).unwrap();
+    assert_eq!(
+        [
+            small.pair_eager_max(&blob(2)),
+            blob(2).pair_eager_max(&small)
+        ],
+        [4096, 4096]
+    );
+    assert!(blob(1).with_eager_max(MAX_EAGER_MAX + 1).is_err());
+    let greedy = Blob::decode(&bytes("95 01 cd5645 ceffffffff 00 c401 01")).unwrap();
+    assert_eq!(greedy.pair_eager_max(&greedy), MAX_EAGER_MAX);
+}
+
+#[test]
+fn new_incarnation_is_a_restart() {
+    assert!(blob(2).is_restart_of(&blob(1)));
+    assert!(!blob(1).with_eager_max(1).unwrap().is_restart_of(&blob(1)));
+}
+
+proptest! {
+    #[test]
+    fn blobs_round_trip(id: u64, eager in 0..=MAX_EAGER_MAX, addr in prop::collection::vec(any::<u8>(), 1..600)) {
+        let blob = Blob::new(Incarnation::new(id), addr).unwrap().with_eager_max(eager).unwrap();
+        prop_assert_eq!(Blob::decode(&blob.encode()), Ok(blob));
+    }
+}
