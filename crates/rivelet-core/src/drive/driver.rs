@@ -1,0 +1,99 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use parking_lot::Mutex;
+
+use super::Source;
+use super::background::{self, Bell};
+use super::state::{Shared, State};
+
+/// A [`Source`] behind a lock, with a background thread that drives it when no caller does.
+///
+/// Clones share the source. When the last is dropped, the thread goes on until
+/// [`Source::is_settled`], then drops the source and ends.
+pub struct Driver<S: Source>(Arc<Owner<S>>);
+
+struct Owner<S: Source>(Arc<Shared<S>>);
+
+impl<S: Source> Driver<S> {
+    /// How long a waiter spins unless told otherwise.
+    pub const DEFAULT_SPIN: Duration = Duration::from_micros(50);
+
+    /// Starts driving `source` on a thread called `name`. Waiters spin for `spin` before they sleep.
+    pub fn spawn(name: &str, source: S, spin: Duration) -> io::Result<Self> {
+        let (bell, commands) = Bell::new()?;
+        let shared = Arc::new(Shared {
+            fd: source.fd().try_clone_to_owned()?,
+            state: Mutex::new(State::new(source, spin)),
+            bell,
+            reactor: Default::default(),
+            polled: false.into(),
+            watched: false.into(),
+        });
+        let driven = shared.clone();
+        thread::Builder::new()
+            .name(name.to_owned())
+            .spawn(move || background::run(&driven, &commands))?;
+        Ok(Self(Arc::new(Owner(shared))))
+    }
+
+    #[inline]
+    pub(super) fn shared(&self) -> &Shared<S> {
+        &self.0.0
+    }
+
+    /// Changes the source under the lock. Work that this leaves is done with no further call.
+    #[inline]
+    pub fn with<T>(&self, change: impl FnOnce(&mut S) -> T) -> T {
+        let shared = self.shared();
+        let mut state = shared.enter();
+        let result = change(&mut state.source);
+        shared.wake_watcher(&mut state);
+        result
+    }
+
+    /// Looks at the source under the lock, waking nobody.
+    pub fn peek<T>(&self, look: impl FnOnce(&S) -> T) -> T {
+        look(&self.shared().lock().source)
+    }
+
+    /// Tries `attempt`, and if it gives nothing, polls the source once and tries it again.
+    #[inline]
+    pub fn try_now<T>(&self, mut attempt: impl FnMut(&mut S) -> Option<T>) -> Option<T> {
+        let shared = self.shared();
+        let mut state = shared.enter();
+        let mut result = attempt(&mut state.source);
+        if result.is_none() {
+            shared.note_poll(&mut state);
+            state.turn(1, |source| {
+                result = attempt(source);
+                true
+            });
+        }
+        if result.is_none() {
+            state.end_turn(Instant::now());
+        }
+        shared.wake_watcher(&mut state);
+        result
+    }
+}
+
+impl<S: Source> Drop for Owner<S> {
+    fn drop(&mut self) {
+        self.0.enter().abandoned = true;
+        self.0.bell.summon();
+    }
+}
+
+impl<S: Source> Clone for Driver<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S: Source> fmt::Debug for Driver<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").finish_non_exhaustive()
+    }
+}

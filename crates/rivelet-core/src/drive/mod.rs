@@ -1,0 +1,134 @@
+//! Whoever waits, drives.
+//!
+//! Waking another thread costs more than a round trip on a fast fabric, so a caller that waits for
+//! a [`Source`] polls it itself: it spins for a short time, then arms the source and sleeps on its
+//! descriptor. A background thread takes over whenever nobody has polled for about a millisecond.
+//! That thread alone is enough for every operation to finish; callers only make it faster.
+
+mod background;
+mod driver;
+mod parker;
+#[cfg(feature = "tokio")]
+mod reactor;
+#[cfg(not(feature = "tokio"))]
+#[path = "no_reactor.rs"]
+mod reactor;
+mod signal;
+mod state;
+mod wait;
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use driver::Driver;
+pub use signal::Signal;
+pub use wait::Wait;
+
+use crate::defer::{self, Job};
+
+/// Something that makes progress when it is polled, and can be slept on when it is armed.
+///
+/// Every method runs under the driver's lock, and does a bounded amount of work without blocking.
+pub trait Source: Send + 'static {
+    /// Does what can be done now, and returns whether that was anything.
+    fn poll(&mut self, sweep: Sweep) -> bool;
+
+    /// Prepares for a sleep. After [`Arm::Sleep`], any new work makes [`Self::fd`] readable.
+    fn arm(&mut self) -> Arm;
+
+    /// The descriptor to sleep on. It is asked for once.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// How many fruitless polls take about a microsecond. A waiter makes that many between yields.
+    fn polls_per_turn(&self) -> u32 {
+        32
+    }
+
+    /// Whether large buffers are moving, which makes waiters spin six times as long.
+    fn is_transferring(&self) -> bool {
+        false
+    }
+
+    /// Whether the background thread may drop the source, once the last [`Driver`] has gone.
+    fn is_settled(&self) -> bool {
+        true
+    }
+}
+
+/// How much a poll should look at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sweep {
+    /// Only what has been busy lately. This is the hot path, and should not read the clock.
+    Hot,
+    /// Also what is armed, and timers. It comes after each sleep, and every few microseconds.
+    All,
+}
+
+/// The result of [`Source::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arm {
+    /// Sleep on the descriptor, until the given time if there is one.
+    Sleep(Option<Instant>),
+    /// There is work already: poll again.
+    Ready,
+    /// There is work that cannot proceed, and the descriptor will not say when it can: nap.
+    Stalled,
+}
+
+/// Something that a caller waits for. [`Wait`] makes it a future and a blocking call.
+pub trait Operation: Unpin {
+    /// What makes it progress.
+    type Source: Source;
+    /// What it is done on: a cheap handle that keeps the driver alive.
+    type Handle: Handle<Self::Source>;
+    /// Its result.
+    type Output;
+
+    /// Whether it is expected to take long, so that its waiter should neither spin nor drive.
+    const PATIENT: bool = false;
+
+    /// Whether [`Self::cancel`] must run even if the operation was never attempted.
+    const STARTS_AT_ONCE: bool = false;
+
+    /// Finishes the operation if it can be finished now. It is not called again after that.
+    fn attempt(&mut self, handle: &Self::Handle, source: &mut Self::Source)
+    -> Option<Self::Output>;
+
+    /// What the source notifies when another attempt may succeed, or `None` if that no longer exists.
+    fn signal<'a>(
+        &self,
+        handle: &Self::Handle,
+        source: &'a mut Self::Source,
+    ) -> Option<&'a mut Signal>;
+
+    /// Tidies up after a waiter that was dropped before the end.
+    fn cancel(&mut self, _handle: &Self::Handle, _source: &mut Self::Source) {}
+}
+
+/// A way to reach a driver: the [`Driver`] itself, or an `Arc` of something that has one.
+pub trait Handle<S: Source>: Unpin {
+    /// The driver.
+    fn driver(&self) -> &Driver<S>;
+}
+
+impl<S: Source> Handle<S> for Driver<S> {
+    #[inline]
+    fn driver(&self) -> &Self {
+        self
+    }
+}
+
+impl<S: Source, T: AsRef<Driver<S>>> Handle<S> for Arc<T> {
+    #[inline]
+    fn driver(&self) -> &Driver<S> {
+        T::as_ref(self)
+    }
+}
+
+/// Runs `job` once this thread holds no driver's lock, which may be at once.
+///
+/// A source uses it for any callback or destructor that is not its own.
+pub fn after_unlock(job: impl FnOnce() + 'static) {
+    defer::run(Job::Call(Box::new(job)));
+}

@@ -1,0 +1,26 @@
+//! How a future yields and sleeps on an executor that we know nothing about.
+
+use std::os::fd::OwnedFd;
+use std::task::{Context, Poll};
+
+#[derive(Default)]
+pub(super) struct Reactor {}
+
+impl Reactor {
+    /// No executor watches the descriptor for us, so the background thread does.
+    pub(super) fn watch(&self, _fd: &OwnedFd, _cx: &mut Context<'_>) -> bool {
+        false
+    }
+}
+
+pub(super) fn yield_task(cx: &mut Context<'_>) {
+    cx.waker().wake_by_ref();
+}
+
+#[inline]
+pub(super) fn cooperate<T>(
+    cx: &mut Context<'_>,
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+) -> Poll<T> {
+    poll(cx)
+}

@@ -1,0 +1,354 @@
+//! One caller's wait: attempt, spin, then sleep.
+
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::parker::Parker;
+use super::signal::Ticket;
+use super::state::{Shared, State};
+use super::{Arm, Handle, Operation, Source, reactor};
+
+/// An [`Operation`] under way: a future for any executor, or a call that blocks.
+#[must_use = "an operation is finished only by awaiting it or calling `wait`"]
+pub struct Wait<O: Operation> {
+    handle: O::Handle,
+    operation: O,
+    waiter: Waiter,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Waiter {
+    phase: Phase,
+    /// Its claim to the seat, and its place in the lists of sleepers.
+    ticket: Ticket,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    New,
+    /// The clock is first read after a fruitless turn, which the fastest waits never have.
+    Spinning(Option<Instant>),
+    Asleep,
+    Done,
+}
+
+enum Step {
+    Done,
+    Again,
+    /// Spinning is over. The waiter in the seat should sleep on the descriptor, if it can.
+    Tired {
+        seated: bool,
+    },
+}
+
+enum Sleep<T> {
+    Done(T),
+    Again,
+    OnWaker,
+    OnDescriptor(Option<Instant>),
+}
+
+impl<O: Operation> Wait<O> {
+    /// Prepares to wait for `operation`.
+    #[inline]
+    pub fn new(handle: O::Handle, operation: O) -> Self {
+        Self {
+            handle,
+            operation,
+            waiter: Waiter::default(),
+        }
+    }
+
+    /// The operation, to adjust before it is first attempted.
+    pub fn operation_mut(&mut self) -> &mut O {
+        &mut self.operation
+    }
+
+    /// Blocks until the operation has finished.
+    #[inline(always)]
+    pub fn wait(mut self) -> O::Output {
+        let mut output = None;
+        self.block(None, &mut output);
+        output.expect("only a deadline ends a wait early")
+    }
+
+    /// Blocks for at most `timeout`. After `None` the operation is still under way.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<O::Output> {
+        let mut output = None;
+        self.block(Instant::now().checked_add(timeout), &mut output);
+        output
+    }
+
+    /// An output can be large, so here and below it is written once, in place.
+    #[inline]
+    fn block(&mut self, deadline: Option<Instant>, output: &mut Option<O::Output>) {
+        while output.is_none() {
+            match self.step(output) {
+                Step::Done => return,
+                _ if deadline.is_some_and(|at| Instant::now() >= at) => return,
+                Step::Again => {}
+                Step::Tired { seated } => *output = self.sleep_thread(seated, deadline),
+            }
+        }
+    }
+
+    #[cold]
+    fn sleep_thread(&mut self, seated: bool, deadline: Option<Instant>) -> Option<O::Output> {
+        let parker = Parker::current();
+        let can_watch = seated && parker.prepare_to_watch();
+        match self.fall_asleep(&Waker::from(parker.clone()), can_watch) {
+            Sleep::Done(output) => return Some(output),
+            Sleep::Again => {}
+            Sleep::OnWaker => parker.sleep(None, deadline),
+            Sleep::OnDescriptor(timer) => {
+                let fd = self.handle.driver().shared().fd.as_fd();
+                parker.sleep(Some(fd), deadline.into_iter().chain(timer).min());
+            }
+        }
+        None
+    }
+
+    #[cold]
+    fn sleep_task(&mut self, seated: bool, cx: &mut Context<'_>) -> Poll<O::Output> {
+        let shared = self.handle.driver().shared();
+        let can_watch = seated && shared.reactor.watch(&shared.fd, cx);
+        match self.fall_asleep(cx.waker(), can_watch) {
+            Sleep::Done(output) => return Poll::Ready(output),
+            Sleep::Again => reactor::yield_task(cx),
+            Sleep::OnWaker | Sleep::OnDescriptor(_) => {}
+        }
+        Poll::Pending
+    }
+
+    /// Attempts the operation, and drives for one turn if that is this waiter's part.
+    #[inline]
+    fn step(&mut self, output: &mut Option<O::Output>) -> Step {
+        let Self {
+            handle,
+            operation,
+            waiter,
+        } = self;
+        assert!(
+            waiter.phase != Phase::Done,
+            "an operation was polled after it finished"
+        );
+        let shared = handle.driver().shared();
+        let mut guard = shared.enter();
+        let state = &mut *guard;
+        if waiter.phase == Phase::Asleep {
+            waiter.wake_up(shared, state, operation, handle);
+        }
+        let mut attempt = |source: &mut O::Source| {
+            // It is `None`, and not looking at it lets the new value be written straight over it.
+            std::mem::forget(std::mem::replace(output, operation.attempt(handle, source)));
+            output.is_some()
+        };
+        if attempt(&mut state.source) {
+            waiter.leave(shared, state);
+            return Step::Done;
+        }
+        if O::PATIENT || !waiter.start_driving(shared, state) {
+            return Step::Tired { seated: false };
+        }
+
+        shared.note_poll(state);
+        let polls = state.source.polls_per_turn();
+        let progress = state.turn(polls, attempt);
+        if output.is_some() {
+            waiter.leave(shared, state);
+            return Step::Done;
+        }
+
+        let now = Instant::now();
+        let should_yield = state.end_turn(now);
+        let since = match waiter.phase {
+            Phase::Spinning(Some(since)) if !(progress && state.source.is_transferring()) => since,
+            _ => now,
+        };
+        waiter.phase = Phase::Spinning(Some(since));
+        if !state.may_spin(since, now) {
+            return Step::Tired {
+                seated: waiter.is_seated(state),
+            };
+        }
+        drop(guard);
+        if should_yield {
+            shared.yield_core();
+        }
+        Step::Again
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        let Self {
+            handle,
+            operation,
+            waiter,
+        } = self;
+        if waiter.phase == Phase::New && !O::STARTS_AT_ONCE {
+            return;
+        }
+        let shared = handle.driver().shared();
+        let state = &mut *shared.enter();
+        if waiter.phase == Phase::Asleep {
+            waiter.wake_up(shared, state, operation, handle);
+        }
+        operation.cancel(handle, &mut state.source);
+        waiter.leave(shared, state);
+    }
+
+    fn fall_asleep(&mut self, waker: &Waker, can_watch: bool) -> Sleep<O::Output> {
+        let Self {
+            handle,
+            operation,
+            waiter,
+        } = self;
+        let shared = handle.driver().shared();
+        let mut guard = shared.enter();
+        let state = &mut *guard;
+        if let Some(output) = operation.attempt(handle, &mut state.source) {
+            waiter.leave(shared, state);
+            return Sleep::Done(output);
+        }
+
+        let mut sleep = Sleep::OnWaker;
+        let unattended = state.seat.is_none() || waiter.is_seated(state);
+        if unattended && can_watch {
+            match state.arm() {
+                Arm::Sleep(timer) => sleep = Sleep::OnDescriptor(timer),
+                Arm::Stalled => {}
+                Arm::Ready => {
+                    drop(guard);
+                    // The work may be a send to a full queue, whose reader needs this core.
+                    shared.yield_core();
+                    return Sleep::Again;
+                }
+            }
+        }
+
+        let ticket = state.tickets.advance();
+        *waiter = Waiter {
+            phase: Phase::Asleep,
+            ticket,
+        };
+        if let Some(signal) = operation.signal(handle, &mut state.source) {
+            signal.add(ticket, waker);
+        }
+        if matches!(sleep, Sleep::OnDescriptor(_)) {
+            state.seat = Some(ticket);
+            shared.watched.store(true, Relaxed);
+        } else if unattended {
+            state.seat = None;
+            shared.bell.summon();
+        } else {
+            shared.wake_watcher(state);
+        }
+        if !O::PATIENT {
+            state.heirs.add(ticket, waker);
+        }
+        sleep
+    }
+}
+
+impl Waiter {
+    #[inline]
+    fn is_seated<S>(&self, state: &State<S>) -> bool {
+        state.seat == Some(self.ticket)
+    }
+
+    #[cold]
+    fn wake_up<O: Operation>(
+        &self,
+        shared: &Shared<O::Source>,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+    ) {
+        if let Some(signal) = operation.signal(handle, &mut state.source) {
+            signal.remove(self.ticket);
+        }
+        state.heirs.remove(self.ticket);
+        if self.is_seated(state) {
+            shared.watched.store(false, Relaxed);
+            state.sweep_next();
+        }
+    }
+
+    /// Takes the seat where that is right. Returns false if the waiter was woken although another
+    /// is driving, and should go back to sleep.
+    #[inline]
+    fn start_driving<S>(&mut self, shared: &Shared<S>, state: &mut State<S>) -> bool {
+        let taken = state.seat.is_some() && !self.is_seated(state);
+        match self.phase {
+            Phase::Spinning(_) if taken => return true,
+            Phase::Spinning(_) => {}
+            Phase::Asleep if taken && !shared.watched.load(Relaxed) => {
+                state.heirs_needless = true;
+                return false;
+            }
+            _ => {
+                *self = Self {
+                    phase: Phase::Spinning(None),
+                    ticket: state.tickets.advance(),
+                }
+            }
+        }
+        state.seat = Some(self.ticket);
+        shared.watched.store(false, Relaxed);
+        true
+    }
+
+    /// Ends the wait, and finds the source another driver if this waiter was the one.
+    #[inline]
+    fn leave<S: Source>(&mut self, shared: &Shared<S>, state: &mut State<S>) {
+        let was_heir = self.phase == Phase::Asleep && state.seat.is_none();
+        if self.is_seated(state) || was_heir {
+            state.seat = None;
+            if !state.heirs_needless {
+                state.heirs.notify_latest();
+            }
+        } else {
+            shared.wake_watcher(state);
+        }
+        self.phase = Phase::Done;
+    }
+}
+
+impl<O: Operation> Future for Wait<O> {
+    type Output = O::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
+        let this = self.get_mut();
+        let mut output = None;
+        reactor::cooperate(cx, |cx| match this.step(&mut output) {
+            Step::Done => output.map_or(Poll::Pending, Poll::Ready),
+            Step::Again => {
+                reactor::yield_task(cx);
+                Poll::Pending
+            }
+            Step::Tired { seated } => this.sleep_task(seated, cx),
+        })
+    }
+}
+
+impl<O: Operation> Drop for Wait<O> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.waiter.phase != Phase::Done {
+            self.abandon();
+        }
+    }
+}
+
+impl<O: Operation> std::fmt::Debug for Wait<O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Wait")
+            .field("done", &(self.waiter.phase == Phase::Done))
+            .finish()
+    }
+}

@@ -1,0 +1,7 @@
+#![doc = include_str!("../README.md")]
+
+mod defer;
+pub mod drive;
+mod memory;
+
+pub use memory::{Buffer, Exposed, Frozen, NotHostMemory, Piece, Pool, Region};

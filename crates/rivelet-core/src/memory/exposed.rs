@@ -1,0 +1,130 @@
+use std::mem::MaybeUninit;
+use std::ops::RangeBounds;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+
+use super::backing::Extent;
+use super::{NotHostMemory, Piece};
+
+/// Shared access to a [`Piece`], or part of one, that a fabric may write at any moment.
+///
+/// It gives out copies and never references. A copy made during a write may mix old and new bytes.
+#[derive(Clone)]
+pub struct Exposed {
+    /// The lock keeps this process's own copies from racing with each other.
+    piece: Arc<Mutex<Piece>>,
+    extent: Extent,
+}
+
+impl Exposed {
+    pub(super) fn new(piece: Piece) -> Self {
+        Self {
+            extent: piece.extent,
+            piece: Arc::new(Mutex::new(piece)),
+        }
+    }
+
+    /// How many bytes it has.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.extent.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Another view of part of the same bytes.
+    ///
+    /// # Panics
+    ///
+    /// If `range` is out of bounds.
+    #[must_use]
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        Self {
+            piece: self.piece.clone(),
+            extent: self.extent.slice(range),
+        }
+    }
+
+    /// Copies `source` to the bytes from `offset` on.
+    ///
+    /// # Panics
+    ///
+    /// If they do not fit.
+    pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<(), NotHostMemory> {
+        let target = self.extent.slice(offset..).slice(..source.len());
+        let _guard = self.piece.lock();
+        // SAFETY: the piece is alive and writable. No reference to it exists, so `source` is elsewhere.
+        unsafe {
+            target
+                .start
+                .as_ptr()
+                .copy_from_nonoverlapping(source.as_ptr(), target.len)
+        };
+        Ok(())
+    }
+
+    /// Fills `target` with the bytes from `offset` on.
+    ///
+    /// # Panics
+    ///
+    /// If there are too few.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<(), NotHostMemory> {
+        let source = self.extent.slice(offset..).slice(..target.len());
+        let _guard = self.piece.lock();
+        // SAFETY: the piece is alive. No reference to it exists, so `target` is elsewhere.
+        unsafe {
+            target
+                .as_mut_ptr()
+                .copy_from_nonoverlapping(source.start.as_ptr(), source.len)
+        };
+        Ok(())
+    }
+
+    /// Reads once from `fd` straight to the bytes from `offset` on, and returns how many came.
+    ///
+    /// # Panics
+    ///
+    /// If `offset` is out of bounds.
+    pub fn read_from(&self, offset: usize, fd: impl AsFd) -> io::Result<usize> {
+        let target = self.extent.slice(offset..);
+        let fd = fd.as_fd();
+        let _guard = self.piece.lock();
+        let mut target =
+            NonNull::<[MaybeUninit<u8>]>::slice_from_raw_parts(target.start.cast(), target.len);
+        // SAFETY: the piece is alive and writable, the lock excludes this process's other accesses,
+        // and the reference serves only to hand an address to the kernel.
+        let (filled, _) = rustix::io::read(fd, unsafe { target.as_mut() })?;
+        Ok(filled.len())
+    }
+
+    /// Takes back the whole piece that was exposed. Fails while another view of it exists.
+    pub fn seal(self) -> Result<Piece, Self> {
+        match Arc::try_unwrap(self.piece) {
+            Ok(piece) => Ok(piece.into_inner()),
+            Err(piece) => Err(Self {
+                piece,
+                extent: self.extent,
+            }),
+        }
+    }
+
+    /// The address range, for a fabric to read or write. It is valid for as long as this view lives.
+    #[inline]
+    pub fn as_raw(&self) -> NonNull<[u8]> {
+        self.extent.as_raw()
+    }
+}
+
+impl fmt::Debug for Exposed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Exposed({} bytes)", self.len())
+    }
+}

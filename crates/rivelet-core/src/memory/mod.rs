@@ -1,0 +1,29 @@
+//! Memory that an operation can own.
+
+mod backing;
+mod buffer;
+mod exposed;
+mod frozen;
+mod piece;
+mod pool;
+mod recycled;
+
+pub use buffer::Buffer;
+pub use exposed::Exposed;
+pub use frozen::Frozen;
+pub use piece::{Piece, Region};
+pub use pool::Pool;
+
+/// The memory is not the processor's to read, as when it is on a GPU.
+///
+/// Every region of this release is host memory, so nothing returns this yet.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("this memory is on a device, so the processor cannot read it directly")]
+#[non_exhaustive]
+pub struct NotHostMemory;
+
+impl From<NotHostMemory> for std::io::Error {
+    fn from(error: NotHostMemory) -> Self {
+        Self::new(std::io::ErrorKind::Unsupported, error)
+    }
+}

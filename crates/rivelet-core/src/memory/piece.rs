@@ -1,0 +1,141 @@
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use super::backing::{Backing, Extent, Storage};
+use super::{Exposed, Frozen, NotHostMemory};
+
+/// Memory that fabrics can reach without a copy. It belongs to no endpoint, and lives until its
+/// last piece is dropped.
+#[derive(Debug)]
+pub struct Region(Piece);
+
+impl Region {
+    /// Adopts any owner of bytes, such as a `Vec<u8>` or a writable mapping. For memory that is
+    /// read-only, see [`Frozen::from_owner`].
+    pub fn new<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
+        Self(Piece::whole(Backing::new::<T>(
+            Storage::writable(owner),
+            Weak::new(),
+        )))
+    }
+
+    /// Allocates `len` zero bytes.
+    pub fn zeroed(len: usize) -> Self {
+        Self::new(vec![0u8; len])
+    }
+
+    /// The whole region as one piece.
+    pub fn into_piece(self) -> Piece {
+        self.0
+    }
+
+    /// Cuts the region into pieces of `size` bytes, in order. The last may be shorter.
+    ///
+    /// # Panics
+    ///
+    /// If `size` is 0.
+    pub fn split(self, size: usize) -> Vec<Piece> {
+        assert!(size > 0, "a piece must have at least one byte");
+        let mut rest = self.0;
+        let count = rest.len().div_ceil(size);
+        (0..count)
+            .map(|_| rest.split_to(size.min(rest.len())))
+            .collect()
+    }
+}
+
+/// Sole access to part of a [`Region`].
+pub struct Piece {
+    pub(super) backing: Arc<Backing>,
+    /// Overlaps the extent of no other piece. Writable, unless the piece is inside a [`Frozen`].
+    pub(super) extent: Extent,
+}
+
+impl Piece {
+    pub(super) fn whole(backing: Backing) -> Self {
+        Self {
+            extent: backing.storage().extent,
+            backing: Arc::new(backing),
+        }
+    }
+
+    /// How many bytes it has.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.extent.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes.
+    pub fn bytes(&self) -> Result<&[u8], NotHostMemory> {
+        // SAFETY: `backing` keeps the memory alive, and no other piece overlaps this one.
+        Ok(unsafe { self.extent.as_raw().as_ref() })
+    }
+
+    /// The bytes, to change.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8], NotHostMemory> {
+        // SAFETY: as in `bytes`; and `Frozen::thaw` lets no piece of read-only memory out.
+        Ok(unsafe { self.extent.as_raw().as_mut() })
+    }
+
+    /// Takes the first `len` bytes away, as a piece of their own.
+    ///
+    /// # Panics
+    ///
+    /// If the piece is shorter than `len`.
+    #[must_use]
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let front = self.extent.slice(..len);
+        self.extent = self.extent.slice(len..);
+        Self {
+            backing: self.backing.clone(),
+            extent: front,
+        }
+    }
+
+    /// Gives up writing, so that the piece can be shared.
+    pub fn freeze(self) -> Frozen {
+        Frozen::new(self)
+    }
+
+    /// Gives up references, so that a fabric can write to the piece.
+    pub fn expose(self) -> Exposed {
+        Exposed::new(self)
+    }
+
+    /// Takes back the `T` that the region adopted. Fails while another piece of the region exists.
+    pub fn into_owner<T: 'static>(self) -> Result<T, Self> {
+        if !self.backing.is_owned_by::<T>() {
+            return Err(self);
+        }
+        match Arc::try_unwrap(self.backing) {
+            Ok(backing) => Ok(backing.into_owner().expect("the type was checked")),
+            Err(backing) => Err(Self {
+                backing,
+                extent: self.extent,
+            }),
+        }
+    }
+}
+
+impl From<Region> for Piece {
+    fn from(region: Region) -> Self {
+        region.0
+    }
+}
+
+impl From<Vec<u8>> for Piece {
+    fn from(bytes: Vec<u8>) -> Self {
+        Region::new(bytes).0
+    }
+}
+
+impl fmt::Debug for Piece {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Piece({} bytes)", self.len())
+    }
+}

@@ -1,0 +1,56 @@
+//! Small allocations that each thread reuses without a lock.
+
+use std::cell::RefCell;
+
+const CAPACITIES: [usize; 4] = [128, 512, 2048, LARGEST];
+pub(super) const LARGEST: usize = 8192;
+
+/// How many bytes a thread keeps idle at each capacity.
+const SHELF_BYTES: usize = 512 << 10;
+
+thread_local! {
+    static SHELVES: RefCell<[Vec<Vec<u8>>; CAPACITIES.len()]> = RefCell::default();
+}
+
+/// Bytes whose allocation is shelved when they are dropped.
+pub(super) struct Recycled(pub(super) Vec<u8>);
+
+impl Recycled {
+    /// `bytes` has at most [`LARGEST`] bytes.
+    pub(super) fn copy_of(bytes: &[u8]) -> Self {
+        let shelf = CAPACITIES
+            .iter()
+            .take_while(|&&capacity| capacity < bytes.len())
+            .count();
+        let idle = SHELVES.try_with(|shelves| shelves.borrow_mut()[shelf].pop());
+        let mut copy = idle
+            .ok()
+            .flatten()
+            .unwrap_or_else(|| Vec::with_capacity(CAPACITIES[shelf]));
+        copy.extend_from_slice(bytes);
+        Self(copy)
+    }
+}
+
+impl Clone for Recycled {
+    fn clone(&self) -> Self {
+        Self::copy_of(&self.0)
+    }
+}
+
+impl Drop for Recycled {
+    fn drop(&mut self) {
+        let capacity = self.0.capacity();
+        let Some(shelf) = CAPACITIES.iter().position(|&size| size == capacity) else {
+            return;
+        };
+        // A thread that is ending has no shelves, and the bytes are simply freed.
+        let _ = SHELVES.try_with(|shelves| {
+            let shelf = &mut shelves.borrow_mut()[shelf];
+            if shelf.len() * capacity < SHELF_BYTES {
+                self.0.clear();
+                shelf.push(std::mem::take(&mut self.0));
+            }
+        });
+    }
+}

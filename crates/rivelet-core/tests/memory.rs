@@ -1,0 +1,136 @@
+//! Buffers, regions and the pool.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rivelet_core::{Buffer, Frozen, Piece, Pool, Region};
+
+#[test]
+fn pieces_are_disjoint_and_give_the_owner_back_last() {
+    let mut pieces = Region::new(vec![0u8; 10]).split(4);
+    assert_eq!(Vec::from_iter(pieces.iter().map(Piece::len)), [4, 4, 2]);
+    for (value, piece) in (1..).zip(&mut pieces) {
+        piece.bytes_mut().unwrap().fill(value);
+    }
+    let last = pieces.pop().unwrap().into_owner::<Vec<u8>>().unwrap_err();
+    drop(pieces);
+    let last = last.into_owner::<String>().unwrap_err();
+    assert_eq!(
+        last.into_owner::<Vec<u8>>().unwrap(),
+        [1, 1, 1, 1, 2, 2, 2, 2, 3, 3]
+    );
+}
+
+#[test]
+fn owner_with_inline_bytes_can_be_adopted() {
+    let mut piece = Region::new([1u8, 2, 3]).into_piece();
+    piece.bytes_mut().unwrap()[0] = 9;
+    assert_eq!(piece.into_owner::<[u8; 3]>().unwrap(), [9, 2, 3]);
+}
+
+#[test]
+fn owner_lives_until_the_last_view_goes() {
+    let owner: Arc<[u8]> = Arc::new([1, 2, 3]);
+    let view = Frozen::from_owner(owner.clone()).slice(1..);
+    assert_eq!(
+        (view.bytes().unwrap(), Arc::strong_count(&owner)),
+        (&[2, 3][..], 2)
+    );
+    drop(view);
+    assert_eq!(Arc::strong_count(&owner), 1);
+}
+
+#[test]
+fn read_only_memory_never_thaws() {
+    assert!(
+        Frozen::from(Bytes::from_static(b"constant"))
+            .thaw()
+            .is_err()
+    );
+}
+
+#[test]
+#[should_panic(expected = "2..5 is outside 4 bytes")]
+fn slice_past_the_end_panics() {
+    let _ = Frozen::from(vec![0; 8]).slice(..4).slice(2..5);
+}
+
+#[test]
+fn exposed_memory_is_sealed_only_by_its_last_holder() {
+    let whole = Region::zeroed(6).into_piece().expose();
+    let part = whole.slice(2..);
+    part.copy_in(1, b"ab").unwrap();
+    let mut copy = [9; 3];
+    whole.copy_out(2, &mut copy).unwrap();
+    assert_eq!(&copy, b"\0ab");
+    let whole = whole.seal().unwrap_err();
+    drop(part);
+    assert_eq!(whole.seal().unwrap().bytes().unwrap(), b"\0\0\0ab\0");
+}
+
+#[test]
+fn exposed_memory_reads_from_a_descriptor_within_its_bounds() {
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"abcdef").unwrap();
+    let whole = Region::zeroed(5).into_piece().expose();
+    assert_eq!(whole.slice(..4).read_from(1, &reader).unwrap(), 3);
+    assert_eq!(whole.seal().unwrap().bytes().unwrap(), b"\0abc\0");
+}
+
+#[test]
+fn buffers_keep_their_bytes_through_every_conversion() {
+    for len in [0, 1, 32, 33, 128, 129, 8192, 8193] {
+        let bytes = Vec::from_iter((0..len).map(|at| at as u8));
+        let sources = [
+            Buffer::copy_from_slice(&bytes),
+            bytes.clone().into(),
+            Bytes::from(bytes.clone()).into(),
+        ];
+        for mut buffer in sources {
+            assert_eq!(Bytes::from(buffer.clone()), bytes);
+            assert_eq!(buffer.share().bytes().unwrap(), bytes);
+            assert_eq!(buffer, bytes);
+        }
+    }
+}
+
+#[test]
+fn large_buffers_are_never_copied() {
+    let bytes = vec![1; 100_000];
+    let address = bytes.as_ptr();
+    let mut buffer = Buffer::from(Bytes::from(Buffer::from(bytes)));
+    assert_eq!(buffer.share().bytes().unwrap().as_ptr(), address);
+}
+
+#[test]
+fn recycled_memory_never_shows_old_contents() {
+    let address = Buffer::copy_from_slice(&[7; 120]).as_ptr();
+    let reused = Buffer::copy_from_slice(&[1; 40]);
+    assert_eq!((reused.as_ptr(), &*reused), (address, &[1; 40][..]));
+
+    let pool = Pool::new(1 << 20);
+    let mut piece = pool.take(5000);
+    piece.bytes_mut().unwrap().fill(7);
+    let address = piece.bytes().unwrap().as_ptr();
+    drop(piece);
+    let reused = pool.take(6000);
+    assert_eq!(reused.bytes().unwrap().as_ptr(), address);
+    assert_eq!(reused.bytes().unwrap(), [0; 6000]);
+}
+
+#[test]
+fn pool_stays_under_its_cap_and_never_refuses() {
+    let pool = Pool::new(16 << 10);
+    let held = Vec::from_iter((0..10).map(|_| pool.take(4096)));
+    assert_eq!((held.len(), pool.size()), (10, 16 << 10));
+    assert_eq!(pool.landing(100_000).len(), 100_000);
+    drop(held);
+
+    // Idle blocks of another size make way.
+    let large = pool.take(16 << 10);
+    let address = large.bytes().unwrap().as_ptr();
+    drop(large.into_owner::<Vec<u8>>().unwrap_err());
+    assert_eq!(pool.take(9000).bytes().unwrap().as_ptr(), address);
+    assert_eq!(pool.size(), 16 << 10);
+}
