@@ -1,0 +1,12 @@
+#![doc = include_str!("../README.md")]
+
+mod address;
+mod context;
+mod error;
+mod sys;
+mod worker;
+
+pub use address::{Version, WorkerAddress};
+pub use context::{Context, ContextBuilder};
+pub use error::{Error, Status};
+pub use worker::{EndpointId, Event, Lane, Offer, Parked, Posted, Protocol, Worker};

@@ -1,0 +1,106 @@
+//! Sends UCX's log to `tracing`, in place of standard output.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::panic::catch_unwind;
+
+/// A `va_list` argument is passed as one pointer on x86-64, AArch64 and POWER.
+type VaList = *mut c_void;
+type Handler = unsafe extern "C" fn(
+    *const c_char,
+    c_uint,
+    *const c_char,
+    c_uint,
+    *const c_void,
+    *const c_char,
+    VaList,
+) -> c_uint;
+
+unsafe extern "C" {
+    fn ucs_log_push_handler(handler: Handler);
+    fn vsnprintf(out: *mut c_char, size: usize, format: *const c_char, arguments: VaList) -> c_int;
+}
+
+// `ucs_log_level_t`.
+const FATAL: c_uint = 0;
+const ERROR: c_uint = 1;
+const WARN: c_uint = 2;
+const DIAG: c_uint = 3;
+const INFO: c_uint = 4;
+const DEBUG: c_uint = 5;
+
+/// `UCS_LOG_FUNC_RC_STOP`: no later handler sees the line.
+const STOP: c_uint = 0;
+
+thread_local! {
+    static LAST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+pub(super) fn install() {
+    // SAFETY: the handler has the signature of `ucs_log_func_t`, and no context exists yet to log.
+    unsafe { ucs_log_push_handler(forward) };
+}
+
+/// Runs `call`, and also returns the first error that UCX logged during it. A status names only a
+/// class of failure; the cause is in the log.
+pub(crate) fn explained<T>(call: impl FnOnce() -> T) -> (T, String) {
+    let _ = LAST_ERROR.try_with(|error| error.replace(Some(String::new())));
+    let result = call();
+    (
+        result,
+        LAST_ERROR
+            .try_with(RefCell::take)
+            .ok()
+            .flatten()
+            .unwrap_or_default(),
+    )
+}
+
+unsafe extern "C" fn forward(
+    _file: *const c_char,
+    _line: c_uint,
+    _function: *const c_char,
+    level: c_uint,
+    _component: *const c_void,
+    format: *const c_char,
+    arguments: VaList,
+) -> c_uint {
+    let mut line = [0u8; 1024];
+    // SAFETY: UCX passes a format with its arguments, and the size is that of the array.
+    unsafe { vsnprintf(line.as_mut_ptr().cast(), line.len(), format, arguments) };
+    // A subscriber's panic must not unwind into C.
+    let _ = catch_unwind(|| {
+        let line = CStr::from_bytes_until_nul(&line).unwrap_or_default();
+        // A line can quote a peer's name.
+        emit(
+            level,
+            &line.to_string_lossy().replace(char::is_control, " "),
+        );
+    });
+    STOP
+}
+
+fn emit(level: c_uint, line: &str) {
+    let wanted = |error: &RefCell<Option<String>>| match &mut *error.borrow_mut() {
+        Some(first) if level == ERROR => {
+            if first.is_empty() {
+                line.clone_into(first);
+            }
+            true
+        }
+        _ => false,
+    };
+    // An error that is about to be returned to the caller need not alarm anyone twice.
+    let level = if LAST_ERROR.try_with(wanted) == Ok(true) {
+        DEBUG
+    } else {
+        level
+    };
+    match level {
+        FATAL | ERROR => tracing::error!(target: "ucx", "{line}"),
+        WARN => tracing::warn!(target: "ucx", "{line}"),
+        DIAG | INFO => tracing::info!(target: "ucx", "{line}"),
+        DEBUG => tracing::debug!(target: "ucx", "{line}"),
+        _ => tracing::trace!(target: "ucx", "{line}"),
+    }
+}

@@ -1,0 +1,218 @@
+//! Active messages.
+
+use rivelet_core::{Buffer, Exposed};
+use ucx1_sys::{
+    ucp_dt_iov_t, ucp_dt_type, ucp_ep_h, ucp_op_attr_t, ucp_request_param_t, ucp_send_am_flags,
+};
+
+use super::request::Held;
+use super::table::Key;
+use super::{EndpointId, Posted, Worker};
+use crate::sys::{self, Params};
+use crate::{Error, Status};
+
+/// How an active message's data travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// UCX chooses by size.
+    #[default]
+    Auto,
+    /// With the header. It arrives as [`Event::Message`](crate::Event::Message).
+    Eager,
+    /// When the receiver has named a buffer, straight into it. It arrives as
+    /// [`Event::Offer`](crate::Event::Offer).
+    Rendezvous,
+}
+
+/// The data of a rendezvous message, which is still with its sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Offer {
+    pub(super) key: Key,
+    pub(super) len: usize,
+}
+
+impl Offer {
+    /// How many bytes are offered. The peer chose this, so check it before allocating.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl Worker {
+    /// The longest header of an active message.
+    pub fn max_header(&self) -> usize {
+        self.max_header
+    }
+
+    #[inline]
+    fn route(&self, endpoint: EndpointId, id: u16, header: &[u8]) -> Result<ucp_ep_h, Error> {
+        let endpoint = self.live(endpoint)?;
+        if !endpoint.ids.contains(&id) {
+            return Err(Error::MessageId(id));
+        }
+        if header.len() > self.max_header {
+            return Err(Error::HeaderTooLong {
+                len: header.len(),
+                limit: self.max_header,
+            });
+        }
+        Ok(endpoint.raw)
+    }
+
+    /// Sends an eager message from borrowed bytes, if the transport can take them at once.
+    ///
+    /// Returns false, having sent nothing, if the transport is full or the message is too long for
+    /// that: about 100 bytes on shared memory. Then use [`Self::send`].
+    #[inline]
+    pub fn try_send(
+        &mut self,
+        endpoint: EndpointId,
+        id: u16,
+        header: &[u8],
+        data: &[u8],
+    ) -> Result<bool, Error> {
+        let raw = self.route(endpoint, id, header)?;
+        let mut params = ucp_request_param_t::empty();
+        params.op_attr_mask = ucp_op_attr_t::UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
+        // SAFETY: the endpoint is live, and with this flag UCX keeps no pointer after the call.
+        match sys::classify(unsafe { send(raw, id, header, data, &params) }) {
+            Ok(_) => Ok(true),
+            Err(Status::NO_RESOURCE) => Ok(false),
+            Err(status) => Err(status.into_error("send")),
+        }
+    }
+
+    /// Sends an active message. It cannot be cancelled, and the worker owns its buffers until it
+    /// is complete. Completion means that they are free, not that the peer has the message.
+    pub fn send(
+        &mut self,
+        endpoint: EndpointId,
+        id: u16,
+        header: Buffer,
+        data: Buffer,
+        protocol: Protocol,
+        token: u64,
+    ) -> Result<Posted, Error> {
+        let raw = self.route(endpoint, id, &header)?;
+        self.requests.post(
+            self.inbox.as_ptr(),
+            token,
+            Held::Send { header, data },
+            |held, params| {
+                let Held::Send { header, data } = held else {
+                    unreachable!("it was posted as a send")
+                };
+                params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS as u32;
+                params.flags = match protocol {
+                    Protocol::Auto => 0,
+                    Protocol::Eager => ucp_send_am_flags::UCP_AM_SEND_FLAG_EAGER.0,
+                    Protocol::Rendezvous => ucp_send_am_flags::UCP_AM_SEND_FLAG_RNDV.0,
+                };
+                // SAFETY: the endpoint is live, and the slot owns both buffers until the request ends.
+                unsafe { send(raw, id, header, data, params) }
+            },
+        )
+    }
+
+    /// Fetches an offer's data into `targets`, which must add up to its size. One target is filled
+    /// without a copy where the transport can do that. After [`Error::BufferSize`] the offer stands.
+    pub fn receive(
+        &mut self,
+        offer: Offer,
+        targets: Vec<Exposed>,
+        token: u64,
+    ) -> Result<Posted, Error> {
+        let (descriptor, len) = *self
+            .inbox
+            .offered
+            .borrow()
+            .get(offer.key)
+            .ok_or(Error::Stale("offer"))?;
+        let buffer = targets
+            .iter()
+            .map(Exposed::len)
+            .fold(0, usize::saturating_add);
+        if buffer != len {
+            return Err(Error::BufferSize { buffer, data: len });
+        }
+        if len == 0 {
+            self.decline(offer);
+            return Ok(Posted::Done);
+        }
+        self.inbox.offered.borrow_mut().remove(offer.key);
+
+        let entry = |target: &Exposed| ucp_dt_iov_t {
+            buffer: target.as_raw().as_ptr().cast(),
+            length: target.len() as _,
+        };
+        let vector = if targets.len() > 1 {
+            targets.iter().map(entry).collect()
+        } else {
+            Vec::new()
+        };
+        let worker = self.raw;
+        self.requests.post(
+            self.inbox.as_ptr(),
+            token,
+            Held::Receive { targets, vector },
+            |held, params| {
+                let Held::Receive { targets, vector } = held else {
+                    unreachable!("it was posted as a receive")
+                };
+                let (start, count) = if let [target] = &targets[..] {
+                    (target.as_raw().as_ptr().cast(), len)
+                } else {
+                    params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE as u32;
+                    params.datatype = ucp_dt_type::UCP_DATATYPE_IOV as _;
+                    (vector.as_ptr().cast_mut().cast(), vector.len())
+                };
+                // SAFETY: the descriptor is used once, and the slot owns the targets and their list until the request ends.
+                unsafe {
+                    ucx1_sys::ucp_am_recv_data_nbx(
+                        worker,
+                        descriptor.as_ptr(),
+                        start,
+                        count as _,
+                        params,
+                    )
+                }
+            },
+        )
+    }
+
+    /// Lets an offer's sender finish, without fetching the data. Declining again does nothing.
+    pub fn decline(&mut self, offer: Offer) {
+        let removed = self.inbox.offered.borrow_mut().remove(offer.key);
+        if let Some((descriptor, _)) = removed {
+            // SAFETY: the descriptor is this worker's, and has left the table so that it is used once.
+            unsafe { ucx1_sys::ucp_am_data_release(self.raw, descriptor.as_ptr()) };
+        }
+    }
+}
+
+/// # Safety
+///
+/// `endpoint` must be live, and both slices must stay valid for as long as `params` lets UCX use them.
+#[inline]
+unsafe fn send(
+    endpoint: ucp_ep_h,
+    id: u16,
+    header: &[u8],
+    data: &[u8],
+    params: &ucp_request_param_t,
+) -> *mut std::ffi::c_void {
+    let (header, header_len) = (header.as_ptr().cast(), header.len() as _);
+    // SAFETY: the caller's promise.
+    unsafe {
+        ucx1_sys::ucp_am_send_nbx(
+            endpoint,
+            id.into(),
+            header,
+            header_len,
+            data.as_ptr().cast(),
+            data.len() as _,
+            params,
+        )
+    }
+}

@@ -1,0 +1,67 @@
+//! Handles that cannot be mistaken for one another.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use slab::Slab;
+
+/// Names an entry. No other entry of any table in the process ever has the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    index: usize,
+    serial: u64,
+}
+
+pub(super) struct Table<T> {
+    entries: Slab<(u64, T)>,
+    next_serial: u64,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        static TABLES: AtomicU64 = AtomicU64::new(0);
+        // Each table counts from its own distant point, so that inserting shares no cache line.
+        Self {
+            entries: Slab::new(),
+            next_serial: TABLES.fetch_add(1, Relaxed).reverse_bits(),
+        }
+    }
+}
+
+impl<T> Table<T> {
+    pub(super) fn insert(&mut self, value: T) -> Key {
+        self.next_serial = self.next_serial.wrapping_add(1);
+        Key {
+            index: self.entries.insert((self.next_serial, value)),
+            serial: self.next_serial,
+        }
+    }
+
+    #[inline]
+    pub(super) fn get(&self, key: Key) -> Option<&T> {
+        self.entries
+            .get(key.index)
+            .filter(|entry| entry.0 == key.serial)
+            .map(|entry| &entry.1)
+    }
+
+    pub(super) fn remove(&mut self, key: Key) -> Option<T> {
+        self.get(key)?;
+        Some(self.entries.remove(key.index).1)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
+        self.entries.iter_mut().map(|(index, (serial, value))| {
+            (
+                Key {
+                    index,
+                    serial: *serial,
+                },
+                value,
+            )
+        })
+    }
+
+    pub(super) fn keys(&mut self) -> Vec<Key> {
+        self.iter_mut().map(|(key, _)| key).collect()
+    }
+}

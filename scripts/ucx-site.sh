@@ -1,0 +1,23 @@
+# shellcheck shell=sh disable=SC2154  # `configure` sources this file and sets these variables.
+#
+# Compiles UCX once per checkout. Cargo gives ucx1-sys a new output directory for each profile
+# and feature set; this hook builds into one shared directory and links each of them to it.
+
+cache=$RIVELET_UCX_CACHE
+# The test of the prefix lets the inner `configure`, which sources this file too, run normally.
+if test "$PACKAGE_NAME-$PACKAGE_VERSION" = ucx-1.12 && test -n "$cache" && test "$prefix" != "$cache"; then
+    mkdir -p "$cache"
+    (
+        flock 9
+        test -e "$cache/done" || {
+            bash "$srcdir/contrib/configure-release" --prefix="$cache" &&
+                make -j"$NUM_JOBS" &&
+                make install &&
+                touch "$cache/done"
+        }
+    ) 9>"$cache/lock" || exit 1
+    ln -sfn "$cache/include" "$cache/lib" "$prefix/"
+    # ucx1-sys runs `make` and `make install` next; leave them nothing to do.
+    echo 'all install:' >Makefile
+    exit 0
+fi
