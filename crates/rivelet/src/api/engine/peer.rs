@@ -1,0 +1,272 @@
+//! One connection, from its first dial to the moment that nobody needs it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rivelet_blob::Incarnation;
+use rivelet_core::drive::Signal;
+
+use super::dialling::Dial;
+use super::{Engine, Timer};
+use crate::link::Armed;
+use crate::link::poller::Poller;
+use crate::link::setup::Setup;
+use crate::link::wire::Wire;
+use crate::proto::error::Error;
+use crate::proto::path::Path;
+use crate::proto::session::{Changes, Session};
+use crate::proto::settings::Limits;
+
+pub(in crate::api) type PeerKey = usize;
+
+/// What never changes about a connection.
+#[derive(Debug)]
+pub(in crate::api) struct Facts {
+    pub(in crate::api) peer: Incarnation,
+    pub(in crate::api) hello: Vec<u8>,
+    pub(in crate::api) local_addr: SocketAddr,
+    pub(in crate::api) peer_addr: SocketAddr,
+    pub(in crate::api) limits: Limits,
+    pub(in crate::api) path: Path,
+}
+
+/// How hard to look for a peer's work.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Look {
+    /// A socket is left alone unless it is known to have work.
+    IfReady,
+    Once,
+    /// It is the only hot peer, so its link may spin for a moment.
+    Spin,
+}
+
+pub(super) enum Origin {
+    Dialled(Box<Dial>),
+    Accepted {
+        port: usize,
+        at: Instant,
+        asked: bool,
+    },
+}
+
+pub(super) enum Phase {
+    Resolving,
+    Greeting(Box<Setup>),
+    Open(Box<Open>),
+    /// It never opened.
+    Failed(Error),
+}
+
+pub(super) struct Open {
+    pub(super) session: Session,
+    /// Gone once the session has ended.
+    pub(super) wire: Option<Wire>,
+    pub(super) facts: Arc<Facts>,
+    /// By transfer id.
+    pub(super) transfers: Vec<Signal>,
+    /// Whether someone waits for the link to have sent everything.
+    pub(super) flushing: bool,
+    /// Sends that found the link without room.
+    pub(super) backlog: u32,
+}
+
+pub(super) struct Peer {
+    pub(super) phase: Phase,
+    pub(super) origin: Origin,
+    /// Tells it from other peers that have had its key.
+    pub(super) nonce: [u8; 16],
+    /// Whether a handle, a `connect` call or an accept queue refers to it.
+    pub(super) held: bool,
+    /// While it is hot: whether it was counted as a socket.
+    pub(super) heat: Option<bool>,
+    /// Whether it has done anything since the last cooling.
+    pub(super) active: bool,
+    /// Whether the dialled link may have something to read.
+    pub(super) dialled_ready: bool,
+    pub(super) timer: Option<Instant>,
+    pub(super) readable: Signal,
+    pub(super) writable: Signal,
+    pub(super) other: Signal,
+}
+
+impl Peer {
+    pub(super) fn new(origin: Origin) -> Box<Self> {
+        Box::new(Self {
+            phase: Phase::Resolving,
+            held: matches!(origin, Origin::Dialled(_)),
+            origin,
+            nonce: [0; 16],
+            heat: None,
+            active: false,
+            dialled_ready: false,
+            timer: None,
+            readable: Signal::default(),
+            writable: Signal::default(),
+            other: Signal::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn open(&mut self) -> &mut Open {
+        match &mut self.phase {
+            Phase::Open(open) => open,
+            _ => unreachable!("a handle is made only for a connection that opened"),
+        }
+    }
+
+    pub(super) fn is_socket(&self) -> bool {
+        match &self.phase {
+            Phase::Greeting(_) => true,
+            Phase::Open(open) => open.wire.as_ref().is_some_and(Wire::is_socket),
+            Phase::Resolving | Phase::Failed(_) => false,
+        }
+    }
+
+    pub(super) fn is_transferring(&self) -> bool {
+        matches!(&self.phase, Phase::Open(open) if open.wire.is_some() && open.session.is_transferring())
+    }
+
+    pub(super) fn arm(&mut self, poller: &Poller) -> Armed {
+        let armed = match &mut self.phase {
+            Phase::Greeting(setup) => setup
+                .wire
+                .arm(poller, setup.handshake.is_probing())
+                .map_err(|error| setup.handshake.fail(error)),
+            Phase::Open(open) => match &mut open.wire {
+                Some(wire) if open.session.may_transmit() && wire.has_room() => Ok(Armed::Ready),
+                Some(wire) => wire
+                    .arm(poller, true)
+                    .map_err(|error| wire.fail(&mut open.session, error)),
+                None => Ok(Armed::Readable),
+            },
+            Phase::Resolving | Phase::Failed(_) => Ok(Armed::Readable),
+        };
+        // The next poll acts on a failure.
+        armed.unwrap_or(Armed::Ready)
+    }
+}
+
+impl Engine {
+    /// Polls one peer.
+    #[inline(always)]
+    pub(super) fn drive(&mut self, key: PeerKey, look: Look) -> bool {
+        let crowded = look == Look::IfReady;
+        let peer = &mut *self.peers[key];
+        let ready = std::mem::take(&mut peer.dialled_ready);
+        let Phase::Open(open) = &mut peer.phase else {
+            return self.drive_greeting(key, ready || !crowded);
+        };
+        let Open {
+            session,
+            wire: Some(wire),
+            flushing,
+            ..
+        } = &mut **open
+        else {
+            return false;
+        };
+
+        let mut progress = false;
+        if !crowded || ready || !wire.is_socket() || !wire.has_room() {
+            let tries = if look == Look::Spin && !session.may_transmit() {
+                64
+            } else {
+                1
+            };
+            progress = wire.receive(session, &mut self.leases, ready, tries);
+        }
+        if session.may_transmit() {
+            progress |= wire.transmit(session, &mut self.leases, &mut self.frame, |_| true);
+        }
+        if !progress && !session.has_changes() {
+            return false;
+        }
+        peer.active = true;
+        if *flushing && wire.is_flushed() {
+            *flushing = false;
+            peer.writable.notify();
+        }
+        self.settle(key);
+        true
+    }
+
+    #[inline(never)]
+    pub(super) fn drive_once(&mut self, key: PeerKey) {
+        self.drive(key, Look::Once);
+    }
+
+    /// Tells waiters what has changed in a session, and acts on its end.
+    #[inline(always)]
+    pub(super) fn settle(&mut self, key: PeerKey) {
+        let peer = &mut *self.peers[key];
+        let Changes {
+            readable,
+            writable,
+            other,
+        } = peer.open().session.take_changes();
+        if readable {
+            peer.readable.notify();
+        }
+        if writable {
+            peer.writable.notify();
+        }
+        if other {
+            self.settle_rest(key);
+        }
+        self.notify_changed_leases();
+    }
+
+    #[inline(never)]
+    fn settle_rest(&mut self, key: PeerKey) {
+        match self.session(key).poll_timeout() {
+            None => self.wind_up(key),
+            at if at != self.peers[key].timer => self.set_peer_timer(key, at),
+            _ => {}
+        }
+        let peer = &mut *self.peers[key];
+        peer.other.notify();
+        let open = peer.open();
+        while let Some(id) = open.session.poll_finished_transfer() {
+            open.transfers[id.0].notify();
+        }
+        self.remove_if_unused(key);
+    }
+
+    pub(super) fn remove_if_unused(&mut self, key: PeerKey) {
+        let peer = &mut *self.peers[key];
+        let over = match &peer.phase {
+            Phase::Open(open) => open.wire.is_none() && open.session.has_no_transfers(),
+            Phase::Greeting(_) => false,
+            Phase::Resolving | Phase::Failed(_) => true,
+        };
+        if over && !peer.held {
+            self.timers.set(Timer::Peer(key), &mut peer.timer, None);
+            self.chill(key);
+            self.peers.remove(key);
+        }
+    }
+
+    pub(super) fn set_peer_timer(&mut self, key: PeerKey, at: Option<Instant>) {
+        self.timers
+            .set(Timer::Peer(key), &mut self.peers[key].timer, at);
+    }
+
+    pub(super) fn handle_peer_timer(&mut self, key: PeerKey, now: Instant) {
+        let peer = self.touch(key);
+        peer.timer = None;
+        peer.dialled_ready = true;
+        if !matches!(peer.phase, Phase::Open(_)) {
+            return self.handle_greeting_timer(key, now);
+        }
+        // What has arrived counts before the silence does: this process may have been stopped.
+        self.drive_once(key);
+        if let Some(peer) = self.peers.get_mut(key) {
+            let session = &mut peer.open().session;
+            session.handle_timeout(now);
+            let next = session.poll_timeout();
+            self.set_peer_timer(key, next);
+            self.drive_once(key);
+        }
+    }
+}

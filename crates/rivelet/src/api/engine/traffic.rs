@@ -1,0 +1,195 @@
+//! What handles do to a connection that has opened.
+
+use rivelet_blob::Incarnation;
+use rivelet_core::drive::Signal;
+
+use super::peer::Open;
+use super::{Engine, PeerKey};
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::message::Message;
+use crate::proto::run::Held;
+use crate::proto::session::{Accepted, Order, Session, Stage, TransferId};
+
+/// A sender whose link has no room polls it after this many messages.
+const BACKLOG_POLL: u32 = 64;
+
+impl Engine {
+    /// Changes a session, sends what that makes ready and tells waiters.
+    #[inline]
+    pub(in crate::api) fn with_session<T>(
+        &mut self,
+        key: PeerKey,
+        change: impl FnOnce(&mut Session) -> T,
+    ) -> T {
+        let session = &mut self.touch(key).open().session;
+        let result = change(session);
+        if session.may_transmit() || session.has_changes() {
+            self.transmit(key, |_| true);
+        }
+        result
+    }
+
+    pub(in crate::api) fn session(&mut self, key: PeerKey) -> &mut Session {
+        &mut self.peers[key].open().session
+    }
+
+    #[inline(never)]
+    fn transmit(&mut self, key: PeerKey, wanted: impl Fn(&Session) -> bool) {
+        if let Open {
+            session,
+            wire: Some(wire),
+            ..
+        } = self.peers[key].open()
+        {
+            wire.transmit(session, &mut self.leases, &mut self.frame, wanted);
+        }
+        self.settle(key);
+    }
+
+    /// Returns whether the message was accepted. Unless `flush`, it may wait for a frame to fill.
+    #[inline]
+    pub(in crate::api) fn send(
+        &mut self,
+        key: PeerKey,
+        message: &mut Message,
+        flush: bool,
+    ) -> Result<bool, Error> {
+        let Open {
+            session,
+            wire,
+            backlog,
+            ..
+        } = self.peers[key].open();
+        let link = wire.as_mut().filter(|wire| wire.has_room());
+        match (
+            session.send(
+                message,
+                (flush && link.is_some()).then_some(&mut self.frame),
+            )?,
+            link,
+        ) {
+            (None, _) => {
+                self.touch(key);
+                return Ok(false);
+            }
+            (Some(Accepted::Framed), Some(wire)) => {
+                wire.send(session, &self.frame, None);
+                if session.has_changes() {
+                    self.settle(key);
+                }
+            }
+            (_, Some(_)) if flush => self.transmit(key, |_| true),
+            (_, Some(_)) if session.fills_a_frame() => self.transmit(key, Session::fills_a_frame),
+            (_, Some(_)) => {}
+            (_, None) => {
+                *backlog = backlog.wrapping_add(1);
+                if *backlog % BACKLOG_POLL == 0 {
+                    self.drive_once(key);
+                }
+            }
+        }
+        // Last, so that it delays no message.
+        self.touch(key);
+        Ok(true)
+    }
+
+    /// The next message, a clean end or the failure. Credit goes out first, so that the message is moved only once.
+    #[inline(always)]
+    pub(in crate::api) fn recv(&mut self, key: PeerKey) -> Option<Result<Option<Message>, Error>> {
+        let mut session = &mut self.touch(key).open().session;
+        let claimed = session.claim();
+        if session.may_transmit() {
+            self.transmit(key, |_| true);
+            session = self.session(key);
+        }
+        session.take_claimed(claimed)
+    }
+
+    /// Whether every accepted message has left this process.
+    pub(in crate::api) fn flush(&mut self, key: PeerKey) -> Option<Result<(), Error>> {
+        self.with_session(key, |_| ());
+        let Open {
+            session,
+            wire,
+            flushing,
+            ..
+        } = self.peers[key].open();
+        let Some(wire) = wire else {
+            return session.end().cloned();
+        };
+        *flushing = !(session.is_flushed() && wire.is_flushed());
+        (!*flushing).then_some(Ok(()))
+    }
+
+    pub(in crate::api) fn readable(&mut self, key: PeerKey) -> &mut Signal {
+        &mut self.peers[key].readable
+    }
+
+    pub(in crate::api) fn writable(&mut self, key: PeerKey) -> &mut Signal {
+        &mut self.peers[key].writable
+    }
+
+    /// Notified on connecting, a pong, a confirmation and the end.
+    pub(in crate::api) fn progressed(&mut self, key: PeerKey) -> Option<&mut Signal> {
+        self.peers.get_mut(key).map(|peer| &mut peer.other)
+    }
+
+    /// The last handle of a connection has gone.
+    pub(in crate::api) fn release(&mut self, key: PeerKey) {
+        self.with_session(key, |session| {
+            session.begin_closing(Stage::Closed, Default::default())
+        });
+        self.peers[key].held = false;
+        self.remove_if_unused(key);
+    }
+
+    /// The newest connection to `owner` that can start a transfer.
+    pub(in crate::api) fn connection_to(&mut self, owner: Incarnation) -> Result<PeerKey, Error> {
+        let keys = self.by_peer.get(&owner).into_iter().flatten().rev();
+        let usable = keys.copied().find(|&key| {
+            self.peers[key]
+                .open()
+                .session
+                .check_before(Stage::Closed)
+                .is_ok()
+        });
+        usable.ok_or_else(|| {
+            let text = format!("there is no live connection to the token's owner, {owner}: connect to it first, or it has restarted");
+            Error::new(ErrorKind::NotConnected, text)
+        })
+    }
+
+    /// `key` must come from [`Self::connection_to`] under the same lock.
+    pub(in crate::api) fn start_transfer(&mut self, key: PeerKey, order: Order) -> TransferId {
+        let open = self.touch(key).open();
+        let id = open.session.start_transfer(order);
+        if open.transfers.len() <= id.0 {
+            open.transfers.resize_with(id.0 + 1, Signal::default);
+        }
+        self.transmit(key, |_| true);
+        id
+    }
+
+    pub(in crate::api) fn take_transfer(
+        &mut self,
+        key: PeerKey,
+        id: TransferId,
+    ) -> Option<(Result<(), Error>, Option<Held>)> {
+        let finished = self.touch(key).open().session.take_transfer(id)?;
+        self.remove_if_unused(key);
+        Some(finished)
+    }
+
+    pub(in crate::api) fn cancel_transfer(&mut self, key: PeerKey, id: TransferId) {
+        self.touch(key).open().session.cancel_transfer(id);
+        self.remove_if_unused(key);
+    }
+
+    pub(in crate::api) fn transfer_finished(
+        &mut self,
+        key: PeerKey,
+        id: TransferId,
+    ) -> &mut Signal {
+        &mut self.peers[key].open().transfers[id.0]
+    }
+}

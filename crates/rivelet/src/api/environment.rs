@@ -1,0 +1,149 @@
+//! The builder's settings as environment variables.
+
+use std::fmt::Display;
+
+use super::builder::Builder;
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::path::Transport;
+
+fn size(text: &str) -> Result<usize, parse_size::Error> {
+    let size = parse_size::Config::new().with_binary().parse_size(text)?;
+    Ok(size.try_into().unwrap_or(usize::MAX))
+}
+
+fn duration(text: &str) -> Result<std::time::Duration, humantime::DurationError> {
+    // In upper case `M` would mean months.
+    humantime::parse_duration(&text.to_ascii_lowercase())
+}
+
+/// Applies one variable, if it is set and not blank.
+fn apply<T, E: Display>(
+    builder: Builder,
+    (name, text): (&str, Option<String>),
+    parse: impl FnOnce(&str) -> Result<T, E>,
+    set: impl FnOnce(Builder, T) -> Builder,
+) -> Result<Builder, Error> {
+    let Some(text) = text
+        .as_deref()
+        .map(str::trim)
+        .filter(|text| !text.is_empty())
+    else {
+        return Ok(builder);
+    };
+    let value = parse(text).map_err(|error| {
+        Error::new(
+            ErrorKind::Invalid,
+            format!("cannot use {name}={text:?}: {error}"),
+        )
+    })?;
+    Ok(set(builder, value))
+}
+
+impl Builder {
+    /// Replaces each setting for which a variable is set. Its name is `RIVELET_` and the method's
+    /// name in upper case, such as `RIVELET_TRANSPORTS=ucx,tcp`, `RIVELET_MAX_MESSAGE=16MiB` or
+    /// `RIVELET_LIVENESS_TIMEOUT=30s`. Nothing reads these variables unless this is called.
+    pub fn from_env(self) -> Result<Self, Error> {
+        self.with_variables(|name| {
+            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+        })
+    }
+
+    fn with_variables(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+        macro_rules! read {
+            ($($parse:expr => $($setter:ident),+;)*) => {$($(
+                let name = format!("RIVELET_{}", stringify!($setter).to_ascii_uppercase());
+                self = apply(self, (&name, variable(&name)), $parse, Self::$setter)?;
+            )+)*};
+        }
+        read! {
+            Transport::parse_list => transports;
+            str::parse::<u8> => gid_index, traffic_class, service_level;
+            duration => spin, liveness_timeout, connect_timeout;
+            size => max_message, window_bytes, max_pull, max_pinned, pool_size;
+            str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_leases, max_spans;
+        }
+        let name = "RIVELET_DEVICE";
+        apply(
+            self,
+            (name, variable(name)),
+            str::parse::<String>,
+            |builder, device| builder.device(&device),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn with(variables: &[(&str, &str)]) -> Result<Builder, Error> {
+        Builder::default().with_variables(|name| {
+            variables
+                .iter()
+                .find(|pair| pair.0 == name)
+                .map(|pair| pair.1.to_owned())
+        })
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        let variables = [
+            ("RIVELET_TRANSPORTS", " TCP, ucx\r"),
+            ("RIVELET_MAX_MESSAGE", "16 mib"),
+            ("RIVELET_WINDOW_BYTES", "4K"),
+            ("RIVELET_LIVENESS_TIMEOUT", "2M"),
+            ("RIVELET_DEVICE", "mlx5_0\n"),
+            ("RIVELET_MAX_SPANS", ""),
+        ];
+        let settings = with(&variables).unwrap().0;
+        assert_eq!(settings.transports, [Transport::Tcp, Transport::Ucx]);
+        assert_eq!(
+            (settings.limits.max_message, settings.limits.window_bytes),
+            (16 << 20, 4096)
+        );
+        assert_eq!(settings.liveness, Duration::from_secs(120));
+        assert_eq!(
+            (settings.fabric.device.as_deref(), settings.max_spans),
+            (Some("mlx5_0"), 1 << 20)
+        );
+    }
+
+    #[test]
+    fn bad_value_names_its_variable() {
+        let error = with(&[("RIVELET_SPIN", "50")]).unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .starts_with("cannot use RIVELET_SPIN=\"50\": time unit needed"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn every_setter_has_a_variable() {
+        let asked = std::cell::RefCell::new(Vec::new());
+        let _ = Builder::default().with_variables(|name| {
+            asked
+                .borrow_mut()
+                .push(name["RIVELET_".len()..].to_ascii_lowercase());
+            None
+        });
+        let source = include_str!("builder.rs")
+            .split_once("impl Builder {")
+            .unwrap()
+            .1;
+        let declarations = source
+            .lines()
+            .map(str::trim)
+            .filter(|line| line.starts_with("pub fn ") || line.contains(") => "));
+        let setters = declarations
+            .filter_map(|line| Some(line.trim_start_matches("pub fn ").split_once('(')?.0));
+        let missing = Vec::from_iter(
+            setters.filter(|setter| !asked.borrow().iter().any(|name| name == setter)),
+        );
+        assert_eq!(missing, ["build"]);
+    }
+}

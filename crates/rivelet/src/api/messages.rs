@@ -1,0 +1,203 @@
+//! Sending and receiving on a connection.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use rivelet_core::drive::{Operation, Signal, Wait};
+
+use super::connection::{Connection, Handle};
+use super::engine::Engine;
+use crate::proto::error::{Error, ErrorKind, Failure};
+use crate::proto::message::{Message, Undelivered};
+
+impl Connection {
+    /// Sends a message, waiting while the peer has a full window of them yet to receive.
+    ///
+    /// Success means accepted, ordered and on its way with no further call. It does not mean
+    /// delivered: [`Self::finish`] and [`Self::close`] tell that. A message over the limit is given
+    /// back with [`ErrorKind::TooLarge`], and the connection lives. If the future is dropped before
+    /// it is done, nothing is sent.
+    #[inline]
+    pub fn send(&self, message: impl Into<Message>) -> SendMessage {
+        SendMessage(Wait::new(
+            self.0.clone(),
+            Sending {
+                message: message.into(),
+                flush: true,
+            },
+        ))
+    }
+
+    /// Like [`Self::send`], but lets the message wait for others to share its frame. That is much
+    /// faster for many small messages. Follow the last with [`Self::flush`].
+    #[inline]
+    pub fn feed(&self, message: impl Into<Message>) -> SendMessage {
+        SendMessage(Wait::new(
+            self.0.clone(),
+            Sending {
+                message: message.into(),
+                flush: false,
+            },
+        ))
+    }
+
+    /// Like [`Self::send`], but gives the message back with [`ErrorKind::WouldBlock`] in place of waiting.
+    #[inline]
+    pub fn try_send(&self, message: impl Into<Message>) -> Result<(), Failure<Message>> {
+        let mut sending = Sending {
+            message: message.into(),
+            flush: true,
+        };
+        let sent = self
+            .0
+            .driver
+            .try_now(|engine| sending.attempt(&self.0, engine));
+        sent.unwrap_or_else(|| Err(Failure::new(WINDOW_FULL.clone(), sending.message)))
+    }
+
+    /// Sends what [`Self::feed`] held back, and waits until the fabric has taken all of it.
+    /// Dropping the future loses nothing.
+    pub fn flush(&self) -> Flush {
+        Flush(Wait::new(self.0.clone(), Flushing))
+    }
+
+    /// The next message, or `None` once the peer has finished or closed and all are received.
+    ///
+    /// After a failure, the messages that arrived whole still come before the error. Dropping the
+    /// future loses nothing.
+    #[inline]
+    pub fn recv(&self) -> Recv {
+        Recv(Wait::new(self.0.clone(), Receiving))
+    }
+
+    /// Like [`Self::recv`], but fails with [`ErrorKind::WouldBlock`] in place of waiting.
+    #[inline]
+    pub fn try_recv(&self) -> Result<Option<Message>, Error> {
+        let received = self
+            .0
+            .driver
+            .try_now(|engine| Receiving.attempt(&self.0, engine));
+        received.unwrap_or_else(|| Err(NO_MESSAGE.clone()))
+    }
+
+    /// Times a round trip to the peer's endpoint, which answers whatever its application is doing.
+    /// Dropping the future has no effect on the connection.
+    pub fn ping(&self) -> Ping {
+        Ping(Wait::new(self.0.clone(), Pinging(None)))
+    }
+
+    /// After a failure, takes the messages that certainly never arrived and counts those in doubt.
+    /// While the connection lives it returns nothing.
+    pub fn take_undelivered(&self) -> Undelivered {
+        self.0
+            .driver
+            .with(|engine| engine.session(self.0.key).take_undelivered())
+    }
+}
+
+// Callers spin on these, so they are made once.
+static WINDOW_FULL: LazyLock<Error> = LazyLock::new(|| {
+    Error::new(
+        ErrorKind::WouldBlock,
+        "the peer has a full window of messages yet to receive",
+    )
+});
+static NO_MESSAGE: LazyLock<Error> =
+    LazyLock::new(|| Error::new(ErrorKind::WouldBlock, "no message has arrived"));
+
+future! {
+    /// The future of [`Connection::send`] and [`Connection::feed`].
+    SendMessage(Sending) -> Result<(), Failure<Message>>
+}
+
+future! {
+    /// The future of [`Connection::flush`].
+    Flush(Flushing) -> Result<(), Error>
+}
+
+future! {
+    /// The future of [`Connection::recv`].
+    Recv(Receiving) -> Result<Option<Message>, Error>
+}
+
+future! {
+    /// The future of [`Connection::ping`].
+    Ping(Pinging) -> Result<Duration, Error>
+}
+
+struct Sending {
+    message: Message,
+    flush: bool,
+}
+
+impl Operation for Sending {
+    type Source = Engine;
+    type Handle = Handle;
+    type Output = Result<(), Failure<Message>>;
+
+    #[inline(always)]
+    fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
+        match engine.send(connection.key, &mut self.message, self.flush) {
+            Ok(accepted) => accepted.then_some(Ok(())),
+            Err(error) => Some(Err(Failure::new(error, std::mem::take(&mut self.message)))),
+        }
+    }
+
+    fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
+        Some(engine.writable(connection.key))
+    }
+}
+
+struct Flushing;
+
+impl Operation for Flushing {
+    type Source = Engine;
+    type Handle = Handle;
+    type Output = Result<(), Error>;
+
+    fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
+        engine.flush(connection.key)
+    }
+
+    fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
+        Some(engine.writable(connection.key))
+    }
+}
+
+struct Receiving;
+
+impl Operation for Receiving {
+    type Source = Engine;
+    type Handle = Handle;
+    type Output = Result<Option<Message>, Error>;
+
+    #[inline(always)]
+    fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
+        engine.recv(connection.key)
+    }
+
+    fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
+        Some(engine.readable(connection.key))
+    }
+}
+
+struct Pinging(Option<(u64, Instant)>);
+
+impl Operation for Pinging {
+    type Source = Engine;
+    type Handle = Handle;
+    type Output = Result<Duration, Error>;
+
+    fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
+        engine.with_session(connection.key, |session| {
+            let (number, sent) = *self
+                .0
+                .get_or_insert_with(|| (session.ping(), Instant::now()));
+            Some(session.poll_pong(number)?.map(|()| sent.elapsed()))
+        })
+    }
+
+    fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
+        engine.progressed(connection.key)
+    }
+}

@@ -1,0 +1,199 @@
+//! The link on a TCP stream.
+//!
+//! Each side first sends [`PREAMBLE`]. A frame is its length and its body's length as little-endian
+//! `u32`s, then the frame, then the body.
+
+mod reader;
+mod writer;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use socket2::{Domain, Socket, Type};
+
+use self::reader::Reader;
+use self::writer::Writer;
+use super::{Armed, Dialled, Link};
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::port::{Cargo, Inbound, Shape, Ticket};
+
+const PREAMBLE: &[u8; 8] = b"RIVELET\n";
+const PREFIX: usize = 8;
+
+fn stream_socket(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(
+        Domain::for_address(address),
+        Type::STREAM.nonblocking(),
+        None,
+    )
+}
+
+pub(crate) struct TcpPort(Socket);
+
+impl TcpPort {
+    pub(crate) fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
+        let socket = stream_socket(address)?;
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(4096)?;
+        let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+        Ok((Self(socket), bound))
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<TcpLink> {
+        let (socket, peer) = self.0.accept()?;
+        socket.set_nonblocking(true)?;
+        TcpLink::new(socket, peer.as_socket().ok_or(io::ErrorKind::InvalidData)?)
+    }
+}
+
+impl AsFd for TcpPort {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(crate) struct TcpLink {
+    socket: Socket,
+    addresses: (SocketAddr, SocketAddr),
+    reader: Reader,
+    writer: Writer,
+}
+
+impl TcpLink {
+    /// Begins to connect. Until that succeeds the link simply has no room.
+    pub(crate) fn connect(peer: SocketAddr) -> io::Result<Self> {
+        let socket = stream_socket(peer)?;
+        match socket.connect(&peer.into()) {
+            Err(error)
+                if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
+            {
+                Err(error)
+            }
+            _ => Self::new(socket, peer),
+        }
+    }
+
+    fn new(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
+        socket.set_tcp_nodelay(true)?;
+        // After a failure nothing else would end a connection to a host that has gone.
+        socket.set_keepalive(true)?;
+        let local = socket
+            .local_addr()?
+            .as_socket()
+            .ok_or(io::ErrorKind::InvalidData)?;
+        let [local, peer] = [local, peer].map(|mut address| {
+            address.set_ip(address.ip().to_canonical());
+            address
+        });
+        Ok(Self {
+            socket,
+            addresses: (local, peer),
+            reader: Reader::new(),
+            writer: Writer::new(),
+        })
+    }
+
+    #[cold]
+    fn explain(&self, error: &io::Error) -> Error {
+        if self.writer.has_written() || self.reader.has_read() {
+            let cut = if self.reader.is_mid_frame() {
+                " in the middle of a frame"
+            } else {
+                ""
+            };
+            let text = match error.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    format!("the peer's socket closed{cut}: its process has probably ended")
+                }
+                _ => format!("the connection was cut{cut}: {error}"),
+            };
+            return Error::new(ErrorKind::Disconnected, text);
+        }
+        unreachable_error(error)
+    }
+}
+
+/// The error for a dial that failed.
+pub(crate) fn unreachable_error(error: &io::Error) -> Error {
+    let text = match error.kind() {
+        io::ErrorKind::ConnectionRefused => {
+            "connection refused; is the server running, and listening there?".to_owned()
+        }
+        _ => error.to_string(),
+    };
+    Error::new(ErrorKind::Unreachable, text)
+}
+
+impl Link for TcpLink {
+    fn shape(&self) -> Shape {
+        Shape {
+            min_body: 4096,
+            max_body: 512 << 10,
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.writer.is_idle()
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.writer.is_idle()
+    }
+
+    fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {
+        self.writer.send(&self.socket, frame, cargo)
+    }
+
+    fn poll(&mut self, inbound: &mut dyn Inbound, _tries: u32) -> Result<bool, Error> {
+        let wrote = self.writer.flush(&self.socket, inbound)?;
+        // A failed write is reported only after all that the peer sent, which may say why.
+        match (
+            self.reader.read(&self.socket, inbound)?,
+            self.writer.failure(),
+        ) {
+            (Ok(false) | Err(_), Some(error)) => Err(self.explain(error)),
+            (Err(error), None) => Err(self.explain(&error)),
+            (Ok(read), _) => Ok(read || wrote),
+        }
+    }
+
+    fn arm(&mut self) -> Result<Armed, Error> {
+        Ok(
+            if self.reader.is_paused() || self.writer.failure().is_some() {
+                Armed::Ready
+            } else if self.writer.is_idle() {
+                Armed::Readable
+            } else {
+                Armed::ReadableOrWritable
+            },
+        )
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Dialled for TcpLink {
+    fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        self.addresses
+    }
+
+    fn has_heard(&self) -> bool {
+        self.reader.has_read()
+    }
+
+    fn let_go(&mut self) {
+        self.reader.discard_all();
+        self.writer.copy_body();
+    }
+
+    fn finish(&mut self) {
+        self.writer.finish(&self.socket);
+    }
+}

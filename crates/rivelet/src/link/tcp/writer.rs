@@ -1,0 +1,129 @@
+//! Writes a frame and its body with one system call, and keeps what the socket did not take.
+
+use std::io::{self, IoSlice};
+use std::net::Shutdown;
+
+use rustix::net::SendFlags;
+use socket2::Socket;
+
+use super::{PREAMBLE, PREFIX};
+use crate::proto::error::Error;
+use crate::proto::port::{Cargo, Inbound, Ticket};
+
+/// A peer that has gone must give an error, not a signal.
+const FLAGS: i32 = SendFlags::NOSIGNAL.bits() as i32;
+
+pub(super) struct Writer {
+    unsent: Vec<u8>,
+    /// What is left of the body that follows `unsent`.
+    body: Option<Cargo>,
+    finishing: bool,
+    has_written: bool,
+    failure: Option<io::Error>,
+}
+
+impl Writer {
+    pub(super) fn new() -> Self {
+        Self {
+            unsent: PREAMBLE.to_vec(),
+            body: None,
+            finishing: false,
+            has_written: false,
+            failure: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.unsent.is_empty() && self.body.is_none()
+    }
+
+    pub(super) fn has_written(&self) -> bool {
+        self.has_written
+    }
+
+    pub(super) fn failure(&self) -> Option<&io::Error> {
+        self.failure.as_ref()
+    }
+
+    pub(super) fn send(
+        &mut self,
+        socket: &Socket,
+        frame: &[u8],
+        cargo: Option<Cargo>,
+    ) -> Result<Option<Ticket>, Error> {
+        debug_assert!(
+            self.body.is_none(),
+            "a session sends only when there is room"
+        );
+        let body_len = cargo.as_ref().map_or(0, |cargo| cargo.bytes.len());
+        let prefix: [u8; PREFIX] = (frame.len() as u64 | (body_len as u64) << 32).to_le_bytes();
+        self.unsent.extend_from_slice(&prefix);
+        self.unsent.extend_from_slice(frame);
+        self.body = cargo;
+        Ok(self.write(socket)?.1)
+    }
+
+    /// Returns whether anything was written.
+    #[inline]
+    pub(super) fn flush(
+        &mut self,
+        socket: &Socket,
+        inbound: &mut dyn Inbound,
+    ) -> Result<bool, Error> {
+        if self.is_idle() {
+            return Ok(false);
+        }
+        let (wrote, ticket) = self.write(socket)?;
+        ticket
+            .into_iter()
+            .for_each(|ticket| inbound.completed(ticket));
+        Ok(wrote)
+    }
+
+    fn write(&mut self, socket: &Socket) -> Result<(bool, Option<Ticket>), Error> {
+        let result = match &self.body {
+            _ if self.failure.is_some() => return Ok((false, None)),
+            None => socket.send_with_flags(&self.unsent, FLAGS),
+            Some(cargo) => socket.send_vectored_with_flags(
+                &[&self.unsent, cargo.bytes.bytes()?].map(IoSlice::new),
+                FLAGS,
+            ),
+        };
+        let written = match result {
+            Ok(written) => written,
+            Err(error) => {
+                self.failure =
+                    Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
+                return Ok((false, None));
+            }
+        };
+        self.has_written = true;
+        let of_body = written.saturating_sub(self.unsent.len());
+        self.unsent.drain(..written - of_body);
+        let done = self.body.take_if(|cargo| {
+            cargo.bytes = cargo.bytes.slice(of_body..);
+            cargo.bytes.is_empty()
+        });
+        if self.finishing {
+            self.finish(socket);
+        }
+        Ok((true, done.map(|cargo| cargo.ticket)))
+    }
+
+    /// Replaces the unsent part of a body with a copy, so that its owner can have it back.
+    pub(super) fn copy_body(&mut self) {
+        if let Some(cargo) = self.body.take() {
+            self.unsent
+                .extend_from_slice(cargo.bytes.bytes().unwrap_or_default());
+        }
+    }
+
+    pub(super) fn finish(&mut self, socket: &Socket) {
+        self.finishing = true;
+        if self.is_idle() {
+            // It fails only if the connection has already ended.
+            let _ = socket.shutdown(Shutdown::Write);
+        }
+    }
+}

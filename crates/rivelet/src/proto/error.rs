@@ -1,0 +1,269 @@
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, a setting, an address or a token is not valid.
+    Invalid,
+    /// A message or a request is over a limit of size. The connection is unharmed.
+    TooLarge,
+    /// This side or the peer has reached a limit of number, such as that of connections.
+    Limit,
+    /// A call that does not wait would have had to.
+    WouldBlock,
+    /// No dial point could be reached.
+    Unreachable,
+    /// The listener refused the connection. See [`Error::reason`].
+    Refused,
+    /// Another incarnation answered at the address: its process has restarted.
+    Restarted,
+    /// The two sides share no protocol version, or one lacks a feature that the other requires.
+    Incompatible,
+    /// No transport that both sides allow works between them.
+    NoRoute,
+    /// The peer sent something that the protocol does not allow, or is not a rivelet endpoint.
+    Protocol,
+    /// A deadline passed, or the peer was silent for the liveness timeout.
+    TimedOut,
+    /// The peer died, or its side of the connection failed.
+    Disconnected,
+    /// One side aborted the connection. See [`Error::reason`].
+    Aborted,
+    /// The connection or the endpoint was closed in good order.
+    Closed,
+    /// The fabric reported a failure.
+    Fabric,
+    /// There is no live connection to the owner of a token.
+    NotConnected,
+    /// The lease has ended, or never existed.
+    LeaseEnded,
+    /// The lease does not allow this peer to do this.
+    Denied,
+    /// A span lies outside the lease or the local memory.
+    OutOfRange,
+    /// The operating system refused something.
+    Io,
+}
+
+/// Why a call failed. It prints as one line, in which any text from a peer is escaped.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.text)]
+pub struct Error(Arc<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    text: String,
+    reason: Option<Reason>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self(Arc::new(Inner {
+            kind,
+            text: text.into(),
+            reason: None,
+        }))
+    }
+
+    #[cold]
+    pub(crate) fn with_reason(kind: ErrorKind, text: &str, reason: Reason) -> Self {
+        let text = if reason == Reason::default() {
+            text.to_owned()
+        } else {
+            format!("{text}: {reason}")
+        };
+        Self(Arc::new(Inner {
+            kind,
+            text,
+            reason: Some(reason),
+        }))
+    }
+
+    #[cold]
+    pub(crate) fn violation(what: &str) -> Self {
+        Self::new(
+            ErrorKind::Protocol,
+            format!("the peer broke the protocol: {what}"),
+        )
+    }
+
+    #[cold]
+    pub(crate) fn io(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot {doing}: {}", error.into()))
+    }
+
+    /// The same error with `context` before its text.
+    pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
+        let Inner { kind, text, reason } = &*self.0;
+        Self(Arc::new(Inner {
+            kind: *kind,
+            text: format!("{context}: {text}"),
+            reason: reason.clone(),
+        }))
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The code and text that came with a refusal, a close or an abort.
+    pub fn reason(&self) -> Option<&Reason> {
+        self.0.reason.as_ref()
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.text)
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+
+        let kind = match error.kind() {
+            ErrorKind::Invalid | ErrorKind::TooLarge | ErrorKind::OutOfRange => Io::InvalidInput,
+            ErrorKind::Limit => Io::QuotaExceeded,
+            ErrorKind::WouldBlock => Io::WouldBlock,
+            ErrorKind::Unreachable | ErrorKind::Refused | ErrorKind::Restarted => {
+                Io::ConnectionRefused
+            }
+            ErrorKind::Incompatible | ErrorKind::NoRoute => Io::Unsupported,
+            ErrorKind::Protocol => Io::InvalidData,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Disconnected => Io::ConnectionReset,
+            ErrorKind::Aborted => Io::ConnectionAborted,
+            ErrorKind::Closed => Io::BrokenPipe,
+            ErrorKind::NotConnected => Io::NotConnected,
+            ErrorKind::LeaseEnded => Io::NotFound,
+            ErrorKind::Denied => Io::PermissionDenied,
+            ErrorKind::Fabric | ErrorKind::Io => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+macro_rules! invalid_input {
+    ($($source:ty),*) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::new(ErrorKind::Invalid, error.to_string())
+            }
+        }
+    )*};
+}
+
+invalid_input!(
+    rivelet_blob::FormatError,
+    rivelet_blob::DialPointError,
+    rivelet_blob::DialPointCountError,
+    rivelet_core::NotHostMemory
+);
+
+/// An error, with what the call was given if that is certainly no longer in use.
+///
+/// It converts to [`Error`], so `?` works where the value is not wanted back.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct Failure<T> {
+    error: Error,
+    value: Option<Box<T>>,
+}
+
+impl<T> Failure<T> {
+    #[cold]
+    pub(crate) fn new(error: Error, value: impl Into<Option<T>>) -> Self {
+        Self {
+            error,
+            value: value.into().map(Box::new),
+        }
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// What the call was given. Only a transfer can lack it: if its connection failed while a live
+    /// peer could still reach the memory, that is freed later, once the peer cannot.
+    pub fn into_inner(self) -> Option<T> {
+        self.value.map(|value| *value)
+    }
+}
+
+impl<T> fmt::Debug for Failure<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> From<Failure<T>> for Error {
+    fn from(failure: Failure<T>) -> Self {
+        failure.error
+    }
+}
+
+impl<T> From<Failure<T>> for io::Error {
+    fn from(failure: Failure<T>) -> Self {
+        failure.error.into()
+    }
+}
+
+/// The application's code and text for a refusal, a close or an abort. The default is 0 and no text.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reason {
+    code: u32,
+    text: String,
+}
+
+impl Reason {
+    /// The most bytes of text. A longer text is cut.
+    pub const MAX_TEXT: usize = 512;
+
+    /// A code, whose meaning is the application's, and a text for people.
+    pub fn new(code: u32, text: &str) -> Self {
+        Self {
+            code,
+            text: text[..text.floor_char_boundary(Self::MAX_TEXT)].to_owned(),
+        }
+    }
+
+    /// The code.
+    pub fn code(&self) -> u32 {
+        self.code
+    }
+
+    /// The text as it was sent. Printing the `Reason` itself escapes it.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.code, escape(&self.text)) {
+            (0, text) => f.write_str(&text),
+            (code, text) if text.is_empty() => write!(f, "code {code}"),
+            (code, text) => write!(f, "{text} (code {code})"),
+        }
+    }
+}
+
+/// Makes a peer's text safe to print on one line, and no longer than a reason's.
+pub(crate) fn escape(text: &str) -> String {
+    let text = &text[..text.floor_char_boundary(Reason::MAX_TEXT)];
+    text.escape_debug()
+        .to_string()
+        .replace("\\'", "'")
+        .replace("\\\"", "\"")
+}

@@ -1,0 +1,116 @@
+//! What this side says of itself, and what it makes of the peer's greeting.
+
+use std::time::Duration;
+
+use rivelet_blob::Incarnation;
+
+use super::wire::{Greeting, Nonce, Skip};
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::path::{Skipped, Transport};
+use crate::proto::settings::{Limits, MIN_LIVENESS, Terms};
+
+const MIN_VERSION: u16 = 1;
+const MAX_VERSION: u16 = 1;
+const FEATURES: u64 = 0;
+
+/// The most bytes in an application's hello.
+pub(crate) const MAX_HELLO: usize = 1024;
+
+/// One way to set a transport up. A transport can have several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub(crate) name: &'static str,
+    pub(crate) transport: Transport,
+    /// Whether it is the dialled link itself, which needs no setting up.
+    pub(crate) is_dialled: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Local {
+    pub(crate) incarnation: Incarnation,
+    pub(crate) expected: Option<Incarnation>,
+    pub(crate) nonce: Nonce,
+    pub(crate) limits: Limits,
+    pub(crate) liveness: Duration,
+    /// Best first.
+    pub(crate) routes: Vec<Route>,
+    /// Transports that are allowed, but that this side cannot offer.
+    pub(crate) unavailable: Vec<Skipped>,
+    pub(crate) hello: Vec<u8>,
+}
+
+impl Local {
+    pub(crate) fn greeting(&self) -> Greeting {
+        let skip = |skipped: &Skipped| Skip {
+            route: skipped.transport.name().to_owned(),
+            reason: skipped.reason.clone(),
+        };
+        Greeting {
+            min_version: MIN_VERSION,
+            max_version: MAX_VERSION,
+            features: FEATURES,
+            required: 0,
+            incarnation: self.incarnation,
+            expected: self.expected,
+            nonce: self.nonce,
+            max_message: self.limits.max_message as u64,
+            window_bytes: self.limits.window_bytes as u64,
+            window_messages: self.limits.window_messages as u64,
+            liveness_ms: self.liveness.as_millis().try_into().unwrap_or(u32::MAX),
+            routes: self
+                .routes
+                .iter()
+                .map(|route| route.name.to_owned())
+                .collect(),
+            skipped: self.unavailable.iter().map(skip).collect(),
+            hello: self.hello.clone(),
+        }
+    }
+
+    pub(super) fn check(&self, peer: &Greeting) -> Result<(), Error> {
+        if peer.min_version > MAX_VERSION || peer.max_version < MIN_VERSION {
+            let text = format!(
+                "one side speaks protocol versions {MIN_VERSION} to {MAX_VERSION} and the other {} to {}; upgrade the older",
+                peer.min_version, peer.max_version
+            );
+            return Err(Error::new(ErrorKind::Incompatible, text));
+        }
+        let missing = peer.required & !FEATURES;
+        if missing != 0 {
+            let text = format!(
+                "one side requires features {missing:#x} that the other lacks; upgrade the older"
+            );
+            return Err(Error::new(ErrorKind::Incompatible, text));
+        }
+        for (expected, found) in [
+            (peer.expected, self.incarnation),
+            (self.expected, peer.incarnation),
+        ] {
+            if let Some(expected) = expected.filter(|&expected| expected != found) {
+                let text = format!(
+                    "the listener has restarted since this address was made (incarnation {found}, not {expected}); fetch its new address"
+                );
+                return Err(Error::new(ErrorKind::Restarted, text));
+            }
+        }
+        if peer.window_bytes == 0 || peer.window_messages == 0 || peer.hello.len() > MAX_HELLO {
+            return Err(Error::violation(
+                "its greeting has an empty window or too long a hello",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn terms(&self, peer: &Greeting) -> Terms {
+        let smaller = |ours: usize, theirs: u64| theirs.min(ours as u64) as usize;
+        Terms {
+            limits: Limits {
+                max_message: smaller(self.limits.max_message, peer.max_message),
+                window_bytes: smaller(self.limits.window_bytes, peer.window_bytes),
+                window_messages: smaller(self.limits.window_messages, peer.window_messages),
+            },
+            liveness: self.liveness,
+            peer_liveness: Duration::from_millis(peer.liveness_ms.into()).max(MIN_LIVENESS),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The handshake's messages: MessagePack maps in an envelope. A reader skips fields that it does
+//! not know, so a later release can add them.
+
+use rivelet_blob::{Envelope, Incarnation, Problem};
+use serde::{Deserialize, Serialize};
+
+use crate::proto::error::{Error, ErrorKind};
+
+const ENVELOPE: Envelope = Envelope::new("rivelet handshake", *b"RVLH", 1);
+
+pub(crate) type Nonce = [u8; 16];
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Step {
+    /// From the dialler, first.
+    Hello(Greeting),
+    /// The listener's answer.
+    Welcome(Greeting),
+    /// From the dialler: its half of a route to try.
+    Offer {
+        route: String,
+        #[serde(with = "serde_bytes")]
+        params: Vec<u8>,
+    },
+    /// From the listener: its half.
+    Answer {
+        route: String,
+        #[serde(with = "serde_bytes")]
+        params: Vec<u8>,
+    },
+    /// From the listener: the offered route does not work.
+    Skip(Skip),
+    /// On the route being tried, in each direction: the other side's nonce.
+    Probe(#[serde(with = "serde_bytes")] Nonce),
+    /// From the dialler: the route to use, and those that it gave up on.
+    Commit { route: String, skipped: Vec<Skip> },
+    /// From the listener, last.
+    Ready,
+    /// From either side, in place of any other step.
+    Refuse {
+        cause: String,
+        code: u32,
+        text: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub(crate) min_version: u16,
+    pub(crate) max_version: u16,
+    /// What the sender can do, and what of that it cannot do without.
+    pub(crate) features: u64,
+    pub(crate) required: u64,
+    pub(crate) incarnation: Incarnation,
+    /// The incarnation that the dialler's address named.
+    pub(crate) expected: Option<Incarnation>,
+    #[serde(with = "serde_bytes")]
+    pub(crate) nonce: Nonce,
+    pub(crate) max_message: u64,
+    pub(crate) window_bytes: u64,
+    pub(crate) window_messages: u64,
+    pub(crate) liveness_ms: u32,
+    /// The routes that the sender will try, best first, and those that it would if it could.
+    pub(crate) routes: Vec<String>,
+    pub(crate) skipped: Vec<Skip>,
+    #[serde(with = "serde_bytes")]
+    pub(crate) hello: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Skip {
+    pub(crate) route: String,
+    pub(crate) reason: String,
+}
+
+/// The names under which a refusal's cause travels.
+const CAUSES: [(&str, ErrorKind); 7] = [
+    ("refused", ErrorKind::Refused),
+    ("restarted", ErrorKind::Restarted),
+    ("incompatible", ErrorKind::Incompatible),
+    ("no_route", ErrorKind::NoRoute),
+    ("limit", ErrorKind::Limit),
+    ("protocol", ErrorKind::Protocol),
+    ("timed_out", ErrorKind::TimedOut),
+];
+
+pub(super) fn cause_name(kind: ErrorKind) -> &'static str {
+    CAUSES
+        .iter()
+        .find(|cause| cause.1 == kind)
+        .unwrap_or(&CAUSES[0])
+        .0
+}
+
+pub(super) fn cause_kind(name: &str) -> ErrorKind {
+    CAUSES
+        .iter()
+        .find(|cause| cause.0 == name)
+        .unwrap_or(&CAUSES[0])
+        .1
+}
+
+impl Step {
+    pub(crate) fn to_frame(&self) -> Vec<u8> {
+        ENVELOPE.seal(&rmp_serde::to_vec_named(self).expect("a step has only plain fields"))
+    }
+
+    pub(crate) fn from_frame(frame: &[u8]) -> Result<Self, Error> {
+        let body = ENVELOPE
+            .open(frame)
+            .map_err(|error| match error.problem() {
+                Problem::Version(_) => Error::new(ErrorKind::Incompatible, error.to_string()),
+                _ => Error::new(ErrorKind::Protocol, error.to_string()),
+            })?;
+        let mut input = rmp_serde::Deserializer::from_read_ref(body);
+        input.set_max_depth(16);
+        Self::deserialize(&mut input)
+            .map_err(|_| Error::violation("it sent a handshake step that cannot be read"))
+    }
+}

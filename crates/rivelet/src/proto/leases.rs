@@ -1,0 +1,198 @@
+//! The memory that an endpoint has lent, against which every request of every peer is checked.
+
+use std::collections::HashMap;
+
+use rivelet_blob::{Incarnation, LeaseId};
+
+use super::error::{Error, ErrorKind};
+use super::run::{Held, fits};
+
+/// Why a lease ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LeaseEnd {
+    /// The one peer that it was lent to released it.
+    Released,
+    /// Its lifetime ran out.
+    Expired,
+    /// Its owner dropped or reclaimed it, or shut the endpoint down.
+    Withdrawn,
+}
+
+/// The owner's answer to a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Verdict(pub(crate) u8);
+
+impl Verdict {
+    pub(crate) const DONE: Self = Self(0);
+    pub(crate) const ENDED: Self = Self(1);
+    pub(crate) const OTHER_PEER: Self = Self(2);
+    pub(crate) const READ_ONLY: Self = Self(3);
+    pub(crate) const OUT_OF_RANGE: Self = Self(4);
+    pub(crate) const NOT_BORROWED: Self = Self(5);
+
+    pub(crate) fn into_result(self) -> Result<(), Error> {
+        let (kind, text) = match self {
+            Self::DONE => return Ok(()),
+            Self::ENDED => (ErrorKind::LeaseEnded, "the lease has ended"),
+            Self::OTHER_PEER => (ErrorKind::Denied, "the memory was lent to another peer"),
+            Self::READ_ONLY => (ErrorKind::Denied, "the memory was lent only for reading"),
+            Self::OUT_OF_RANGE => (ErrorKind::OutOfRange, "a span lies outside the lease"),
+            Self::NOT_BORROWED => (
+                ErrorKind::Denied,
+                "the lease is open to any peer, so only its owner can end it",
+            ),
+            _ => (ErrorKind::Denied, "the owner refused the request"),
+        };
+        Err(Error::new(kind, text))
+    }
+}
+
+struct Lease {
+    memory: Held,
+    borrower: Option<Incarnation>,
+    end: Option<LeaseEnd>,
+    /// Requests that were let in and are not finished. An ended lease lets in no more.
+    grants: usize,
+    /// Whether the owner still has a handle to it.
+    owned: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Leases {
+    table: HashMap<LeaseId, Lease>,
+    /// Leases that have ended, or lost their last grant after ending.
+    changed: Vec<LeaseId>,
+}
+
+impl Leases {
+    pub(crate) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    pub(crate) fn insert(&mut self, id: LeaseId, memory: Held, borrower: Option<Incarnation>) {
+        self.table.insert(
+            id,
+            Lease {
+                memory,
+                borrower,
+                end: None,
+                grants: 0,
+                owned: true,
+            },
+        );
+    }
+
+    pub(crate) fn memory(&self, id: LeaseId) -> Option<&Held> {
+        self.table.get(&id).map(|lease| &lease.memory)
+    }
+
+    pub(crate) fn end_of(&self, id: LeaseId) -> Option<LeaseEnd> {
+        self.table
+            .get(&id)
+            .map_or(Some(LeaseEnd::Withdrawn), |lease| lease.end)
+    }
+
+    /// Returns whether the lease was live.
+    pub(crate) fn end(&mut self, id: LeaseId, why: LeaseEnd) -> bool {
+        let live = self.table.get_mut(&id).filter(|lease| lease.end.is_none());
+        live.map(|lease| {
+            lease.end = Some(why);
+            self.changed.push(id);
+        })
+        .is_some()
+    }
+
+    /// Returns how many were live.
+    pub(crate) fn end_all(&mut self) -> usize {
+        let ids = Vec::from_iter(self.table.keys().copied());
+        ids.into_iter()
+            .filter(|&id| self.end(id, LeaseEnd::Withdrawn))
+            .count()
+    }
+
+    /// Ends the lease, and frees its memory as soon as nothing can touch it.
+    pub(crate) fn disown(&mut self, id: LeaseId) {
+        if self.take(id).is_none()
+            && let Some(lease) = self.table.get_mut(&id)
+        {
+            lease.owned = false;
+        }
+    }
+
+    /// Ends the lease, and returns its memory if nothing can touch it.
+    pub(crate) fn take(&mut self, id: LeaseId) -> Option<Held> {
+        self.end(id, LeaseEnd::Withdrawn);
+        if self.table.get(&id)?.grants > 0 {
+            return None;
+        }
+        self.table.remove(&id).map(|lease| lease.memory)
+    }
+
+    #[inline]
+    pub(crate) fn poll_changed(&mut self) -> Option<LeaseId> {
+        self.changed.pop()
+    }
+
+    fn open_to(&mut self, id: LeaseId, peer: Incarnation) -> Result<&mut Lease, Verdict> {
+        let lease = self
+            .table
+            .get_mut(&id)
+            .filter(|lease| lease.end.is_none())
+            .ok_or(Verdict::ENDED)?;
+        if lease.borrower.is_some_and(|borrower| borrower != peer) {
+            return Err(Verdict::OTHER_PEER);
+        }
+        Ok(lease)
+    }
+
+    /// Checks a request. If it is let in, the memory stays until [`Self::ungrant`].
+    pub(crate) fn grant(
+        &mut self,
+        id: LeaseId,
+        peer: Incarnation,
+        offset: u64,
+        len: u64,
+        write: bool,
+    ) -> Result<&Held, Verdict> {
+        let lease = self.open_to(id, peer)?;
+        if write && matches!(lease.memory, Held::ReadOnly(_)) {
+            return Err(Verdict::READ_ONLY);
+        }
+        if !fits(offset, len, lease.memory.len()) {
+            return Err(Verdict::OUT_OF_RANGE);
+        }
+        lease.grants += 1;
+        Ok(&lease.memory)
+    }
+
+    /// Adds a grant to a lease that has one, even if it has ended since.
+    pub(crate) fn extend_grant(&mut self, id: LeaseId) {
+        if let Some(lease) = self.table.get_mut(&id) {
+            lease.grants += 1;
+        }
+    }
+
+    pub(crate) fn ungrant(&mut self, id: LeaseId) {
+        let Some(lease) = self.table.get_mut(&id) else {
+            return;
+        };
+        lease.grants -= 1;
+        if lease.grants == 0 && !lease.owned {
+            self.table.remove(&id);
+        } else if lease.grants == 0 && lease.end.is_some() {
+            self.changed.push(id);
+        }
+    }
+
+    pub(crate) fn release(&mut self, id: LeaseId, peer: Incarnation) -> Verdict {
+        match self.open_to(id, peer) {
+            Ok(Lease { borrower: None, .. }) => Verdict::NOT_BORROWED,
+            Ok(_) => {
+                self.end(id, LeaseEnd::Released);
+                Verdict::DONE
+            }
+            Err(verdict) => verdict,
+        }
+    }
+}

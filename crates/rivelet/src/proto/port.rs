@@ -1,0 +1,62 @@
+//! What passes between the protocol and a link.
+//!
+//! A link carries *frames* of at most [`MAX_FRAME`] bytes, which it copies. A frame may have a
+//! *body*, which it moves from the sender's memory to the receiver's with no copy of its own.
+
+use rivelet_core::{Exposed, Frozen};
+
+pub(crate) const MAX_FRAME: usize = 8192;
+/// A frame that has a body is shorter, so that a fabric has room to describe the body beside it.
+pub(crate) const MAX_FRAME_WITH_BODY: usize = 2048;
+pub(crate) const MAX_BODY: usize = 1 << 20;
+
+/// The sizes at which a link works best.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    /// Shorter runs of bytes are copied into frames.
+    pub(crate) min_body: usize,
+    /// At most [`MAX_BODY`]. It bounds how long other traffic waits behind a transfer.
+    pub(crate) max_body: usize,
+}
+
+/// The protocol's name for a body on its way in or out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(pub(crate) usize);
+
+/// A body to send with a frame.
+pub(crate) struct Cargo {
+    pub(crate) ticket: Ticket,
+    pub(crate) bytes: Frozen,
+}
+
+/// A body that a link has been offered, and not yet fetched.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Body {
+    /// The link's name for it.
+    pub(crate) id: usize,
+    pub(crate) len: usize,
+}
+
+/// Where a body goes.
+pub(crate) struct Placement {
+    pub(crate) body: usize,
+    /// Memory that adds up to the body's length, or `None` to discard the body.
+    pub(crate) target: Option<(Ticket, Vec<Exposed>)>,
+}
+
+/// What a link reports to when it is polled.
+pub(crate) trait Inbound {
+    /// A frame arrived. A link that can should report no more in this poll after `false`.
+    fn frame(&mut self, frame: &[u8], body: Option<Body>) -> bool;
+
+    /// The next body to fetch. Bodies of frames that arrived in order are placed at once.
+    fn next_placement(&mut self) -> Option<Placement> {
+        None
+    }
+
+    /// A body was sent or placed, and the link has dropped its views of the memory.
+    fn completed(&mut self, _ticket: Ticket) {}
+
+    /// Part of something arrived, so the peer lives.
+    fn heard(&mut self) {}
+}

@@ -1,0 +1,101 @@
+//! Heartbeats and pings. Arrivals only set a flag, so that the hot path reads no clock.
+
+use std::time::{Duration, Instant};
+
+use super::packer::Packer;
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::record::Record;
+use crate::proto::settings::Terms;
+
+/// How many heartbeats fit in the shorter of the two sides' timeouts.
+const BEATS: u32 = 5;
+
+pub(super) struct Liveness {
+    timeout: Duration,
+    interval: Duration,
+    pub(super) heard: bool,
+    /// The peer was heard at this time or later.
+    last_heard: Instant,
+    next_beat: Instant,
+    pings: Counter,
+    pongs: Counter,
+    /// The last of our pings that was answered.
+    pub(super) answered: u64,
+}
+
+/// A number to send. Only the latest matters, so any count of pings takes no queue.
+#[derive(Default)]
+struct Counter {
+    latest: u64,
+    sent: u64,
+}
+
+impl Counter {
+    #[inline]
+    fn take_due(&mut self) -> Option<u64> {
+        (std::mem::replace(&mut self.sent, self.latest) != self.latest).then_some(self.latest)
+    }
+}
+
+impl Liveness {
+    pub(super) fn new(now: Instant, terms: &Terms) -> Self {
+        let interval = terms.liveness.min(terms.peer_liveness) / BEATS;
+        Self {
+            timeout: terms.liveness,
+            interval,
+            heard: false,
+            last_heard: now,
+            next_beat: now + interval,
+            pings: Counter::default(),
+            pongs: Counter::default(),
+            answered: 0,
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.next_beat.min(self.last_heard + self.timeout)
+    }
+
+    /// Returns whether a heartbeat is due.
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Result<bool, Error> {
+        if std::mem::take(&mut self.heard) {
+            // Not the previous beat's time: this process may have been stopped since then.
+            self.last_heard = now.checked_sub(self.interval).unwrap_or(now);
+        }
+        if now >= self.last_heard + self.timeout {
+            let text = format!(
+                "the peer has been silent for {:?}: it has stopped, or the network is cut",
+                self.timeout
+            );
+            return Err(Error::new(ErrorKind::TimedOut, text));
+        }
+        let due = now >= self.next_beat;
+        if due {
+            self.next_beat = now + self.interval;
+        }
+        Ok(due)
+    }
+
+    pub(super) fn ping(&mut self) -> u64 {
+        self.pings.latest += 1;
+        self.pings.latest
+    }
+
+    pub(super) fn handle_ping(&mut self, number: u64) {
+        self.pongs.latest = number;
+    }
+
+    pub(super) fn handle_pong(&mut self, number: u64) {
+        self.answered = number.clamp(self.answered, self.pings.sent);
+    }
+
+    #[inline]
+    pub(super) fn pack(&mut self, packer: &mut Packer<'_>) {
+        if let Some(number) = self.pongs.take_due() {
+            packer.put(Record::Pong(number));
+        }
+        if let Some(number) = self.pings.take_due() {
+            packer.put(Record::Ping(number));
+        }
+    }
+}

@@ -1,0 +1,444 @@
+//! An established connection: order, credit, transfers, liveness and close.
+
+mod closing;
+mod inbox;
+mod liveness;
+mod outbox;
+mod packer;
+mod receive;
+mod reorder;
+mod serving;
+mod transfers;
+
+use std::time::Instant;
+
+use rivelet_blob::{Incarnation, LeaseId};
+use rivelet_core::Pool;
+
+use self::closing::Closing;
+use self::inbox::Inbox;
+use self::liveness::Liveness;
+use self::outbox::{MAX_WHOLE, Outbox};
+use self::packer::{Bodies, Packer, Purpose};
+use self::reorder::Reorder;
+use self::serving::Serving;
+use self::transfers::Transfers;
+pub(crate) use self::transfers::{Order, TransferId};
+use super::error::{Error, ErrorKind, Reason};
+use super::leases::Leases;
+use super::message::{Message, Undelivered};
+use super::port::{Cargo, Shape};
+pub(crate) use super::record::Stage;
+use super::record::{self, FRAME_HEAD, Notice, Outcome, Record};
+use super::run::Held;
+use super::settings::Terms;
+
+/// What waiters may want to look at again.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Changes {
+    pub(crate) readable: bool,
+    pub(crate) writable: bool,
+    /// A pong, a confirmation, a finished transfer or the end.
+    pub(crate) other: bool,
+}
+
+const EVERYTHING: Changes = Changes {
+    readable: true,
+    writable: true,
+    other: true,
+};
+
+/// How a message was accepted.
+pub(crate) enum Accepted {
+    Queued,
+    /// It is in the frame that was passed in, which must be sent next.
+    Framed,
+}
+
+pub(crate) struct Session {
+    outbox: Outbox,
+    inbox: Inbox,
+    transfers: Transfers,
+    serving: Serving,
+    bodies: Bodies,
+    reorder: Reorder,
+    liveness: Liveness,
+    closing: Closing,
+    pool: Pool,
+    shape: Shape,
+    next_frame: u32,
+    heartbeat_due: bool,
+    /// Messages, requests and answers take turns at going first in a frame.
+    turn: u8,
+    /// False only if `poll_transmit` would certainly give nothing.
+    may_transmit: bool,
+    changes: Changes,
+    doom: Option<(Instant, Error)>,
+    end: Option<Result<(), Error>>,
+    /// Whether every message of the peer had arrived when the session ended.
+    ended_whole: bool,
+}
+
+impl Session {
+    pub(crate) fn new(
+        now: Instant,
+        peer: Incarnation,
+        terms: Terms,
+        shape: Shape,
+        pool: Pool,
+    ) -> Self {
+        Self {
+            outbox: Outbox::new(terms.limits),
+            inbox: Inbox::new(terms.limits),
+            transfers: Transfers::default(),
+            serving: Serving::new(peer),
+            bodies: Bodies::default(),
+            reorder: Reorder::new(terms.limits),
+            liveness: Liveness::new(now, &terms),
+            closing: Closing::default(),
+            pool,
+            shape,
+            next_frame: 0,
+            heartbeat_due: false,
+            turn: 0,
+            may_transmit: false,
+            changes: Changes::default(),
+            doom: None,
+            end: None,
+            ended_whole: false,
+        }
+    }
+
+    /// Fails once this side has gone as far as `stage`.
+    #[inline]
+    pub(crate) fn check_before(&self, stage: Stage) -> Result<(), Error> {
+        match &self.end {
+            Some(Err(error)) => Err(error.clone()),
+            _ if self.closing.wanted < stage => Ok(()),
+            _ => Err(self.closed_error()),
+        }
+    }
+
+    #[cold]
+    fn closed_error(&self) -> Error {
+        match self.closing.wanted {
+            Stage::Closed if self.closing.by_peer => Error::with_reason(
+                ErrorKind::Closed,
+                "the peer closed the connection",
+                self.closing.peer_reason.clone(),
+            ),
+            Stage::Closed => {
+                Error::new(ErrorKind::Closed, "the connection was closed on this side")
+            }
+            _ => Error::new(ErrorKind::Closed, "this side has finished sending"),
+        }
+    }
+
+    /// Whether a message would be accepted now.
+    #[inline]
+    pub(crate) fn can_send(&self) -> Result<bool, Error> {
+        self.check_before(Stage::Finished)
+            .map(|()| self.outbox.has_credit())
+    }
+
+    /// Accepts the message, unless it has to wait for credit. If `frame` is given and nothing is
+    /// queued, a small message is written there. A small message is copied, and a large one taken.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        message: &mut Message,
+        frame: Option<&mut Vec<u8>>,
+    ) -> Result<Option<Accepted>, Error> {
+        let size = self.outbox.check(message)?;
+        if !self.can_send()? {
+            return Ok(None);
+        }
+        if let Some(frame) = frame.filter(|_| size <= MAX_WHOLE && self.outbox.is_empty()) {
+            record::begin_frame(self.next_frame, frame);
+            self.next_frame = self.next_frame.wrapping_add(1);
+            self.outbox.pass_through(message, size, frame);
+            return Ok(Some(Accepted::Framed));
+        }
+        self.outbox.push(message, size);
+        self.may_transmit = true;
+        Ok(Some(Accepted::Queued))
+    }
+
+    #[inline]
+    pub(crate) fn fills_a_frame(&self) -> bool {
+        self.outbox.fills_a_frame()
+    }
+
+    /// Whether every accepted message has been handed to the link.
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
+    /// Counts the next message as received, and returns whether there is one.
+    #[inline]
+    pub(crate) fn claim(&mut self) -> bool {
+        let claimed = self.inbox.claim();
+        self.may_transmit |= claimed && self.inbox.owes_credit();
+        claimed
+    }
+
+    /// The message that was `claimed`, or else a clean end or the failure. `None` if there is nothing yet.
+    #[inline]
+    pub(crate) fn take_claimed(&mut self, claimed: bool) -> Option<Result<Option<Message>, Error>> {
+        if claimed {
+            return Some(Ok(self.inbox.pop()));
+        }
+        match &self.end {
+            None => self.has_every_message().then_some(Ok(None)),
+            Some(Err(error)) if !self.ended_whole => Some(Err(error.clone())),
+            Some(_) => Some(Ok(None)),
+        }
+    }
+
+    #[inline]
+    fn has_every_message(&self) -> bool {
+        self.closing.peer > Stage::Open && self.inbox.is_whole()
+    }
+
+    /// Starts a transfer. [`Self::check_before`] must have allowed it.
+    pub(crate) fn start_transfer(&mut self, order: Order) -> TransferId {
+        self.may_transmit = true;
+        self.transfers.start(order)
+    }
+
+    pub(crate) fn take_transfer(
+        &mut self,
+        id: TransferId,
+    ) -> Option<(Result<(), Error>, Option<Held>)> {
+        self.transfers.take(id)
+    }
+
+    pub(crate) fn cancel_transfer(&mut self, id: TransferId) {
+        self.may_transmit = true;
+        self.transfers.cancel(id);
+    }
+
+    pub(crate) fn poll_finished_transfer(&mut self) -> Option<TransferId> {
+        self.transfers.finished.pop()
+    }
+
+    /// Whether no transfer's result is still to be taken.
+    pub(crate) fn has_no_transfers(&self) -> bool {
+        self.transfers.is_empty()
+    }
+
+    /// Whether large buffers are moving.
+    pub(crate) fn is_transferring(&self) -> bool {
+        !(self.bodies.is_empty() && self.transfers.is_idle() && self.inbox.is_whole())
+    }
+
+    /// Asks for a pong, and returns what to give to [`Self::poll_pong`].
+    pub(crate) fn ping(&mut self) -> u64 {
+        self.may_transmit = true;
+        self.liveness.ping()
+    }
+
+    pub(crate) fn poll_pong(&self, number: u64) -> Option<Result<(), Error>> {
+        if self.liveness.answered >= number {
+            return Some(Ok(()));
+        }
+        self.end.as_ref().map(|_| self.check_before(Stage::Closed))
+    }
+
+    pub(crate) fn begin_closing(&mut self, stage: Stage, reason: Reason) {
+        self.closing.begin(stage, reason);
+        self.may_transmit = true;
+        self.changes.writable = true;
+    }
+
+    /// Whether the peer has confirmed every message, once this side has finished.
+    pub(crate) fn poll_finished(&self) -> Option<Result<(), Error>> {
+        if self.closing.confirmed > Stage::Open {
+            Some(Ok(()))
+        } else {
+            self.end.clone()
+        }
+    }
+
+    /// How the session ended, if it has.
+    #[inline]
+    pub(crate) fn end(&self) -> Option<&Result<(), Error>> {
+        self.end.as_ref()
+    }
+
+    pub(crate) fn peer_reason(&self) -> &Reason {
+        &self.closing.peer_reason
+    }
+
+    pub(crate) fn abort(&mut self, reason: Reason) {
+        self.fail(Error::with_reason(
+            ErrorKind::Aborted,
+            "the connection was aborted on this side",
+            reason,
+        ));
+    }
+
+    /// Ends the session. The caller must then call [`Self::wind_up`] and stop the link.
+    pub(crate) fn fail(&mut self, error: Error) {
+        self.conclude(Err(error));
+    }
+
+    /// Ends the session with `error` at a later time, unless something else has ended it by then.
+    pub(crate) fn fail_at(&mut self, at: Instant, error: Error) {
+        self.doom.get_or_insert((at, error));
+        self.changes.other = true;
+    }
+
+    fn conclude(&mut self, end: Result<(), Error>) {
+        if self.end.is_none() {
+            self.ended_whole = self.has_every_message();
+            self.end = Some(end);
+            self.may_transmit = false;
+            self.changes = EVERYTHING;
+        }
+    }
+
+    /// Lets go of everything that an ended session holds, apart from what the link was given.
+    /// Returns the notice to send on the dialled link.
+    pub(crate) fn wind_up(&mut self, leases: &mut Leases) -> Vec<u8> {
+        let error = self
+            .check_before(Stage::Open)
+            .expect_err("no stage is before the first");
+        self.transfers.end_all(&error);
+        self.serving.end_all(leases);
+        self.inbox.drop_pending();
+        self.reorder.clear();
+        self.bodies.placements.clear();
+        let (outcome, reason) = match (error.kind(), error.reason()) {
+            _ if matches!(self.end, Some(Ok(()))) => (Outcome::Closed, Reason::default()),
+            (ErrorKind::Aborted, Some(reason)) => (Outcome::Aborted, reason.clone()),
+            _ => (Outcome::Failed, Reason::new(0, &error.to_string())),
+        };
+        Notice {
+            received: self.inbox.received(),
+            outcome,
+            reason,
+        }
+        .to_frame()
+    }
+
+    /// The grants of bodies that the link never finished. The caller gives them up once nothing can
+    /// touch that memory.
+    pub(crate) fn take_grants(&mut self) -> Vec<LeaseId> {
+        let lease = |purpose| match purpose {
+            Purpose::PullOut(lease) | Purpose::PushIn { lease, .. } => Some(lease),
+            _ => None,
+        };
+        self.bodies.drain().filter_map(lease).collect()
+    }
+
+    /// Nothing, until the session has ended.
+    pub(crate) fn take_undelivered(&mut self) -> Undelivered {
+        if self.end.is_some() {
+            self.outbox.take_undelivered()
+        } else {
+            Undelivered::default()
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_changes(&self) -> bool {
+        self.changes != Changes::default()
+    }
+
+    #[inline]
+    pub(crate) fn take_changes(&mut self) -> Changes {
+        std::mem::take(&mut self.changes)
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        let deadline = self.liveness.deadline();
+        self.end.is_none().then(|| {
+            self.doom
+                .as_ref()
+                .map_or(deadline, |doom| doom.0.min(deadline))
+        })
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        if let Some((_, error)) = self.doom.take_if(|doom| doom.0 <= now) {
+            return self.fail(error);
+        }
+        match self.liveness.handle_timeout(now) {
+            Ok(false) => {}
+            Ok(true) => {
+                self.heartbeat_due = true;
+                self.may_transmit = self.end.is_none();
+                self.outbox.shrink();
+                self.inbox.shrink();
+            }
+            Err(error) => self.fail(error),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn may_transmit(&self) -> bool {
+        self.may_transmit
+    }
+
+    /// Writes the next frame to `frame`. The outer `None` means that there is nothing to send.
+    pub(crate) fn poll_transmit(
+        &mut self,
+        frame: &mut Vec<u8>,
+        leases: &mut Leases,
+    ) -> Option<Option<Cargo>> {
+        if self.end.is_some() {
+            self.may_transmit = false;
+            return None;
+        }
+        match self.pack(frame, leases) {
+            Ok(cargo) if frame.len() > FRAME_HEAD => {
+                self.next_frame = self.next_frame.wrapping_add(1);
+                return Some(cargo);
+            }
+            Ok(_) => self.may_transmit = false,
+            Err(error) => self.fail(error),
+        }
+        None
+    }
+
+    fn pack(&mut self, frame: &mut Vec<u8>, leases: &mut Leases) -> Result<Option<Cargo>, Error> {
+        record::begin_frame(self.next_frame, frame);
+        let mut packer = Packer {
+            frame,
+            cargo: None,
+            shape: self.shape,
+            bodies: &mut self.bodies,
+        };
+        if std::mem::take(&mut self.heartbeat_due) || self.inbox.owes_credit() {
+            packer.put(Record::Credit(self.inbox.report()));
+        }
+        self.liveness.pack(&mut packer);
+        if self.closing.has_begun() {
+            let reached = match (self.outbox.is_empty(), self.transfers.is_idle()) {
+                (false, _) => Stage::Open,
+                (true, false) => Stage::Finished,
+                (true, true) => Stage::Closed,
+            };
+            self.closing
+                .pack(&mut packer, reached, self.inbox.is_whole());
+        }
+
+        let had_messages = !self.outbox.is_empty();
+        if self.transfers.is_idle() && self.serving.is_idle() {
+            self.outbox.pack(&mut packer)?;
+        } else {
+            self.serving.pack_verdicts(&mut packer);
+            self.turn = (self.turn + 1) % 3;
+            for class in (self.turn..3).chain(0..self.turn) {
+                match class {
+                    0 => self.outbox.pack(&mut packer)?,
+                    1 => self.transfers.pack(&mut packer)?,
+                    _ => self.serving.pack_answers(&mut packer, leases, &self.pool)?,
+                }
+            }
+        }
+        self.changes.writable |= had_messages && self.outbox.is_empty();
+        Ok(packer.cargo)
+    }
+}

@@ -1,0 +1,37 @@
+use std::time::Duration;
+
+/// The shortest liveness timeout. It bounds how often a peer can make us send heartbeats.
+pub(crate) const MIN_LIVENESS: Duration = Duration::from_millis(100);
+
+/// The limits of one connection. Each is the smaller of what its two sides were set to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most bytes of header and payload in one message.
+    pub max_message: usize,
+    /// A sender waits while the peer's application has this many of its bytes yet to receive. One
+    /// message can go over it, so that one of the largest size can always proceed.
+    pub window_bytes: usize,
+    /// A sender waits while the peer's application has this many of its messages yet to receive.
+    pub window_messages: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_message: 64 << 20,
+            window_bytes: 4 << 20,
+            window_messages: 8192,
+        }
+    }
+}
+
+/// What a handshake settles for a session.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) limits: Limits,
+    /// How long the peer may be silent.
+    pub(crate) liveness: Duration,
+    /// How long the peer lets us be silent.
+    pub(crate) peer_liveness: Duration,
+}

@@ -1,0 +1,150 @@
+//! A peer in a process of its own, which is this program again.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+use std::{env, fs, thread};
+
+use rivelet::{Connection, LeaseToken, Listener, Span};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::fixture::{Link, accept, eventually, numbered, pattern, recv};
+
+const ROLE: &str = "RIVELET_SUITE_ROLE";
+pub(crate) const LENT: usize = 24 << 20;
+
+pub(crate) struct Child(std::process::Child);
+
+impl Child {
+    fn start(link: Link, role: &str, address: &str) -> Self {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.env(ROLE, format!("{role} {} {address}", link.transport));
+        Self(
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    /// A child that connects to `listener` and plays `role`, and this side of that connection.
+    pub(crate) fn client(link: Link, role: &str, listener: &Listener) -> (Self, Connection) {
+        (
+            Self::start(link, role, &listener.address().to_string()),
+            accept(listener),
+        )
+    }
+
+    /// A child that listens at `host:port`, and the text of its address.
+    pub(crate) fn server(link: Link, at: &str) -> (Self, String) {
+        let mut child = Self::start(link, "listen", at);
+        let mut address = String::new();
+        BufReader::new(child.0.stdout.as_mut().unwrap())
+            .read_line(&mut address)
+            .unwrap();
+        (child, address)
+    }
+
+    pub(crate) fn kill(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+
+    pub(crate) fn stop(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::STOP).unwrap();
+        let is_stopped = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("stat"))
+                .unwrap()
+                .contains(") T ")
+        };
+        eventually(|| {
+            fs::read_dir(format!("/proc/{}/task", self.0.id()))
+                .unwrap()
+                .flatten()
+                .all(is_stopped)
+        });
+    }
+
+    pub(crate) fn resume(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::CONT).unwrap();
+    }
+
+    pub(crate) fn succeeds(&mut self) -> bool {
+        let _keep_open = self.0.stdin.take();
+        self.0.wait().unwrap().success()
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub(crate) fn play_role_if_given() -> bool {
+    let Ok(role) = env::var(ROLE) else {
+        return false;
+    };
+    let [role, transport, address] = Vec::from_iter(role.split(' '))[..] else {
+        panic!("bad role {role}")
+    };
+    let endpoint = Link {
+        transport: transport.parse().unwrap(),
+        is_built: true,
+    }
+    .endpoint();
+    // The parent holds the other end of standard input, so no child outlives it.
+    let orphaned = thread::spawn(|| {
+        let _ = std::io::stdin().read_line(&mut String::new());
+        kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
+    });
+
+    if role == "listen" {
+        let listener = endpoint.listen(address).unwrap();
+        std::io::stdout()
+            .write_all(format!("{}\n", listener.address()).as_bytes())
+            .unwrap();
+        return orphaned.join().is_ok();
+    }
+    let parent = endpoint.connect(address).wait().unwrap();
+    let token = || LeaseToken::from_bytes(recv(&parent).payload()).unwrap();
+    let mut _lease = None;
+    match role {
+        "idle" => {}
+        "flood" => _ = (0..).try_for_each(|number| parent.send(numbered(number)).wait()),
+        "lend" => {
+            let lease = _lease.insert(parent.lend_mut(pattern(1, LENT)).unwrap());
+            parent.send(lease.token().to_bytes()).wait().unwrap();
+        }
+        // These two say when they are under way, and go on until something fails.
+        "pull" => {
+            let token = token();
+            while let Ok(bytes) = endpoint.pull(&token).wait() {
+                assert!(
+                    bytes == pattern(1, LENT),
+                    "a pull gave bytes that were never lent"
+                );
+                let _ = parent.try_send("pulled");
+            }
+            return true;
+        }
+        "push" => {
+            let (token, source) = (token(), rivelet::Frozen::from(pattern(2, LENT)));
+            while endpoint
+                .push_from(&token, source.clone(), [Span::new(0, 0, LENT as u64)])
+                .wait()
+                .is_ok()
+            {
+                let _ = parent.try_send("pushed");
+            }
+            return true;
+        }
+        "close-and-exit" => {
+            (0..5000).for_each(|number| parent.send(numbered(number)).wait().unwrap());
+            parent.close().wait().unwrap();
+            return true;
+        }
+        _ => panic!("unknown role {role}"),
+    }
+    orphaned.join().is_ok()
+}

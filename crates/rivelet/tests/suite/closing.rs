@@ -1,0 +1,175 @@
+//! Finishing, closing, aborting and shutting down.
+
+use rivelet::{ErrorKind, LeaseEnd, Reason};
+
+use crate::child::Child;
+use crate::fixture::{
+    Link, MOMENT, PATIENCE, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
+};
+
+crate::tests! {
+    close_delivers_both_sides_messages_and_its_reason,
+    finish_leaves_the_other_direction_open,
+    both_sides_can_close_at_once,
+    close_lets_transfers_finish,
+    dropping_the_last_handle_closes_in_the_background,
+    process_may_exit_right_after_close,
+    abort_fails_both_sides_with_its_reason,
+    shutdown_drains_and_reports,
+    shutdown_gives_up_on_a_stopped_peer,
+}
+
+fn close_delivers_both_sides_messages_and_its_reason(link: Link) {
+    let pair = link.pair();
+    for end in [&pair.near, &pair.far] {
+        (0..2000).for_each(|number| end.feed(numbered(number)).wait().unwrap());
+    }
+    pair.near.close_with(Reason::new(7, "done")).wait().unwrap();
+    assert_eq!(pair.far.closed().wait().unwrap(), Reason::new(7, "done"));
+    for end in [&pair.near, &pair.far] {
+        (0..2000).for_each(|number| assert_numbered(&recv(end), number));
+        assert!(end.recv().wait().unwrap().is_none());
+        assert_eq!(
+            end.send("late").wait().unwrap_err().kind(),
+            ErrorKind::Closed
+        );
+        assert_eq!(end.ping().wait().unwrap_err().kind(), ErrorKind::Closed);
+        let left = end.take_undelivered();
+        assert_eq!((left.unconfirmed, left.unsent.len()), (0, 0));
+        end.close().wait().unwrap();
+    }
+}
+
+fn finish_leaves_the_other_direction_open(link: Link) {
+    let pair = link.pair();
+    pair.near.send("request").wait().unwrap();
+    pair.near.finish().wait().unwrap();
+    assert_eq!(
+        pair.near
+            .send("more")
+            .wait()
+            .unwrap_err()
+            .into_inner()
+            .unwrap()
+            .payload(),
+        b"more"
+    );
+    assert_eq!(recv(&pair.far).payload(), b"request");
+    assert!(pair.far.recv().wait().unwrap().is_none());
+    assert_alive(&pair.far, &pair.near);
+    assert_eq!(
+        pair.client
+            .pull(pair.far.lend(vec![1u8]).unwrap().token())
+            .wait()
+            .unwrap(),
+        [1]
+    );
+    assert!(pair.near.closed().wait_timeout(MOMENT).is_none());
+}
+
+fn both_sides_can_close_at_once(link: Link) {
+    let pair = link.pair();
+    for round in 0..20 {
+        let (near, far) = connect(&pair.client, &pair.listener);
+        near.send(pattern(round, 500_000)).wait().unwrap();
+        for close in [near.close(), far.close()] {
+            close.wait().unwrap();
+        }
+        assert!(recv(&far).payload() == pattern(round, 500_000));
+    }
+}
+
+fn close_lets_transfers_finish(link: Link) {
+    let pair = link.pair();
+    let lease = pair.server.lend(pattern(1, 40 << 20)).unwrap();
+    let pull = pair.client.pull(lease.token());
+    pair.far.close().wait().unwrap();
+    assert!(pull.wait().unwrap() == pattern(1, 40 << 20));
+    assert_eq!(
+        pair.client.pull(lease.token()).wait().unwrap_err().kind(),
+        ErrorKind::NotConnected
+    );
+}
+
+fn dropping_the_last_handle_closes_in_the_background(link: Link) {
+    let pair = link.pair();
+    (0..2000).for_each(|number| pair.near.feed(numbered(number)).wait().unwrap());
+    drop((pair.near, pair.client));
+    (0..2000).for_each(|number| assert_numbered(&recv(&pair.far), number));
+    assert_eq!(pair.far.closed().wait().unwrap(), Reason::default());
+}
+
+fn process_may_exit_right_after_close(link: Link) {
+    let listener = listen(&link.builder().window_bytes(64 << 20).build().unwrap());
+    for _ in 0..3 {
+        let (mut child, far) = Child::client(link, "close-and-exit", &listener);
+        (0..4000).for_each(|number| assert_numbered(&recv(&far), number));
+        assert!(child.succeeds());
+        (4000..5000).for_each(|number| assert_numbered(&recv(&far), number));
+        assert!(far.recv().wait().unwrap().is_none());
+        far.closed().wait().unwrap();
+    }
+}
+
+fn abort_fails_both_sides_with_its_reason(link: Link) {
+    let pair = link.pair();
+    pair.near.send("before").wait().unwrap();
+    pair.near.ping().wait().unwrap();
+    pair.near.abort(Reason::new(9, "enough"));
+    assert_eq!(recv(&pair.far).payload(), b"before");
+    for end in [&pair.near, &pair.far] {
+        let error = end.recv().wait().unwrap_err();
+        assert_eq!(
+            (error.kind(), error.reason()),
+            (ErrorKind::Aborted, Some(&Reason::new(9, "enough")))
+        );
+        assert_eq!(
+            std::io::Error::from(end.close().wait().unwrap_err()).kind(),
+            std::io::ErrorKind::ConnectionAborted
+        );
+    }
+}
+
+fn shutdown_drains_and_reports(link: Link) {
+    let pair = link.pair();
+    let lease = pair.server.lend(vec![0u8]).unwrap();
+    (0..2000).for_each(|number| pair.far.feed(numbered(number)).wait().unwrap());
+    let accepting = pair.listener.accept();
+    let report = pair.server.shutdown(PATIENCE).wait();
+    assert_eq!((report.closed, report.failed, report.leases), (1, 0, 1));
+    assert!(accepting.wait().unwrap().is_none());
+    assert_eq!(lease.ended().wait(), LeaseEnd::Withdrawn);
+    (0..2000).for_each(|number| assert_numbered(&recv(&pair.near), number));
+    assert_eq!(
+        pair.server
+            .connect(pair.near.local_addr())
+            .wait()
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Closed
+    );
+    assert_eq!(
+        pair.server.listen("127.0.0.1:0").unwrap_err().kind(),
+        ErrorKind::Closed
+    );
+    assert_eq!(
+        pair.server
+            .lend(vec![3u8])
+            .unwrap_err()
+            .into_inner()
+            .unwrap(),
+        [3]
+    );
+}
+
+fn shutdown_gives_up_on_a_stopped_peer(link: Link) {
+    let server = link.endpoint();
+    let (child, far) = Child::client(link, "idle", &listen(&server));
+    child.stop();
+    far.send("unconfirmed").wait().unwrap();
+    let report = server.shutdown(MOMENT).wait();
+    assert_eq!(
+        (report.closed, report.failed, report.undelivered.unconfirmed),
+        (0, 1, 1)
+    );
+}

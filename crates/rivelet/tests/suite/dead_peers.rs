@@ -1,0 +1,209 @@
+//! Peers that are killed, stopped and restarted, each a real process.
+//!
+//! Where a death must be noticed at once, the liveness timeout is too long to be what notices it.
+
+use std::thread;
+use std::time::Duration;
+
+use rivelet::{Address, Connection, Endpoint, ErrorKind, LeaseToken, Listener, Span};
+
+use crate::child::{Child, LENT};
+use crate::fixture::{
+    Link, MOMENT, PATIENCE, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
+};
+
+crate::tests! {
+    killed_peer_fails_every_waiting_call_and_no_other_connection,
+    killed_sender_leaves_a_whole_prefix_and_an_error,
+    killed_owner_fails_transfers_and_gives_memory_back,
+    killed_borrower_lets_the_lease_be_reclaimed,
+    stopped_peer_times_out_and_unsent_messages_come_back,
+    stopped_borrower_never_reads_reused_memory,
+    idle_connection_outlasts_the_liveness_timeout,
+    restarted_listener_is_told_from_the_old_one,
+}
+
+const SHORT_LIVENESS: Duration = Duration::from_secs(2);
+
+fn server(link: Link, liveness: Duration) -> (Endpoint, Listener) {
+    let endpoint = link.builder().liveness_timeout(liveness).build().unwrap();
+    let listener = listen(&endpoint);
+    (endpoint, listener)
+}
+
+fn token_from(connection: &Connection) -> LeaseToken {
+    LeaseToken::from_bytes(recv(connection).payload()).unwrap()
+}
+
+fn killed_peer_fails_every_waiting_call_and_no_other_connection(link: Link) {
+    let (server, listener) = server(link, Duration::MAX);
+    let (near, far) = connect(&link.endpoint(), &listener);
+    let (mut child, doomed) = Child::client(link, "lend", &listener);
+    let token = token_from(&doomed);
+    child.stop();
+    while doomed.try_send(pattern(1, 100_000)).is_ok() {}
+    thread::scope(|scope| {
+        let calls = [
+            scope.spawn(|| doomed.recv().wait().unwrap_err()),
+            scope.spawn(|| doomed.send("no credit").wait().unwrap_err().into()),
+            scope.spawn(|| doomed.ping().wait().unwrap_err()),
+            scope.spawn(|| doomed.closed().wait().unwrap_err()),
+            scope.spawn({
+                let pull = server.pull(&token);
+                || pull.wait().unwrap_err()
+            }),
+        ];
+        thread::sleep(MOMENT);
+        child.kill();
+        calls
+            .into_iter()
+            .for_each(|call| assert_eq!(call.join().unwrap().kind(), ErrorKind::Disconnected));
+    });
+    assert_eq!(
+        doomed.close().wait().unwrap_err().kind(),
+        ErrorKind::Disconnected
+    );
+    assert_alive(&near, &far);
+    assert_alive(&far, &near);
+}
+
+fn killed_sender_leaves_a_whole_prefix_and_an_error(link: Link) {
+    let (_server, listener) = server(link, Duration::MAX);
+    for round in 0..12 {
+        let (mut child, far) = Child::client(link, "flood", &listener);
+        let error = (0..).find_map(|number| {
+            if number == round * 317 {
+                child.kill();
+            }
+            far.recv()
+                .wait()
+                .map(|message| assert_numbered(&message.unwrap(), number))
+                .err()
+        });
+        let error = error.unwrap();
+        assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+    }
+}
+
+fn killed_owner_fails_transfers_and_gives_memory_back(link: Link) {
+    let (server, listener) = server(link, Duration::MAX);
+    for round in 0..8 {
+        let (mut child, far) = Child::client(link, "lend", &listener);
+        let (token, endless) = (token_from(&far), vec![Span::new(0, 0, LENT as u64); 50_000]);
+        let mut transfer = match round % 2 {
+            0 => server.pull_into(&token, vec![0u8; LENT], endless),
+            _ => server.push_from(&token, vec![0u8; LENT], endless),
+        };
+        assert!(
+            transfer
+                .wait_timeout(Duration::from_millis(3 * round))
+                .is_none()
+        );
+        child.kill();
+        let failure = transfer.wait().unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Disconnected, "{failure}");
+        assert_eq!(failure.into_inner().unwrap().len(), LENT);
+    }
+}
+
+fn killed_borrower_lets_the_lease_be_reclaimed(link: Link) {
+    let (_server, listener) = server(link, Duration::MAX);
+    for role in ["pull", "push", "pull", "push"] {
+        let (mut child, far) = Child::client(link, role, &listener);
+        let lease = if role == "pull" {
+            far.lend(pattern(1, LENT))
+        } else {
+            far.lend_mut(pattern(1, LENT))
+        }
+        .unwrap();
+        far.send(lease.token().to_bytes()).wait().unwrap();
+        recv(&far);
+        child.kill();
+        let memory = lease.reclaim(PATIENCE).wait().unwrap();
+        assert!(memory == pattern(if role == "pull" { 1 } else { 2 }, LENT));
+    }
+}
+
+fn stopped_peer_times_out_and_unsent_messages_come_back(link: Link) {
+    let (_server, listener) = server(link, SHORT_LIVENESS);
+    let (child, far) = Child::client(link, "idle", &listener);
+    child.stop();
+    // No link holds this much, so the messages behind it never leave.
+    far.send(numbered(0)).wait().unwrap();
+    let large = (0..600).fold(rivelet::Message::default().with_id(1), |message, _| {
+        message.with_part(vec![0u8; 100_000])
+    });
+    far.send(large).wait().unwrap();
+    let refused = far.send(numbered(2)).wait().unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::TimedOut);
+    assert_numbered(&refused.into_inner().unwrap(), 2);
+    let left = far.take_undelivered();
+    assert_eq!((left.unconfirmed, left.unsent.len()), (1, 1));
+    assert_eq!(
+        (left.unsent[0].id(), left.unsent[0].size()),
+        (1, 60_000_000)
+    );
+}
+
+fn stopped_borrower_never_reads_reused_memory(link: Link) {
+    let (_server, listener) = server(link, SHORT_LIVENESS);
+    let (mut child, far) = Child::client(link, "pull", &listener);
+    let lease = far.lend(pattern(1, LENT)).unwrap();
+    far.send(lease.token().to_bytes()).wait().unwrap();
+    recv(&far);
+    recv(&far);
+    child.stop();
+    assert_eq!(far.closed().wait().unwrap_err().kind(), ErrorKind::TimedOut);
+
+    // Either the peer can reach nothing and the memory comes back, or it stays lent until it cannot.
+    let mut memory = match lease.reclaim(MOMENT).wait() {
+        Ok(memory) => memory,
+        Err(failure) => {
+            assert_eq!(failure.kind(), ErrorKind::TimedOut);
+            child.resume();
+            failure
+                .into_inner()
+                .unwrap()
+                .reclaim(PATIENCE)
+                .wait()
+                .unwrap()
+        }
+    };
+    memory.fill(0);
+    child.resume();
+    assert!(child.succeeds());
+}
+
+fn idle_connection_outlasts_the_liveness_timeout(link: Link) {
+    // The child keeps the default of 10 s, so it must heed this side's.
+    let (_server, listener) = server(link, SHORT_LIVENESS);
+    let (_child, far) = Child::client(link, "idle", &listener);
+    assert!(far.closed().wait_timeout(2 * SHORT_LIVENESS).is_none());
+    far.ping().wait().unwrap();
+}
+
+fn restarted_listener_is_told_from_the_old_one(link: Link) {
+    // An address of its own keeps other tests from taking the port in between.
+    let (mut first, old) = Child::server(link, "127.0.0.99:0");
+    let client = link.endpoint();
+    let near = client.connect(&old).wait().unwrap();
+    first.kill();
+    assert_eq!(
+        near.recv().wait().unwrap_err().kind(),
+        ErrorKind::Disconnected
+    );
+
+    let (_second, new) = Child::server(
+        link,
+        &old.parse::<Address>().unwrap().dial_points()[0].to_string(),
+    );
+    let error = client.connect(&old).wait().unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Restarted && error.to_string().contains("has restarted"),
+        "{error}"
+    );
+    assert_ne!(
+        client.connect(&new).wait().unwrap().peer_id(),
+        near.peer_id()
+    );
+}

@@ -1,0 +1,137 @@
+//! Endpoints and data for the tests.
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rivelet::{Builder, Connection, Endpoint, Listener, Message, Transport};
+
+/// Far longer than anything should take. Only a hang reaches it.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+/// Long enough to see that something is not happening.
+pub(crate) const MOMENT: Duration = Duration::from_millis(150);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    pub(crate) transport: Transport,
+    pub(crate) is_built: bool,
+}
+
+pub(crate) struct Pair {
+    pub(crate) client: Endpoint,
+    pub(crate) server: Endpoint,
+    pub(crate) listener: Listener,
+    /// The client's end of the connection.
+    pub(crate) near: Connection,
+    /// The server's end.
+    pub(crate) far: Connection,
+}
+
+impl Link {
+    pub(crate) fn builder(self) -> Builder {
+        Endpoint::builder().transports([self.transport])
+    }
+
+    pub(crate) fn endpoint(self) -> Endpoint {
+        self.builder().build().unwrap()
+    }
+
+    pub(crate) fn pair(self) -> Pair {
+        self.pair_with(|builder| builder)
+    }
+
+    pub(crate) fn pair_with(self, set: impl Fn(Builder) -> Builder) -> Pair {
+        let [client, server] = [(); 2].map(|()| set(self.builder()).build().unwrap());
+        let listener = listen(&server);
+        let (near, far) = connect(&client, &listener);
+        assert_eq!(
+            [&near, &far].map(|end| end.path().transport()),
+            [self.transport; 2]
+        );
+        Pair {
+            client,
+            server,
+            listener,
+            near,
+            far,
+        }
+    }
+}
+
+pub(crate) fn listen(endpoint: &Endpoint) -> Listener {
+    endpoint.listen("127.0.0.1:0").unwrap()
+}
+
+pub(crate) fn accept(listener: &Listener) -> Connection {
+    listener.accept().wait().unwrap().unwrap()
+}
+
+pub(crate) fn connect(client: &Endpoint, listener: &Listener) -> (Connection, Connection) {
+    (
+        client.connect(listener.address()).wait().unwrap(),
+        accept(listener),
+    )
+}
+
+pub(crate) fn recv(connection: &Connection) -> Message {
+    connection.recv().wait().unwrap().unwrap()
+}
+
+pub(crate) fn assert_alive(from: &Connection, to: &Connection) {
+    from.send("alive").wait().unwrap();
+    assert_eq!(recv(to).payload(), b"alive");
+}
+
+/// Bytes that differ with the seed and with the position.
+pub(crate) fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut block = [0; 4093];
+    fastrand::Rng::with_seed(seed).fill(&mut block);
+    let mut bytes = block.repeat(len.div_ceil(block.len()));
+    bytes.truncate(len);
+    bytes
+}
+
+/// A message whose size and bytes follow from its number. Some are too large for one frame.
+pub(crate) fn numbered(number: u64) -> Message {
+    let len = if number % 101 == 100 {
+        70_000
+    } else {
+        number as usize % 300
+    };
+    Message::new(number.to_le_bytes(), vec![number as u8; len]).with_id(number)
+}
+
+#[track_caller]
+pub(crate) fn assert_numbered(message: &Message, number: u64) {
+    assert_eq!(message.header(), number.to_le_bytes());
+    assert!(
+        message.payload() == numbered(number).payload(),
+        "message {number} was changed"
+    );
+}
+
+#[track_caller]
+pub(crate) fn eventually(mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened");
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Fails a test that hangs.
+pub(crate) fn within_time(test: impl FnOnce() + Send + 'static) {
+    let (running, ended) = mpsc::channel::<()>();
+    let thread = thread::spawn(move || {
+        let _running = running;
+        test();
+    });
+    assert_eq!(
+        ended.recv_timeout(2 * PATIENCE),
+        Err(mpsc::RecvTimeoutError::Disconnected),
+        "the test hangs"
+    );
+    thread
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
