@@ -1,0 +1,46 @@
+//! The `rivelet` command.
+#![forbid(unsafe_code)]
+
+mod args;
+mod decode;
+mod file;
+mod input;
+mod network;
+mod output;
+mod probe;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing::Level;
+
+use crate::args::{Cli, Command};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let level = if cli.verbose {
+        Level::DEBUG
+    } else {
+        Level::WARN
+    };
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .init();
+
+    let outcome = match cli.command {
+        Command::Serve(args) => probe::serve(&args).map(|()| None),
+        Command::Ping(args) => probe::ping(&args).map(Some),
+        Command::Bench(args) => probe::bench(&args).map(Some),
+        Command::Recv(args) => file::recv(&args).map(Some),
+        Command::Send(args) => file::send(&args).map(Some),
+        Command::Decode(args) => decode::run(&args).map(Some),
+    };
+    match outcome.and_then(|report| report.map_or(Ok(()), |report| report.print(cli.json))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("rivelet: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Listening and connecting, as every command does it.
+
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use rivelet::{Connection, Endpoint, ListenOptions, Listener, Message, Reason, Target};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::args::{Dialling, Listening, Network};
+use crate::{input, output};
+
+/// What a pair of commands speak to each other.
+pub(crate) struct Service {
+    pub(crate) hello: &'static str,
+    /// What a client of another service is told.
+    pub(crate) refusal: &'static str,
+}
+
+impl Network {
+    fn endpoint(&self) -> Result<Endpoint> {
+        let builder = Endpoint::builder().from_env()?;
+        Ok(match &self.transport {
+            Some(transports) => builder.transports(transports.clone()),
+            None => builder,
+        }
+        .build()?)
+    }
+}
+
+impl Dialling {
+    pub(crate) fn connect(&self, service: &Service) -> Result<(Endpoint, Connection)> {
+        let target: Target = match self.address.strip_prefix('@') {
+            Some(path) => {
+                let text = input::read_text(Some(Path::new(path)))?;
+                text.parse()
+                    .with_context(|| format!("cannot use the address in {path:?}"))?
+            }
+            None => self.address.parse()?,
+        };
+        let endpoint = self.network.endpoint()?;
+        let connection = endpoint.connect(target).hello(service.hello).wait()?;
+        Ok((endpoint, connection))
+    }
+}
+
+impl Listening {
+    /// SIGINT or SIGTERM shuts the endpoint down, with `grace` for its connections to close.
+    pub(crate) fn listen(
+        &self,
+        service: &'static Service,
+        grace: Duration,
+    ) -> Result<(Endpoint, Listener)> {
+        let endpoint = self.network.endpoint()?;
+        let options = self
+            .advertise
+            .iter()
+            .cloned()
+            .fold(ListenOptions::new(), ListenOptions::advertise);
+        let options = options.filter(|hello| match hello.bytes() == service.hello.as_bytes() {
+            true => Ok(()),
+            false => Err(Reason::new(0, service.refusal)),
+        });
+        let listener = endpoint.listen_with(&self.listen, options)?;
+
+        let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot catch signals")?;
+        let stopped = endpoint.clone();
+        std::thread::spawn(move || {
+            // A second signal cuts the grace short.
+            for (_, grace) in signals.forever().zip([grace, Duration::ZERO]) {
+                drop(stopped.shutdown(grace));
+            }
+        });
+
+        if let Some(path) = &self.address_file {
+            let mut file = output::begin_file(path)?;
+            writeln!(file, "{}", listener.address())
+                .and_then(|()| file.commit())
+                .with_context(|| format!("cannot write {path:?}"))?;
+        }
+        output::note(format_args!(
+            "listening on {} as {}",
+            listener.local_addr(),
+            listener.address()
+        ));
+        Ok((endpoint, listener))
+    }
+}
+
+/// The next message, which must have `tag`.
+#[inline]
+pub(crate) fn expect(connection: &Connection, tag: u16) -> Result<Message> {
+    match connection.recv().wait()? {
+        Some(message) if message.tag() == tag => Ok(message),
+        Some(message) => Err(unexpected(&message)),
+        None => Err(anyhow!(
+            "the peer closed the connection before it had answered"
+        )),
+    }
+}
+
+pub(crate) fn unexpected(message: &Message) -> anyhow::Error {
+    anyhow!(
+        "the peer sent a message of the unexpected kind {}",
+        message.tag()
+    )
+}
+
+/// The header as a little-endian number.
+pub(crate) fn number(message: &Message) -> Result<u64> {
+    Ok(u64::from_le_bytes(
+        message
+            .header()
+            .try_into()
+            .map_err(|_| unexpected(message))?,
+    ))
+}
+
+/// Tells the peer why this side is giving up, if it is.
+pub(crate) fn abort_on_error<T>(connection: &Connection, result: Result<T>) -> Result<T> {
+    result.inspect_err(|error| connection.abort(Reason::new(0, &format!("{error:#}"))))
+}
+
+/// Closes once the job is done. By then a failure to close changes nothing, so it is not reported.
+pub(crate) fn hang_up(connection: &Connection) {
+    connection.close().wait_timeout(Duration::from_secs(1));
+}

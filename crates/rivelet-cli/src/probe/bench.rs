@@ -1,0 +1,129 @@
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rivelet::{Buffer, Connection, Endpoint, LeaseToken, Message, Span};
+use serde_json::json;
+
+use super::{RoundTrips, SERVICE, check_size, tag};
+use crate::args::{Bench, Test};
+use crate::network::{expect, hang_up, number};
+use crate::output::Report;
+
+/// How many bytes of pushes are kept under way, so that the link never waits for this thread.
+const PUSH_WINDOW: usize = 4 << 20;
+
+pub(crate) fn bench(args: &Bench) -> Result<Report> {
+    let (endpoint, server) = args.peer.connect(&SERVICE)?;
+    let size = args.size.unwrap_or(if args.test == Test::Bandwidth {
+        1 << 20
+    } else {
+        8
+    });
+    check_size(size, &server)?;
+    let payload = Buffer::copy_from_slice(&vec![0xa5; size]);
+    let time = args.seconds;
+
+    let (text, key, value) = match args.test {
+        Test::Latency => {
+            let times = warmed_up(time, |time| round_trips(&server, &payload, time))?;
+            (times.text(), "rtt_us", times.json())
+        }
+        Test::Rate => {
+            let rate = warmed_up(time, |time| messages_per_second(&server, &payload, time))?;
+            (
+                format!("{rate:.0} messages a second"),
+                "msgs_per_s",
+                rate.into(),
+            )
+        }
+        Test::Bandwidth => {
+            let rate = if args.messages {
+                warmed_up(time, |time| messages_per_second(&server, &payload, time))?
+            } else {
+                server
+                    .send(Message::new((size as u64).to_le_bytes(), []).with_tag(tag::LEND))
+                    .wait()?;
+                let token = LeaseToken::from_bytes(expect(&server, tag::LEND)?.payload())?;
+                warmed_up(time, |time| {
+                    pushes_per_second(&endpoint, &token, &payload, time)
+                })?
+            };
+            let mib = rate * size as f64 / f64::from(1 << 20);
+            (format!("{mib:.1} MiB a second"), "mib_per_s", mib.into())
+        }
+    };
+    hang_up(&server);
+
+    let path = server.path();
+    Ok(Report {
+        text: format!("path: {path}\n{size} bytes each: {text}"),
+        json: json!({"transport": path.transport().name(), "path": path.to_string(), "size": size, key: value}),
+    })
+}
+
+fn warmed_up<T>(time: Duration, measure: impl Fn(Duration) -> Result<T>) -> Result<T> {
+    measure(time / 10)?;
+    measure(time)
+}
+
+fn round_trips(server: &Connection, payload: &Buffer, time: Duration) -> Result<RoundTrips> {
+    let mut times = RoundTrips::new();
+    let start = Instant::now();
+    let (mut last, end) = (start, start + time);
+    while last < end {
+        server
+            .send(Message::from(payload.clone()).with_tag(tag::ECHO))
+            .wait()?;
+        expect(server, tag::ECHO)?;
+        let now = Instant::now();
+        times.record(now - std::mem::replace(&mut last, now));
+    }
+    Ok(times)
+}
+
+/// Counts what the server says that it received, over the time until it says so.
+fn messages_per_second(server: &Connection, payload: &Buffer, time: Duration) -> Result<f64> {
+    let between_clock_reads = (65_536 / (payload.len() + 256)).max(1);
+    let start = Instant::now();
+    while start.elapsed() < time {
+        for _ in 0..between_clock_reads {
+            server
+                .feed(Message::from(payload.clone()).with_tag(tag::SINK))
+                .wait()?;
+        }
+    }
+    server
+        .send(Message::default().with_tag(tag::COUNT))
+        .wait()?;
+    Ok(number(&expect(server, tag::COUNT)?)? as f64 / start.elapsed().as_secs_f64())
+}
+
+/// A push finishes only when the server has confirmed it.
+fn pushes_per_second(
+    endpoint: &Endpoint,
+    token: &LeaseToken,
+    payload: &Buffer,
+    time: Duration,
+) -> Result<f64> {
+    let (source, depth) = (
+        payload.clone().share(),
+        (PUSH_WINDOW / payload.len().max(1)).clamp(2, 256),
+    );
+    let (mut under_way, mut finished) = (VecDeque::new(), 0u64);
+    let start = Instant::now();
+    loop {
+        while under_way.len() < depth && start.elapsed() < time {
+            under_way.push_back(endpoint.push_from(
+                token,
+                source.clone(),
+                [Span::new(0, 0, source.len() as u64)],
+            ));
+        }
+        let Some(oldest) = under_way.pop_front() else {
+            return Ok(finished as f64 / start.elapsed().as_secs_f64());
+        };
+        oldest.wait()?;
+        finished += 1;
+    }
+}

@@ -1,0 +1,71 @@
+//! `serve`, and the two commands that it answers.
+
+mod bench;
+mod ping;
+mod serve;
+
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde_json::json;
+
+pub(crate) use self::bench::bench;
+pub(crate) use self::ping::ping;
+pub(crate) use self::serve::serve;
+use crate::network::Service;
+
+static SERVICE: Service = Service {
+    hello: "rivelet probe 1",
+    refusal: "this is `rivelet serve`, which answers only `ping` and `bench`",
+};
+
+mod tag {
+    /// Comes back as it is.
+    pub(super) const ECHO: u16 = 1;
+    /// Is counted and dropped.
+    pub(super) const SINK: u16 = 2;
+    /// Is answered with how many have been dropped since the last of these.
+    pub(super) const COUNT: u16 = 3;
+    /// Names a size, and is answered with the token of a writable buffer of that size.
+    pub(super) const LEND: u16 = 4;
+}
+
+/// Round-trip times, in nanoseconds.
+struct RoundTrips(Histogram<u64>);
+
+impl RoundTrips {
+    fn new() -> Self {
+        Self(Histogram::new_with_max(3_600_000_000_000, 3).expect("the bounds are valid"))
+    }
+
+    #[inline]
+    fn record(&mut self, time: Duration) {
+        self.0.saturating_record(time.as_nanos() as u64);
+    }
+
+    fn microseconds(&self) -> [f64; 5] {
+        let [p50, p99] = [0.5, 0.99].map(|quantile| self.0.value_at_quantile(quantile));
+        [self.0.min(), p50, p99, self.0.max(), self.0.mean() as u64]
+            .map(|time| time as f64 / 1000.0)
+    }
+
+    fn text(&self) -> String {
+        let [min, p50, p99, max, _] = self.microseconds();
+        format!("round trip in µs: min {min:.2}, median {p50:.2}, p99 {p99:.2}, max {max:.2}")
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let [min, p50, p99, max, mean] = self.microseconds();
+        json!({"min": min, "p50": p50, "p99": p99, "max": max, "mean": mean})
+    }
+}
+
+/// Refuses a size before any memory is allocated for it.
+fn check_size(size: usize, connection: &rivelet::Connection) -> anyhow::Result<()> {
+    let limit = connection.limits().max_message;
+    anyhow::ensure!(
+        size <= limit,
+        "a message of {size} bytes is over this connection's limit of {limit}; raise RIVELET_MAX_MESSAGE on both sides"
+    );
+    Ok(())
+}

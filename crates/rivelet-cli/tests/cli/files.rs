@@ -1,0 +1,186 @@
+//! `send` and `recv`.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::Stdio;
+
+use rustix::process::Signal;
+
+use crate::support::{Place, RIVELET, TRANSPORTS, assert_fails, json};
+
+fn write_original(place: &Place, len: usize) -> Vec<u8> {
+    let mut block = vec![0; 100_003];
+    fastrand::fill(&mut block);
+    let mut bytes = block.repeat(len.div_ceil(block.len()));
+    bytes.truncate(len);
+    fs::write(place.path("original"), &bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn files_of_every_size_arrive_identical() {
+    let place = Place::new();
+    for len in [0, 1, 8191, 1_048_577, 200_000_003] {
+        let bytes = write_original(&place, len);
+        for transport in TRANSPORTS {
+            let receiver = place.listen(
+                &mut place.rivelet(&format!("recv --out copy --json --transport {transport}")),
+            );
+            let sent = json(
+                place
+                    .rivelet(&format!(
+                        "send original @address --json --transport {transport}"
+                    ))
+                    .output()
+                    .unwrap(),
+            );
+            // The sender succeeds only once the file is there.
+            assert!(
+                fs::read(place.path("copy")).unwrap() == bytes,
+                "{len} bytes over {transport}"
+            );
+            assert!(sent["seconds"].as_f64().unwrap() > 0.0);
+            for report in [sent, json(receiver.output())] {
+                assert_eq!(
+                    (&report["transport"], &report["bytes"]),
+                    (&(*transport).into(), &len.into())
+                );
+            }
+            assert_eq!(place.names(), ["address", "copy", "original"]);
+            fs::remove_file(place.path("copy")).unwrap();
+        }
+    }
+}
+
+#[test]
+fn two_gibibytes_take_under_128_mebibytes_in_each_process() {
+    let place = Place::new();
+    File::create(place.path("original"))
+        .unwrap()
+        .set_len(2 << 30)
+        .unwrap();
+    let measured = |name: &str, arguments: &str| {
+        let mut command = place.command("time");
+        command
+            .args(["--format=%M", "--output", name, RIVELET])
+            .args(arguments.split(' '));
+        command
+    };
+    let receiver = place.listen(&mut measured("receiver", "recv --out copy --json"));
+    json(
+        measured("sender", "send original @address --json")
+            .output()
+            .unwrap(),
+    );
+    assert_eq!(json(receiver.output())["bytes"], 2u64 << 30);
+    for name in ["sender", "receiver"] {
+        let peak_kib: u64 = fs::read_to_string(place.path(name))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap();
+        assert!(peak_kib < 128 << 10, "the {name} took {peak_kib} KiB");
+    }
+}
+
+#[test]
+fn unreadable_file_fails_before_the_receiver_is_disturbed() {
+    let place = Place::new();
+    let receiver = place.listen(&mut place.rivelet("recv --out copy"));
+    assert_fails(
+        place.rivelet("send missing @address").output().unwrap(),
+        "cannot read \"missing\": No such file",
+    );
+    assert_fails(
+        place.rivelet("send . @address").output().unwrap(),
+        "it is a directory",
+    );
+    assert_fails(
+        place.rivelet("ping @address").output().unwrap(),
+        "this is `rivelet recv`",
+    );
+    write_original(&place, 10);
+    assert!(
+        place
+            .rivelet("send original @address")
+            .output()
+            .unwrap()
+            .status
+            .success()
+            && receiver.output().status.success()
+    );
+}
+
+#[test]
+fn unwritable_target_fails_before_listening() {
+    let place = Place::new();
+    assert_fails(
+        place.rivelet("recv --out no/copy").output().unwrap(),
+        "cannot write \"no/copy\": No such file",
+    );
+    fs::create_dir(place.path("folder")).unwrap();
+    std::os::unix::net::UnixListener::bind(place.path("socket")).unwrap();
+    for target in ["folder", "socket"] {
+        assert_fails(
+            place
+                .rivelet(&format!("recv --out {target}"))
+                .output()
+                .unwrap(),
+            "is not a regular file",
+        );
+    }
+}
+
+#[test]
+fn full_disk_fails_both_sides_and_leaves_no_file() {
+    let place = Place::new();
+    write_original(&place, 30 << 20);
+    let script = r#"mkdir -p disk; mount -t tmpfs -o size=3m tmpfs disk; "$@" || status=$?; ls -A disk >left; exit $status"#;
+    for transport in TRANSPORTS {
+        let receiver = place.listen(&mut place.with_own_mounts(
+            script,
+            &format!("recv --out disk/copy --transport {transport}"),
+        ));
+        let sender = place
+            .rivelet(&format!("send original @address --transport {transport}"))
+            .output()
+            .unwrap();
+        for output in [sender, receiver.output()] {
+            assert_fails(
+                output,
+                "cannot write \"disk/copy\": No space left on device",
+            );
+        }
+        assert_eq!(fs::read_to_string(place.path("left")).unwrap(), "");
+    }
+}
+
+#[test]
+fn interrupted_transfer_keeps_the_old_file_and_leaves_nothing_else() {
+    let place = Place::new();
+    fs::write(place.path("copy"), "old").unwrap();
+    for signal in [None, Some(Signal::TERM), Some(Signal::KILL)] {
+        let receiver = place.listen(&mut place.rivelet("recv --out copy"));
+        let mut sender = place
+            .rivelet("send /dev/stdin @address")
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
+        // More than the window, so some of it has been written when this returns.
+        sender
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(&vec![1; 40 << 20])
+            .unwrap();
+        match signal {
+            None => sender.kill().unwrap(),
+            Some(signal) => receiver.signal(signal),
+        }
+        assert!(!receiver.output().status.success() && !sender.wait().unwrap().success());
+        assert_eq!(
+            (place.names(), fs::read(place.path("copy")).unwrap()),
+            (vec!["address".into(), "copy".into()], b"old".into())
+        );
+    }
+}

@@ -1,0 +1,6 @@
+//! The command, run as scripts run it.
+
+mod decode;
+mod files;
+mod probes;
+mod support;

@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Installs what is missing of the named sets of tools: build, check, bench.
+# It says what it installs, and asks first on a terminal. If it cannot install, it prints the list.
+set -euo pipefail
+
+cargo_deny=cargo-deny@0.22.3
+packages=()
+wants_cargo_deny=false
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+for set in "$@"; do
+    case $set in
+        build)
+            packages+=(build-essential cmake libclang-dev autoconf automake libtool
+                libnuma-dev libibverbs-dev librdmacm-dev util-linux)
+            ;;
+        check)
+            packages+=(shellcheck mount time)
+            wants_cargo_deny=true
+            ;;
+        bench) packages+=(iproute2) ;;
+        *) fail "usage: $0 [build] [check] [bench]" ;;
+    esac
+done
+
+agree_to_install() {
+    echo "Installing what is missing: $*" >&2
+    if [[ -t 0 && -t 2 ]]; then
+        read -rp "Go ahead? [Y/n] " answer
+        [[ ${answer,,} =~ ^(y|yes|)$ ]] || fail "Nothing was installed."
+    fi
+}
+
+install_packages() {
+    local package missing=() as_root=()
+    if ! command -v dpkg-query >/dev/null; then
+        # There is no telling what is present, so the build gets its chance.
+        echo "This system has no apt. It needs its own versions of: ${packages[*]}" >&2
+        return
+    fi
+    for package in "${packages[@]}"; do
+        [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+
+    local by_hand="Install these packages, then try again: ${missing[*]}"
+    command -v apt-get >/dev/null || fail "$by_hand"
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || fail "$by_hand"
+        as_root=(sudo)
+        [[ -t 0 ]] || as_root+=(--non-interactive)
+    fi
+    agree_to_install "${missing[*]}"
+    # One broken source fails the update, yet the packages may well be in another.
+    "${as_root[@]}" apt-get update -qq >&2 || true
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --yes --no-install-recommends "${missing[@]}" >&2 || fail "$by_hand"
+}
+
+install_packages
+
+if $wants_cargo_deny && ! cargo deny --version >/dev/null 2>&1; then
+    agree_to_install "$cargo_deny, with cargo install"
+    # Without optimisation it builds in a third of the time, and is still fast enough.
+    cargo install --quiet --locked --debug "$cargo_deny"
+fi

@@ -1,0 +1,43 @@
+//! Every check, cheapest first.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use crate::layering;
+use crate::process::{self, cargo, command, step};
+
+pub(crate) fn run() -> Result<()> {
+    let start = Instant::now();
+    process::install("build check")?;
+    step(&mut cargo("fmt --all --check"))?;
+    let scripts = fs::read_dir("scripts")?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<PathBuf>>>()?;
+    step(command("shellcheck", ".ci/run").args(scripts))?;
+    step(&mut cargo(
+        "deny --all-features --locked check licenses bans sources",
+    ))?;
+    let members = layering::check()?;
+    step(&mut cargo(
+        "clippy --workspace --all-targets --all-features --locked -- --deny warnings",
+    ))?;
+    step(
+        cargo("doc --workspace --no-deps --all-features --locked")
+            .env("RUSTDOCFLAGS", "--deny warnings"),
+    )?;
+    step(&mut cargo("test --workspace --all-features --locked"))?;
+
+    // Alone, a crate cannot lean on a feature that only another member switches on.
+    for member in members {
+        for features in ["", "--no-default-features"] {
+            step(&mut cargo(&format!(
+                "clippy --package {member} --all-targets {features} --locked -- --deny warnings"
+            )))?;
+        }
+    }
+    eprintln!("\nEverything passed in {} s.", start.elapsed().as_secs());
+    Ok(())
+}

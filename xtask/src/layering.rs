@@ -1,0 +1,239 @@
+//! The rules of `docs/architecture.md` that a program can check.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{self, cargo};
+
+/// Each crate's row, and whether it may use `unsafe`. A crate depends only on lower rows.
+const CRATES: &[(&str, u8, bool)] = &[
+    ("xtask", 0, false),
+    ("rivelet-blob", 1, false),
+    ("rivelet-core", 2, true),
+    ("rivelet-ucx", 3, true),
+    ("rivelet", 4, false),
+    ("rivelet-cli", 5, false),
+];
+
+/// What code without I/O may not name. Time and randomness must reach it as arguments.
+const IMPURE: &[&str] = &[
+    "std::fs",
+    "std::thread",
+    "std::process",
+    "std::env",
+    "std::os",
+    "TcpStream",
+    "TcpListener",
+    "UdpSocket",
+    "ToSocketAddrs",
+    "Instant::now",
+    "SystemTime",
+    ".elapsed()",
+    "getrandom",
+    "rustix",
+    "socket2",
+    "rivelet_core::drive",
+    "rivelet_ucx",
+];
+
+/// Words that the sources under a folder may not contain, outside their tests.
+const BANS: &[(&str, &[&str])] = &[
+    ("crates/rivelet-blob/src", IMPURE),
+    ("crates/rivelet/src/proto", IMPURE),
+    ("crates/rivelet/src/proto", &["crate::link", "crate::api"]),
+    (
+        "crates/rivelet/src/link",
+        &["crate::api", "std::thread", "Mutex", "Future"],
+    ),
+];
+
+const NEEDS_C: &[&str] = &["cc", "cmake", "bindgen"];
+const RUNTIMES: &[&str] = &["tokio", "async-std", "smol", "async-executor"];
+
+/// Returns the names of the workspace's members.
+pub(crate) fn check() -> Result<Vec<String>> {
+    eprintln!("\nChecking the layering rules");
+    let (mut members, mut faults) = (Vec::new(), Vec::new());
+    for package in process::metadata()?["packages"]
+        .as_array()
+        .into_iter()
+        .flatten()
+    {
+        let name = package["name"].as_str().unwrap_or_default();
+        let &(_, row, may_be_unsafe) =
+            entry(name).with_context(|| format!("{name} has no row in xtask/src/layering.rs"))?;
+        let dependencies = package["dependencies"].as_array().into_iter().flatten();
+        faults.extend(upward(
+            name,
+            row,
+            dependencies.filter_map(|dependency| dependency["name"].as_str()),
+        ));
+
+        let sources =
+            Path::new(package["manifest_path"].as_str().unwrap_or_default()).with_file_name("src");
+        let is_library = sources.join("lib.rs").exists();
+        let top = fs::read_to_string(sources.join(if is_library { "lib.rs" } else { "main.rs" }))?;
+        if !may_be_unsafe && !top.contains("#![forbid(unsafe_code)]") {
+            faults.push(format!("{name} must forbid unsafe code"));
+        }
+        if is_library {
+            faults.extend(banned_words(
+                &sources,
+                &["signal_hook", "sigaction", "libc::signal"],
+            )?);
+            faults.extend(exposed_sys_types(&sources)?);
+        }
+        if row == 1 || name == "rivelet" {
+            let tree = process::output(&mut cargo(&format!(
+                "tree --package {name} --edges normal,build --prefix none --locked"
+            )))?;
+            let used = tree.lines().filter_map(|line| line.split(' ').next());
+            faults.extend(
+                used.filter(|used| NEEDS_C.contains(used) || RUNTIMES.contains(used))
+                    .map(|used| format!("{name} pulls in {used} by default")),
+            );
+        }
+        members.push(name.to_owned());
+    }
+    for (folder, words) in BANS {
+        faults.extend(banned_words(Path::new(folder), words)?);
+    }
+    ensure!(
+        faults.is_empty(),
+        "the layering rules are broken:\n  {}",
+        faults.join("\n  ")
+    );
+    Ok(members)
+}
+
+fn entry(name: &str) -> Option<&'static (&'static str, u8, bool)> {
+    CRATES.iter().find(|entry| entry.0 == name)
+}
+
+fn upward<'a>(name: &str, row: u8, dependencies: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let not_below = dependencies
+        .filter_map(entry)
+        .filter(|dependency| dependency.1 >= row || dependency.1 == 0);
+    not_below
+        .map(|dependency| format!("{name} may not depend on {}", dependency.0))
+        .collect()
+}
+
+/// Each source file under `folder` with its text, less its comments and its tests.
+fn sources(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot list {folder:?}"))? {
+        let path = entry?.path();
+        if path.file_stem().is_some_and(|stem| stem == "tests") {
+            continue;
+        } else if path.is_dir() {
+            found.extend(sources(&path)?);
+            continue;
+        }
+        let text = fs::read_to_string(&path)?;
+        let code = text
+            .split("#[cfg(test)]\nmod tests {")
+            .next()
+            .unwrap_or_default();
+        found.push((
+            path,
+            Vec::from_iter(
+                code.lines()
+                    .filter(|line| !line.trim_start().starts_with("//")),
+            )
+            .join("\n"),
+        ));
+    }
+    Ok(found)
+}
+
+fn banned_words(folder: &Path, words: &[&str]) -> Result<Vec<String>> {
+    let uses = |(path, code): (PathBuf, String)| {
+        Vec::from_iter(
+            words
+                .iter()
+                .filter(|word| code.contains(**word))
+                .map(|word| format!("{} may not use {word}", path.display())),
+        )
+    };
+    Ok(sources(folder)?.into_iter().flat_map(uses).collect())
+}
+
+fn exposed_sys_types(folder: &Path) -> Result<Vec<String>> {
+    let shown = |(path, code): (PathBuf, String)| {
+        Vec::from_iter(
+            public_with_sys_types(&code)
+                .map(|item| format!("{} shows a C type in `pub {item}`", path.display())),
+        )
+    };
+    Ok(sources(folder)?.into_iter().flat_map(shown).collect())
+}
+
+/// The public declarations that name a type of a `-sys` crate, which all keep their C prefixes.
+fn public_with_sys_types(code: &str) -> impl Iterator<Item = &str> {
+    let declarations = code
+        .split("pub ")
+        .skip(1)
+        .filter_map(|rest| rest.split(['{', ';']).next());
+    declarations.filter(|item| {
+        let is_foreign = |word: &str| {
+            word.ends_with("_sys")
+                || ["ucp_", "ucs_", "uct_", "ibv_"]
+                    .iter()
+                    .any(|prefix| word.starts_with(prefix))
+        };
+        !item.contains("as_raw")
+            && !item.contains("from_raw")
+            && item
+                .split(|c: char| !c.is_alphanumeric() && c != '_')
+                .any(is_foreign)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_lower_rows_may_be_depended_on() {
+        let faults = upward(
+            "rivelet-core",
+            2,
+            ["rivelet-blob", "rivelet", "bytes", "xtask"].into_iter(),
+        );
+        assert_eq!(
+            faults,
+            [
+                "rivelet-core may not depend on rivelet",
+                "rivelet-core may not depend on xtask"
+            ]
+        );
+        assert_eq!(upward("xtask", 0, ["rivelet-blob"].into_iter()).len(), 1);
+    }
+
+    #[test]
+    fn c_types_may_show_only_in_raw_conversions() {
+        let code = "pub fn a() -> ucp_ep_h {} pub fn as_raw() -> ucp_ep_h {} pub(crate) fn b(x: ucp_ep_h) {} pub fn c() { ucp_x() }";
+        assert_eq!(
+            Vec::from_iter(public_with_sys_types(code)),
+            ["fn a() -> ucp_ep_h "]
+        );
+    }
+
+    #[test]
+    fn banned_words_count_only_in_code() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(
+            folder.path().join("a.rs"),
+            "// std::fs\nInstant::now()\n#[cfg(test)]\nmod tests { std::env }",
+        )
+        .unwrap();
+        let faults = banned_words(folder.path(), IMPURE).unwrap();
+        assert!(
+            matches!(&faults[..], [fault] if fault.ends_with("a.rs may not use Instant::now")),
+            "{faults:?}"
+        );
+    }
+}

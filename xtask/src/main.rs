@@ -1,0 +1,47 @@
+//! The project's chores. This depends on no other member, so it runs before their needs are installed.
+#![forbid(unsafe_code)]
+#![expect(
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "it is a command for people"
+)]
+
+mod bench;
+mod ci;
+mod demo;
+mod layering;
+mod process;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The project's chores. Each first installs what it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start two processes, and show their path, round trips and a checked 256 MiB transfer
+    Demo,
+    /// Run every check and every test
+    Ci,
+    /// Measure rivelet beside ucx_perftest, and print the ratios
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let result = std::env::set_current_dir(process::root())
+        .map_err(Into::into)
+        .and_then(|()| match task {
+            Task::Demo => demo::run(),
+            Task::Ci => ci::run(),
+            Task::Bench(args) => bench::run(&args),
+        });
+    result.map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
