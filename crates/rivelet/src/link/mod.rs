@@ -47,7 +47,6 @@ pub(crate) enum Armed {
     Readable,
     ReadableOrWritable,
     /// Its work cannot proceed, and its descriptor will not say when it can.
-    #[cfg_attr(not(feature = "ucx"), expect(dead_code))]
     Stalled,
     /// It has work now.
     Ready,

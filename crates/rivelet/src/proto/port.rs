@@ -39,6 +39,10 @@ pub(crate) struct Body {
 
 /// Where a body goes.
 pub(crate) struct Placement {
+    #[cfg_attr(
+        not(any(test, feature = "ucx")),
+        expect(dead_code, reason = "a stream has one body at a time")
+    )]
     pub(crate) body: usize,
     /// Memory that adds up to the body's length, or `None` to discard the body.
     pub(crate) target: Option<(Ticket, Vec<Exposed>)>,
