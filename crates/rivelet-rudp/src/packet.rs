@@ -1,0 +1,512 @@
+//! What a connection puts in the header's spare bytes, and after it. `docs/rudp.md` specifies it.
+
+use crate::header::{Raw, at, get16, put16};
+use crate::{Body, Header, MessageId, Seq};
+
+/// Bytes that usNIC leaves spare.
+const SEQ_HIGH: usize = 10;
+const WINDOW: usize = 16;
+const TAG: usize = at::RDMA_ID;
+
+const MAGIC: [u8; 4] = *b"RVLU";
+pub(crate) const VERSION: u8 = 1;
+
+/// Every path carries a datagram of this size, and a request is padded to it.
+pub(crate) const BASE_DATAGRAM: usize = 1200;
+const RESET_LEN: usize = 28;
+
+mod record {
+    pub(super) const PADDING: u16 = 0;
+    pub(super) const RANGES: u16 = 1;
+    pub(super) const PING: u16 = 2;
+    pub(super) const PONG: u16 = 3;
+    pub(super) const CLOSE: u16 = 4;
+    pub(super) const RESET: u16 = 5;
+}
+
+/// How a side wants packets to it to be marked. The tag tells it from an earlier holder of the id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mark {
+    pub(crate) id: u16,
+    pub(crate) tag: u16,
+}
+
+impl Mark {
+    pub(crate) fn of(datagram: &[u8]) -> Option<Self> {
+        let raw = datagram.first_chunk()?;
+        Some(Self {
+            id: get16(raw, at::SRC_PEER_ID),
+            tag: get16(raw, TAG),
+        })
+    }
+
+    fn header(self, msg_id: MessageId, body: Body) -> Raw {
+        let mut raw = Header {
+            src_peer_id: self.id,
+            msg_id,
+            body,
+        }
+        .encode();
+        put16(&mut raw, TAG, self.tag);
+        raw
+    }
+}
+
+/// The [id](crate::Identity::id) of the connection that a datagram is for.
+///
+/// `None` is for a request or a reset, which name no id: offer it to each connection with that
+/// peer's address, and if none takes it, to the [`Acceptor`](crate::Acceptor).
+pub fn addressee(datagram: &[u8]) -> Option<u16> {
+    Mark::of(datagram).map(|mark| mark.id).filter(|&id| id != 0)
+}
+
+/// The answer to a datagram that is for no connection, which tells its sender to give up. It is
+/// always smaller than the datagram. Limit the rate at which you send these.
+pub fn reset_for(datagram: &[u8]) -> Option<[u8; RESET_LEN]> {
+    let is_live = matches!(
+        Packet::parse(datagram)?,
+        Packet::Data(_) | Packet::Control(_)
+    );
+    let mark =
+        Mark::of(datagram).filter(|mark| is_live && mark.id != 0 && datagram.len() > RESET_LEN)?;
+    let mut reset = [0; RESET_LEN];
+    let mut out = Writer::new(&mut reset);
+    out.put(&Mark::default().header(
+        MessageId::default(),
+        Body::Ack {
+            ack_seq: Seq::default(),
+        },
+    ));
+    out.record(
+        record::RESET,
+        [mark.id, mark.tag].map(u16::to_be_bytes).as_flattened(),
+    );
+    Some(reset)
+}
+
+pub(crate) enum Packet<'a> {
+    Data(Data<'a>),
+    Control(Control<'a>),
+    Request(Connect),
+    Response(Connect),
+    Reset(Mark),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Data<'a> {
+    pub(crate) number: u32,
+    pub(crate) place: Place,
+    pub(crate) payload: &'a [u8],
+}
+
+/// Where a payload lies in its message.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(crate) message: MessageId,
+    pub(crate) offset: u32,
+    pub(crate) last: bool,
+}
+
+/// An ACK or a NAK.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Control<'a> {
+    /// The first packet that is missing.
+    pub(crate) next: u32,
+    pub(crate) window: u16,
+    /// Present in a NAK.
+    pub(crate) mask: Option<u32>,
+    /// Each is a distance from `next` and a count, as big-endian `u16`s.
+    pub(crate) ranges: &'a [[u8; 4]],
+    pub(crate) ping: Option<u64>,
+    pub(crate) pong: Option<u64>,
+    pub(crate) close: Option<u32>,
+}
+
+pub(crate) mod status {
+    pub(crate) const OK: u8 = 0;
+    pub(crate) const RETRY: u8 = 1;
+    pub(crate) const REFUSED: u8 = 2;
+    pub(crate) const UNSUPPORTED: u8 = 3;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Connect {
+    pub(crate) version: u8,
+    pub(crate) status: u8,
+    /// The sender's own.
+    pub(crate) mark: Mark,
+    pub(crate) first: u32,
+    pub(crate) window: u16,
+    pub(crate) max_datagram: u16,
+    pub(crate) max_message: u32,
+    pub(crate) nonce: [u8; 8],
+    pub(crate) cookie: [u8; 16],
+}
+
+impl<'a> Packet<'a> {
+    pub(crate) fn parse(datagram: &'a [u8]) -> Option<Self> {
+        let (header, rest) = Header::decode(datagram).ok()?;
+        let raw = datagram.first_chunk()?;
+        let wide = |high: u16, low: Seq| u32::from(high) << 16 | u32::from(low.get());
+        let control = |low| Control {
+            next: wide(get16(raw, SEQ_HIGH), low),
+            window: get16(raw, WINDOW),
+            ..Control::default()
+        };
+        match header.body {
+            Body::Data {
+                first,
+                last,
+                offset,
+                rkey,
+                seqno,
+                ..
+            } => {
+                // Only a whole message may be empty, or one could be made of endless packets.
+                let sound = first == (offset == 0) && (!rest.is_empty() || (first && last));
+                let place = Place {
+                    message: header.msg_id,
+                    offset,
+                    last,
+                };
+                sound.then_some(Self::Data(Data {
+                    number: wide(rkey, seqno),
+                    place,
+                    payload: rest,
+                }))
+            }
+            Body::ConnectReq { dst_peer_id } if datagram.len() >= BASE_DATAGRAM => {
+                Connect::parse(dst_peer_id, rest).map(Self::Request)
+            }
+            Body::ConnectReq { .. } => None,
+            Body::ConnectResp { dst_peer_id } => {
+                Connect::parse(dst_peer_id, rest).map(Self::Response)
+            }
+            Body::Nak { nak_seq, seq_mask } => Self::parse_records(
+                Control {
+                    mask: Some(seq_mask),
+                    ..control(nak_seq)
+                },
+                rest,
+            ),
+            Body::Ack { ack_seq } => {
+                let ack = control(ack_seq);
+                Self::parse_records(
+                    Control {
+                        next: ack.next.wrapping_add(1),
+                        ..ack
+                    },
+                    rest,
+                )
+            }
+        }
+    }
+
+    fn parse_records(mut control: Control<'a>, mut rest: &'a [u8]) -> Option<Self> {
+        while !rest.is_empty() {
+            let kind = u16::from_be_bytes(take(&mut rest)?);
+            if kind == record::PADDING {
+                break;
+            }
+            let len = u16::from_be_bytes(take(&mut rest)?);
+            let mut value = rest.split_off(..len.into())?;
+            match kind {
+                record::RANGES => control.ranges = value.as_chunks().0,
+                record::PING => control.ping = Some(u64::from_be_bytes(take(&mut value)?)),
+                record::PONG => control.pong = Some(u64::from_be_bytes(take(&mut value)?)),
+                record::CLOSE => control.close = Some(u32::from_be_bytes(take(&mut value)?)),
+                record::RESET => {
+                    return Some(Self::Reset(Mark {
+                        id: u16::from_be_bytes(take(&mut value)?),
+                        tag: u16::from_be_bytes(take(&mut value)?),
+                    }));
+                }
+                _ => {}
+            }
+        }
+        Some(Self::Control(control))
+    }
+}
+
+fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
+    input.split_off(..N)?.try_into().ok()
+}
+
+impl Data<'_> {
+    pub(crate) fn write(&self, to: Mark, out: &mut [u8]) -> usize {
+        let Place {
+            message,
+            offset,
+            last,
+        } = self.place;
+        let (rkey, seqno) = ((self.number >> 16) as u16, Seq::new(self.number as u16));
+        let body = Body::Data {
+            first: offset == 0,
+            last,
+            offset,
+            rkey,
+            length: self.payload.len() as u16,
+            seqno,
+            rdma_id: 0,
+        };
+        Writer::new(out)
+            .put(&to.header(message, body))
+            .put(self.payload)
+            .len
+    }
+}
+
+impl Control<'_> {
+    /// `padded` is 0, or a length to fill up to.
+    pub(crate) fn write(&self, to: Mark, padded: usize, out: &mut [u8]) -> usize {
+        let (number, body) = match (self.mask, self.next.wrapping_sub(1)) {
+            (Some(seq_mask), _) => (
+                self.next,
+                Body::Nak {
+                    nak_seq: Seq::new(self.next as u16),
+                    seq_mask,
+                },
+            ),
+            (None, last) => (
+                last,
+                Body::Ack {
+                    ack_seq: Seq::new(last as u16),
+                },
+            ),
+        };
+        let mut raw = to.header(MessageId::default(), body);
+        put16(&mut raw, SEQ_HIGH, (number >> 16) as u16);
+        put16(&mut raw, WINDOW, self.window);
+        let mut out = Writer::new(out);
+        out.put(&raw);
+        if !self.ranges.is_empty() {
+            out.record(record::RANGES, self.ranges.as_flattened());
+        }
+        for (kind, token) in [(record::PING, self.ping), (record::PONG, self.pong)] {
+            token
+                .into_iter()
+                .for_each(|token| out.record(kind, &token.to_be_bytes()));
+        }
+        self.close
+            .into_iter()
+            .for_each(|reason| out.record(record::CLOSE, &reason.to_be_bytes()));
+        out.pad_to(padded)
+    }
+}
+
+impl Connect {
+    fn parse(id: u16, mut rest: &[u8]) -> Option<Self> {
+        let rest = &mut rest;
+        let (MAGIC, [version, status]) = (take(rest)?, take(rest)?) else {
+            return None;
+        };
+        Some(Self {
+            version,
+            status,
+            mark: Mark {
+                id,
+                tag: u16::from_be_bytes(take(rest)?),
+            },
+            first: u32::from_be_bytes(take(rest)?),
+            window: u16::from_be_bytes(take(rest)?),
+            max_datagram: u16::from_be_bytes(take(rest)?),
+            max_message: u32::from_be_bytes(take(rest)?),
+            nonce: take(rest)?,
+            cookie: take(rest)?,
+        })
+    }
+
+    /// Whether a connection could run on these terms.
+    pub(crate) fn is_usable(&self) -> bool {
+        self.version == VERSION
+            && self.status == status::OK
+            && self.mark.id != 0
+            && self.window > 0
+            && usize::from(self.max_datagram) >= BASE_DATAGRAM
+    }
+
+    /// A response goes `to` the dialler's mark. With none, this is a request.
+    pub(crate) fn write(&self, to: Option<Mark>, out: &mut [u8]) -> usize {
+        let dst_peer_id = self.mark.id;
+        let body = if to.is_some() {
+            Body::ConnectResp { dst_peer_id }
+        } else {
+            Body::ConnectReq { dst_peer_id }
+        };
+        let mut out = Writer::new(out);
+        out.put(&to.unwrap_or_default().header(MessageId::default(), body))
+            .put(&MAGIC)
+            .put(&[self.version, self.status]);
+        out.put(&self.mark.tag.to_be_bytes())
+            .put(&self.first.to_be_bytes())
+            .put(&self.window.to_be_bytes());
+        out.put(&self.max_datagram.to_be_bytes())
+            .put(&self.max_message.to_be_bytes())
+            .put(&self.nonce)
+            .put(&self.cookie);
+        // The length of private data, of which this side sends none.
+        out.put(&[0, 0])
+            .pad_to(if to.is_some() { 0 } else { BASE_DATAGRAM })
+    }
+}
+
+struct Writer<'a> {
+    out: &'a mut [u8],
+    len: usize,
+}
+
+impl<'a> Writer<'a> {
+    fn new(out: &'a mut [u8]) -> Self {
+        Self { out, len: 0 }
+    }
+
+    fn put(&mut self, bytes: &[u8]) -> &mut Self {
+        self.out[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+        self
+    }
+
+    fn record(&mut self, kind: u16, value: &[u8]) {
+        self.put(&kind.to_be_bytes())
+            .put(&(value.len() as u16).to_be_bytes())
+            .put(value);
+    }
+
+    fn pad_to(&mut self, len: usize) -> usize {
+        let end = len.max(self.len);
+        self.out[self.len..end].fill(0);
+        end
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hex(bytes: &[u8]) -> String {
+        Vec::from_iter(
+            bytes
+                .chunks(4)
+                .map(|word| data_encoding::HEXLOWER.encode(word)),
+        )
+        .join(" ")
+    }
+
+    #[test]
+    fn extended_data_has_its_golden_bytes() {
+        let mut out = [0; 64];
+        let place = Place {
+            message: MessageId::new(9),
+            offset: 0,
+            last: true,
+        };
+        let len = Data {
+            number: 0x0001_0005,
+            place,
+            payload: b"hi",
+        }
+        .write(
+            Mark {
+                id: 0x0102,
+                tag: 0xbeef,
+            },
+            &mut out,
+        );
+        assert_eq!(
+            hex(&out[..len]),
+            "00030102 00000009 00000000 00010002 0005beef 6869"
+        );
+        assert!(matches!(
+            Packet::parse(&out[..len]),
+            Some(Packet::Data(Data {
+                number: 0x0001_0005,
+                payload: b"hi",
+                ..
+            }))
+        ));
+    }
+
+    #[test]
+    fn extended_nak_has_its_golden_bytes() {
+        let mut out = [0; 64];
+        let nak = Control {
+            next: 0x0001_0005,
+            window: 256,
+            mask: Some(0b101),
+            ..Control::default()
+        };
+        let len = nak.write(
+            Mark {
+                id: 0x0304,
+                tag: 0xcafe,
+            },
+            0,
+            &mut out,
+        );
+        assert_eq!(
+            hex(&out[..len]),
+            "00830304 00000000 00050001 00000005 0100cafe"
+        );
+        assert!(matches!(
+            Packet::parse(&out[..len]),
+            Some(Packet::Control(Control {
+                next: 0x0001_0005,
+                window: 256,
+                mask: Some(5),
+                ..
+            }))
+        ));
+    }
+
+    #[test]
+    fn trailers_have_their_specified_bytes() {
+        let (mut out, to) = (
+            [0; BASE_DATAGRAM],
+            Mark {
+                id: 0x0304,
+                tag: 0xcafe,
+            },
+        );
+        let ack = Control {
+            next: 0x0002_0000,
+            window: 1,
+            ranges: &[[0, 40, 0, 2]],
+            ping: Some(6),
+            pong: Some(7),
+            close: Some(8),
+            mask: None,
+        };
+        let len = ack.write(to, 0, &mut out);
+        let records = "00010004 00280002 00020008 00000000 00000006 00030008 00000000 00000007 00040004 00000008";
+        assert_eq!(
+            hex(&out[..len]),
+            format!("00840304 00000000 ffff0001 00000000 0001cafe {records}")
+        );
+        assert_eq!(
+            hex(&reset_for(&out[..len]).unwrap()),
+            "00840000 00000000 00000000 00000000 00000000 00050004 0304cafe"
+        );
+
+        let mark = Mark {
+            id: 0x0102,
+            tag: 0xbeef,
+        };
+        let connect = Connect {
+            version: 1,
+            status: 0,
+            mark,
+            first: 5,
+            window: 256,
+            max_datagram: 1452,
+            max_message: 9,
+            nonce: [0xaa; 8],
+            cookie: [0xcc; 16],
+        };
+        let len = connect.write(Some(to), &mut out);
+        let trailer = "52564c55 0100beef 00000005 010005ac 00000009 aaaaaaaa aaaaaaaa cccccccc cccccccc cccccccc cccccccc 0000";
+        assert_eq!(
+            hex(&out[..len]),
+            format!("00820304 00000000 01020000 00000000 0000cafe {trailer}")
+        );
+    }
+}
