@@ -19,7 +19,7 @@ for set in "$@"; do
                 libnuma-dev libibverbs-dev librdmacm-dev util-linux)
             ;;
         check)
-            packages+=(shellcheck mount time)
+            packages+=(shellcheck mount time iproute2 nftables)
             wants_cargo_deny=true
             ;;
         bench) packages+=(iproute2) ;;

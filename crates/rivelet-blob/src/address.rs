@@ -69,9 +69,8 @@ impl Address {
             let (&[protocol, port_low, port_high, host_len], tail) = rest.split_first_chunk()?;
             let (host, tail) = tail.split_at_checked(host_len.into())?;
             let port = u16::from_le_bytes([port_low, port_high]);
-            let mut point = DialPoint::new(str::from_utf8(host).ok()?, port).ok()?;
-            point.protocol = DialProtocol::from_number(protocol);
-            points.push(point);
+            let point = DialPoint::new(str::from_utf8(host).ok()?, port).ok()?;
+            points.push(point.with_protocol(DialProtocol::from_number(protocol)));
             rest = tail;
         }
         Self::new(Incarnation::new(u64::from_le_bytes(*incarnation)), points).ok()

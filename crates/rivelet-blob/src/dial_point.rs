@@ -8,6 +8,8 @@ use std::str::FromStr;
 pub enum DialProtocol {
     /// TCP.
     Tcp,
+    /// Reliable UDP.
+    Rudp,
     /// A protocol of a later release, by its number. It survives a round trip and is not dialled.
     #[non_exhaustive]
     Unknown(u8),
@@ -17,6 +19,7 @@ impl DialProtocol {
     pub(crate) fn number(self) -> u8 {
         match self {
             Self::Tcp => 1,
+            Self::Rudp => 2,
             Self::Unknown(number) => number,
         }
     }
@@ -24,6 +27,7 @@ impl DialProtocol {
     pub(crate) fn from_number(number: u8) -> Self {
         match number {
             1 => Self::Tcp,
+            2 => Self::Rudp,
             _ => Self::Unknown(number),
         }
     }
@@ -33,7 +37,7 @@ impl DialProtocol {
 /// host in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DialPoint {
-    pub(crate) protocol: DialProtocol,
+    protocol: DialProtocol,
     host: String,
     port: u16,
 }
@@ -56,6 +60,12 @@ impl DialPoint {
             host: name.to_ascii_lowercase() + zone,
             port,
         })
+    }
+
+    /// The same host and port, dialled with another protocol.
+    #[must_use]
+    pub fn with_protocol(self, protocol: DialProtocol) -> Self {
+        Self { protocol, ..self }
     }
 
     /// The protocol to dial with.

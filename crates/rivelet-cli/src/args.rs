@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use rivelet::{DialPoint, Transport};
 
-/// Ping, benchmark and move files over RDMA, shared memory or TCP.
+/// Ping, benchmark and move files over RDMA, shared memory, TCP or UDP.
 #[derive(Parser)]
 #[command(name = "rivelet", version)]
 pub(crate) struct Cli {
@@ -136,6 +136,8 @@ pub(crate) struct Decode {
 pub(crate) enum Format {
     /// velo's UCX blob
     Blob,
+    /// A datagram with the usNIC RUDP header
+    Rudp,
 }
 
 fn size(text: &str) -> anyhow::Result<usize> {

@@ -11,7 +11,7 @@ pub use rivelet_core::{Buffer, Frozen, NotHostMemory, Piece, Region};
 pub use crate::api::ShutdownReport;
 pub use crate::api::builder::Builder;
 pub use crate::api::connection::Connection;
-pub use crate::api::endpoint::Endpoint;
+pub use crate::api::endpoint::{Endpoint, EndpointStats};
 pub use crate::api::lease::Lease;
 pub use crate::api::listener::{Hello, ListenOptions, Listener};
 pub use crate::api::memory::{Memory, MemoryMut};

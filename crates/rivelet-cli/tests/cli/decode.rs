@@ -55,3 +55,41 @@ fn bad_blobs_say_what_is_wrong() {
         assert_fails(place.rivelet("decode blob hex").output().unwrap(), words);
     }
 }
+
+#[test]
+fn rudp_headers_are_explained_by_their_usnic_names() {
+    let place = Place::new();
+    let cases = [
+        (
+            "00030102 01020304 05060708 090a0002 0b0c0d0e 6869",
+            json!({"opcode": 3, "src_peer_id": 0x0102, "msg_id": 0x0102_0304, "offset": 0x0506_0708, "rkey": 0x090a, "length": 2, "seqno": 0x0b0c, "rdma_id": 0x0d0e}),
+        ),
+        (
+            "00820304 00000000 01020000 00000000 00000000",
+            json!({"opcode": 0x82, "src_peer_id": 0x0304, "msg_id": 0, "dst_peer_id": 0x0102}),
+        ),
+        (
+            "00830304 00000007 ffff0000 00000005 00000000",
+            json!({"opcode": 0x83, "src_peer_id": 0x0304, "msg_id": 7, "nak_seq": 0xffff, "seq_mask": 5}),
+        ),
+        (
+            "00840304 00000007 fffe0000 00000000 00000000",
+            json!({"opcode": 0x84, "src_peer_id": 0x0304, "msg_id": 7, "ack_seq": 0xfffe}),
+        ),
+    ];
+    for (hex, expected) in cases {
+        fs::write(place.path("hex"), hex).unwrap();
+        assert_eq!(
+            json(place.rivelet("decode rudp hex --json").output().unwrap()),
+            expected
+        );
+    }
+    for (hex, words) in [
+        ("0084", "cut short"),
+        (&"ff".repeat(20), "0xffff is not an opcode"),
+        (&"00".repeat(21), "states 0 bytes of data, but 1"),
+    ] {
+        fs::write(place.path("hex"), hex).unwrap();
+        assert_fails(place.rivelet("decode rudp hex").output().unwrap(), words);
+    }
+}

@@ -184,3 +184,48 @@ fn interrupted_transfer_keeps_the_old_file_and_leaves_nothing_else() {
         );
     }
 }
+
+/// Only UDP gets through, and of that `$LOSS` % is dropped. The link has an Ethernet's MTU and no
+/// offload, so that single datagrams are lost.
+const LOSSY: &str = r#"
+    ip link set lo mtu 1500 gso_max_segs 1
+    nft "table inet lossy { chain input { type filter hook input priority 0;
+        meta l4proto tcp drop; meta l4proto udp numgen random mod 100 < $LOSS counter drop; }; }"
+    timeout 60 "$1" recv --out copy --transport rudp --listen "$LISTEN" --address-file address >/dev/null &
+    while [ ! -e address ]; do kill -0 $!; sleep 0.01; done
+    "$1" send original "$DIAL" --transport rudp --json
+    wait $!
+    nft list ruleset >rules
+"#;
+
+#[test]
+fn files_arrive_identical_over_lossy_udp_alone() {
+    // The second dials an address that a wildcard listener would not answer from by itself.
+    let cases = [
+        (1, 20, "127.0.0.1:7400", "@address"),
+        (5, 4, "[::]:7400", "127.0.0.2:7400"),
+        (20, 1, "[::]:7400", "[::1]:7400"),
+    ];
+    for (loss, megabytes, listen, dial) in cases {
+        let place = Place::new();
+        let bytes = write_original(&place, megabytes * 1_000_000);
+        let mut script = place.with_own_network(LOSSY);
+        let report = json(
+            script
+                .env("LOSS", loss.to_string())
+                .env("LISTEN", listen)
+                .env("DIAL", dial)
+                .output()
+                .unwrap(),
+        );
+        assert!(
+            report["transport"] == "rudp" && fs::read(place.path("copy")).unwrap() == bytes,
+            "{loss} %"
+        );
+        assert!(
+            !fs::read_to_string(place.path("rules"))
+                .unwrap()
+                .contains("packets 0 ")
+        );
+    }
+}

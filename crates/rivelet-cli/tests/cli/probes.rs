@@ -10,7 +10,7 @@ use crate::support::{Place, TRANSPORTS, assert_fails, json};
 #[test]
 fn ping_reports_checked_round_trips() {
     let place = Place::new();
-    let _server = place.listen(&mut place.rivelet("serve"));
+    let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp,rudp"));
     for (transport, size) in TRANSPORTS
         .iter()
         .flat_map(|transport| ["0", "4k", "1MiB"].map(|size| (transport, size)))
@@ -35,7 +35,7 @@ fn ping_reports_checked_round_trips() {
 #[test]
 fn bench_reports_each_figure() {
     let place = Place::new();
-    let _server = place.listen(&mut place.rivelet("serve"));
+    let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp,rudp"));
     let tests = [
         ("latency", "/rtt_us/p50"),
         ("Rate", "/msgs_per_s"),

@@ -11,9 +11,9 @@ use tempfile::TempDir;
 
 pub(crate) const RIVELET: &str = env!("CARGO_BIN_EXE_rivelet");
 pub(crate) const TRANSPORTS: &[&str] = if cfg!(feature = "ucx") {
-    &["tcp", "ucx"]
+    &["tcp", "rudp", "ucx"]
 } else {
-    &["tcp"]
+    &["tcp", "rudp"]
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -58,17 +58,22 @@ impl Place {
 
     /// Runs a shell script with mounts of its own. In it `"$@"` is the command with `arguments`.
     pub(crate) fn with_own_mounts(&self, script: &str, arguments: &str) -> Command {
+        self.unshared("--mount", script, arguments)
+    }
+
+    /// The same with a network of its own, in which `nft` and `ip` are on the path.
+    pub(crate) fn with_own_network(&self, script: &str) -> Command {
+        self.unshared(
+            "--net",
+            &format!("PATH=$PATH:/usr/sbin:/sbin; ip link set lo up\n{script}"),
+            "",
+        )
+    }
+
+    fn unshared(&self, kind: &str, script: &str, arguments: &str) -> Command {
         let mut command = self.command("unshare");
         command
-            .args([
-                "--map-root-user",
-                "--mount",
-                "sh",
-                "-ec",
-                script,
-                "sh",
-                RIVELET,
-            ])
+            .args(["--map-root-user", kind, "sh", "-ec", script, "sh", RIVELET])
             .args(arguments.split_whitespace());
         command
     }

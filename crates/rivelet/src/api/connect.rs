@@ -5,7 +5,7 @@ use rivelet_core::drive::{Operation, Signal, Wait, after_unlock};
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::engine::{Dial, Driver, Engine, PeerKey};
-use super::target::{Points, Target};
+use super::target::{Points, Target, dial_protocols};
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::handshake::MAX_HELLO;
 
@@ -17,7 +17,9 @@ impl Endpoint {
     /// Nothing happens until the future is polled, and dropping it abandons the attempt.
     pub fn connect(&self, target: impl Into<Target>) -> Connect {
         let dialling = Dialling {
-            target: target.into(),
+            points: target.into().0.and_then(|points| {
+                points.for_protocols(&dial_protocols(&self.0.settings.transports))
+            }),
             hello: Vec::new(),
             timeout: self.0.settings.connect_timeout,
             key: None,
@@ -56,7 +58,7 @@ pub(super) fn check_hello(hello: &[u8]) -> Result<(), Error> {
 }
 
 struct Dialling {
-    target: Target,
+    points: Result<Points, Error>,
     hello: Vec<u8>,
     timeout: Duration,
     key: Option<PeerKey>,
@@ -64,7 +66,7 @@ struct Dialling {
 
 impl Dialling {
     fn start(&mut self, driver: &Driver, engine: &mut Engine) -> Result<PeerKey, Error> {
-        let points = self.target.0.clone()?;
+        let points = self.points.clone()?;
         check_hello(&self.hello)?;
         let ticket = engine.begin_dial(Dial::new(
             points.name(),

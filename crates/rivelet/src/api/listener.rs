@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crossbeam_channel::Receiver;
-use rivelet_blob::{Address, DialPoint, Incarnation};
+use rivelet_blob::{Address, DialPoint, DialProtocol, Incarnation};
 use rivelet_core::drive::{Operation, Signal, Wait};
 
 use super::connect::check_hello;
@@ -14,6 +14,7 @@ use super::engine::{Admission, Candidate, Driver, Engine, Gate};
 use super::target::resolve;
 use crate::link::tcp::TcpPort;
 use crate::proto::error::{Error, ErrorKind, Reason};
+use crate::proto::path::Transport;
 
 type Filter = Arc<dyn Fn(&Hello) -> Result<(), Reason> + Send + Sync>;
 
@@ -98,6 +99,7 @@ impl fmt::Debug for ListenOptions {
 
 impl Endpoint {
     /// Listens at `host:port`. Port 0 picks a free one. A host name is looked up on this thread.
+    /// It takes TCP, and UDP on the same port if [`Transport::Rudp`] is allowed.
     pub fn listen(&self, address: impl fmt::Display) -> Result<Listener, Error> {
         self.listen_with(address, ListenOptions::new())
     }
@@ -110,25 +112,45 @@ impl Endpoint {
     ) -> Result<Listener, Error> {
         check_hello(&options.hello)?;
         let point: DialPoint = address.to_string().parse()?;
-        let mut bound = Err(std::io::ErrorKind::AddrNotAvailable.into());
-        for candidate in resolve(&point)? {
-            bound = bound.or_else(|_| TcpPort::bind(candidate));
-        }
-        let (socket, local_addr) =
-            bound.map_err(|error| Error::io(format_args!("listen on {point}"), error))?;
-        let address = Address::new(self.0.id, advertised(local_addr, options.advertise)?)?;
-
         let driver = self.0.driver.clone();
         let gate = options.filter.map(|filter| gate(driver.clone(), filter));
-        let (key, accepted) =
-            driver.with(|engine| engine.add_port(socket, options.hello, gate.as_ref()))?;
-        Ok(Listener(Arc::new(Inner {
-            driver,
-            key,
-            accepted,
-            local_addr,
-            address,
-        })))
+        let with_rudp = self.0.settings.transports.contains(&Transport::Rudp);
+        let open = |candidate| {
+            let (socket, bound) = TcpPort::bind(candidate)
+                .map_err(|error| Error::io(format_args!("listen on {point}"), error))?;
+            let mut points = advertised(bound, options.advertise.clone())?;
+            if with_rudp {
+                points.truncate(Address::MAX_DIAL_POINTS / 2);
+                points.extend(
+                    points
+                        .clone()
+                        .into_iter()
+                        .map(|point| point.with_protocol(DialProtocol::Rudp)),
+                );
+            }
+            let address = Address::new(self.0.id, points)?;
+            let (udp, hello) = (with_rudp.then_some(bound), options.hello.clone());
+            let (key, accepted) =
+                driver.with(|engine| engine.add_port(socket, udp, hello, gate.as_ref()))?;
+            Ok(Listener(Arc::new(Inner {
+                driver: driver.clone(),
+                key,
+                accepted,
+                local_addr: bound,
+                address,
+            })))
+        };
+
+        // The port that the kernel picks for TCP may be taken for UDP.
+        let tries = if with_rudp && point.port() == 0 { 8 } else { 1 };
+        let mut listener = Err(Error::new(
+            ErrorKind::Unreachable,
+            format!("the name {} has no address", point.host()),
+        ));
+        for candidate in resolve(&point)?.repeat(tries) {
+            listener = listener.or_else(|_| open(candidate));
+        }
+        listener
     }
 }
 

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use rivelet_blob::{Address, DialPoint, DialProtocol, Incarnation};
 
 use crate::proto::error::{Error, ErrorKind};
+use crate::proto::path::{NOT_ALLOWED, Transport};
 
 /// Where to connect: `host:port`, a socket address, an [`Address`] or the text of one.
 ///
@@ -17,36 +18,82 @@ pub(super) struct Points {
     pub(super) expected: Option<Incarnation>,
 }
 
+pub(super) type Destination = (DialProtocol, SocketAddr);
+
+/// The protocols to dial with, in order. TCP carries the handshake unless only RUDP is named.
+pub(super) fn dial_protocols(transports: &[Transport]) -> Vec<DialProtocol> {
+    let named = Vec::from_iter(transports.iter().filter_map(|transport| match transport {
+        Transport::Tcp => Some(DialProtocol::Tcp),
+        Transport::Rudp => Some(DialProtocol::Rudp),
+        _ => None,
+    }));
+    if named.is_empty() {
+        vec![DialProtocol::Tcp]
+    } else {
+        named
+    }
+}
+
 impl Points {
-    pub(super) fn name(&self) -> String {
-        Vec::from_iter(self.points.iter().map(DialPoint::to_string)).join(" or ")
+    /// The points to try, in the order of `protocols`. An address says which each of its points
+    /// takes, and a plain host and port may take any.
+    pub(super) fn for_protocols(self, protocols: &[DialProtocol]) -> Result<Self, Error> {
+        let mut points = Vec::new();
+        for &protocol in protocols {
+            let usable = self
+                .points
+                .iter()
+                .filter(|point| self.expected.is_none() || point.protocol() == protocol);
+            points.extend(usable.map(|point| point.clone().with_protocol(protocol)));
+        }
+        if points.is_empty() {
+            let ours = if protocols == [DialProtocol::Rudp] {
+                Transport::Rudp
+            } else {
+                Transport::Tcp
+            };
+            let text = format!(
+                "cannot connect to {}: {ours} skipped by the peer: {NOT_ALLOWED}",
+                self.name()
+            );
+            return Err(Error::new(ErrorKind::NoRoute, text));
+        }
+        Ok(Self { points, ..self })
     }
 
-    /// The addresses, if no name has to be looked up.
-    pub(super) fn numeric(&self) -> Option<Vec<SocketAddr>> {
-        self.points
+    pub(super) fn name(&self) -> String {
+        let all = Vec::from_iter(self.points.iter().map(DialPoint::to_string));
+        let distinct = all
             .iter()
-            .map(|point| {
-                Some(SocketAddr::new(
-                    point.host().parse::<IpAddr>().ok()?,
-                    point.port(),
-                ))
-            })
-            .collect()
+            .enumerate()
+            .filter(|(at, name)| !all[..*at].contains(name));
+        Vec::from_iter(distinct.map(|(_, name)| name.as_str())).join(" or ")
+    }
+
+    /// The destinations, if no name has to be looked up.
+    pub(super) fn numeric(&self) -> Option<Vec<Destination>> {
+        let numeric = |point: &DialPoint| {
+            Some((
+                point.protocol(),
+                SocketAddr::new(point.host().parse::<IpAddr>().ok()?, point.port()),
+            ))
+        };
+        self.points.iter().map(numeric).collect()
     }
 
     /// Looks every name up, which may block. It fails only if none gives an address.
-    pub(super) fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
-        let (mut addresses, mut failure) = (Vec::new(), None);
+    pub(super) fn resolve(&self) -> Result<Vec<Destination>, Error> {
+        let (mut destinations, mut failure) = (Vec::new(), None);
         for point in &self.points {
             match resolve(point) {
-                Ok(found) => addresses.extend(found),
+                Ok(found) => destinations
+                    .extend(found.into_iter().map(|address| (point.protocol(), address))),
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
         failure
-            .filter(|_| addresses.is_empty())
-            .map_or(Ok(addresses), Err)
+            .filter(|_| destinations.is_empty())
+            .map_or(Ok(destinations), Err)
     }
 }
 
@@ -109,21 +156,8 @@ impl From<SocketAddr> for Target {
 
 impl From<&Address> for Target {
     fn from(address: &Address) -> Self {
-        let points = Vec::from_iter(
-            address
-                .dial_points()
-                .iter()
-                .filter(|point| point.protocol() == DialProtocol::Tcp)
-                .cloned(),
-        );
-        if points.is_empty() {
-            return Self(Err(Error::new(
-                ErrorKind::Incompatible,
-                "the address can be dialled only in ways that this release does not know; upgrade rivelet",
-            )));
-        }
         Self(Ok(Points {
-            points,
+            points: address.dial_points().to_vec(),
             expected: Some(address.incarnation()),
         }))
     }

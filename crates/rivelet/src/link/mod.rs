@@ -3,16 +3,20 @@
 pub(crate) mod poller;
 pub(crate) mod remains;
 pub(crate) mod routes;
+pub(crate) mod rudp;
 pub(crate) mod setup;
 pub(crate) mod tcp;
 #[cfg(feature = "ucx")]
 mod ucx;
 pub(crate) mod wire;
 
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-use crate::proto::error::Error;
+use self::rudp::RudpLink;
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::path::Transport;
 use crate::proto::port::{Body, Cargo, Inbound, Shape, Ticket};
 
 /// The least that a fabric must do: deliver each frame once, in any order, or fail.
@@ -35,10 +39,8 @@ pub(crate) trait Link: Send {
     /// Where looking is cheap, it looks up to `tries` times for something to do.
     fn poll(&mut self, inbound: &mut dyn Inbound, tries: u32) -> Result<bool, Error>;
 
-    /// Prepares for a sleep on [`Self::fd`].
+    /// Prepares for a sleep on its descriptor.
     fn arm(&mut self) -> Result<Armed, Error>;
-
-    fn fd(&self) -> BorrowedFd<'_>;
 }
 
 /// What an armed link waits for.
@@ -54,6 +56,16 @@ pub(crate) enum Armed {
 
 /// A link on a socket, which can carry a handshake. Polling it costs a system call.
 pub(crate) trait Dialled: Link {
+    fn transport(&self) -> Transport;
+
+    /// Its socket, unless that is shared with other links.
+    fn fd(&self) -> Option<BorrowedFd<'_>>;
+
+    /// A link on a shared socket is handed its datagrams, and has timers that someone must run.
+    fn as_rudp(&mut self) -> Option<&mut RudpLink> {
+        None
+    }
+
     /// This side's address, then the peer's.
     fn addresses(&self) -> (SocketAddr, SocketAddr);
 
@@ -69,6 +81,8 @@ pub(crate) trait Dialled: Link {
 
 /// A link that a handshake sets up. Polling it costs no system call.
 pub(crate) trait Routed: Link {
+    fn fd(&self) -> BorrowedFd<'_>;
+
     /// Connects to the half that the peer described.
     fn join(&mut self, params: &[u8]) -> Result<(), Error>;
 
@@ -100,4 +114,21 @@ fn poll_frames(link: &mut dyn Link) -> (Vec<Vec<u8>>, Result<bool, Error>) {
     let mut frames = Frames(Vec::new());
     let result = link.poll(&mut frames, 1);
     (frames.0, result)
+}
+
+/// The error for a dial that failed.
+pub(crate) fn unreachable_error(error: &io::Error) -> Error {
+    let text = match error.kind() {
+        io::ErrorKind::ConnectionRefused => {
+            "connection refused; is the server running, and listening there?".to_owned()
+        }
+        _ => error.to_string(),
+    };
+    Error::new(ErrorKind::Unreachable, text)
+}
+
+/// An IPv4 peer of a dual-stack socket, as people know it.
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
 }

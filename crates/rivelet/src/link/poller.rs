@@ -15,6 +15,9 @@ pub(crate) enum Token {
     Routed(usize),
     Listener(usize),
     Remains(usize),
+    Datagrams(usize),
+    /// A UDP socket that also has ICMP errors to read.
+    DatagramErrors(usize),
 }
 
 impl Token {
@@ -24,14 +27,25 @@ impl Token {
             Self::Routed(key) => (key, 1),
             Self::Listener(key) => (key, 2),
             Self::Remains(key) => (key, 3),
+            Self::Datagrams(key) | Self::DatagramErrors(key) => (key, 4),
         };
-        EventData::new_u64((key as u64) << 2 | kind)
+        EventData::new_u64((key as u64) << 3 | kind)
     }
 
-    fn unpack(data: EventData) -> Self {
-        [Self::Dialled, Self::Routed, Self::Listener, Self::Remains][data.u64() as usize & 3](
-            (data.u64() >> 2) as usize,
-        )
+    fn unpack(event: epoll::Event) -> Self {
+        let (data, flags) = (event.data.u64(), event.flags);
+        let datagrams = if flags.contains(EventFlags::ERR) {
+            Self::DatagramErrors
+        } else {
+            Self::Datagrams
+        };
+        [
+            Self::Dialled,
+            Self::Routed,
+            Self::Listener,
+            Self::Remains,
+            datagrams,
+        ][data as usize & 7]((data >> 3) as usize)
     }
 }
 
@@ -75,7 +89,7 @@ impl Poller {
     pub(crate) fn collect(&self, ready: &mut Vec<Token>) {
         let mut events = [MaybeUninit::uninit(); 128];
         if let Ok((events, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) {
-            ready.extend(events.iter().map(|event| Token::unpack(event.data)));
+            ready.extend(events.iter().copied().map(Token::unpack));
         }
     }
 }

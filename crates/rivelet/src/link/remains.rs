@@ -1,6 +1,7 @@
 //! What is left of a connection until the peer has ended its side too.
 
 use super::poller::{Poller, Token};
+use super::rudp::RudpLink;
 use super::{Armed, Dialled, Parked, poll_frames};
 
 pub(crate) struct Remains {
@@ -18,6 +19,10 @@ impl Remains {
         self.parked.as_ref().map_or(0, |parked| parked.size)
     }
 
+    pub(crate) fn rudp(&mut self) -> Option<&mut RudpLink> {
+        self.dialled.as_rudp()
+    }
+
     /// Sends what is unsent and discards what arrives. Returns whether the peer's side is still open.
     pub(crate) fn poll(&mut self, key: usize, poller: &Poller) -> bool {
         for _ in 0..4 {
@@ -30,11 +35,17 @@ impl Remains {
             .arm()
             .is_ok_and(|armed| armed != Armed::Readable);
         // Changing an entry that exists does not fail.
-        let _ = poller.change(self.dialled.fd(), Token::Remains(key), writable);
+        let _ = self
+            .dialled
+            .fd()
+            .map(|fd| poller.change(fd, Token::Remains(key), writable));
         true
     }
 
     pub(crate) fn dispose(self, poller: &Poller) {
-        poller.remove(self.dialled.fd());
+        self.dialled
+            .fd()
+            .into_iter()
+            .for_each(|fd| poller.remove(fd));
     }
 }

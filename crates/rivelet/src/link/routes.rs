@@ -50,7 +50,7 @@ impl Fabrics {
     }
 
     /// The routes to try, best first, and the allowed transports that have none.
-    pub(crate) fn routes(&self) -> (Vec<Route>, Vec<Skipped>) {
+    pub(crate) fn routes(&self, dialled: Transport) -> (Vec<Route>, Vec<Skipped>) {
         let (mut routes, mut unavailable) = (Vec::new(), Vec::new());
         for &transport in &self.transports {
             let names: Result<&[&str], _> = match transport {
@@ -58,15 +58,22 @@ impl Fabrics {
                 // UCX's own TCP transport is slower than a plain socket, so it is the last resort.
                 Transport::Ucx if self.transports.len() == 1 => Ok(&[UCX, UCX_ON_TCP]),
                 Transport::Ucx => Ok(&[UCX]),
+                Transport::Tcp if dialled != transport => {
+                    Err("the connection was dialled over rudp")
+                }
+                Transport::Rudp if dialled != transport => {
+                    Err("the connection was dialled over tcp")
+                }
                 Transport::Tcp => Ok(&["tcp"]),
+                Transport::Rudp => Ok(&["rudp"]),
                 Transport::Verbs if rdma_ports().is_empty() => Err("no RDMA device"),
-                Transport::Verbs | Transport::Rudp => Err("this release has no link for it"),
+                Transport::Verbs => Err("this release has no link for it"),
             };
             match names {
                 Ok(names) => routes.extend(names.iter().map(|name| Route {
                     name,
                     transport,
-                    is_dialled: transport == Transport::Tcp,
+                    is_dialled: transport == dialled,
                 })),
                 Err(reason) => unavailable.push(Skipped {
                     transport,

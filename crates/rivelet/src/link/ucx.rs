@@ -231,13 +231,13 @@ impl Link for UcxLink {
             _ => Armed::Stalled,
         })
     }
-
-    fn fd(&self) -> BorrowedFd<'_> {
-        self.worker.as_fd()
-    }
 }
 
 impl Routed for UcxLink {
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.worker.as_fd()
+    }
+
     fn join(&mut self, params: &[u8]) -> Result<(), Error> {
         self.endpoint = Some(self.worker.connect(&WorkerAddress::from_bytes(params)?)?);
         Ok(())

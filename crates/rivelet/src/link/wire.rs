@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::poller::{Poller, Token};
 use super::remains::Remains;
+use super::rudp::RudpLink;
 use super::{Armed, Dialled, Link, Routed, poll_frames};
 use crate::proto::error::Error;
 use crate::proto::leases::Leases;
@@ -34,7 +35,9 @@ impl Wire {
         dialled: Box<dyn Dialled>,
         poller: &Poller,
     ) -> Result<Self, Error> {
-        poller.add(dialled.fd(), Token::Dialled(key))?;
+        dialled
+            .fd()
+            .map_or(Ok(()), |fd| poller.add(fd, Token::Dialled(key)))?;
         Ok(Self {
             key,
             dialled,
@@ -47,6 +50,10 @@ impl Wire {
     /// This side's address, then the peer's.
     pub(crate) fn addresses(&self) -> (SocketAddr, SocketAddr) {
         self.dialled.addresses()
+    }
+
+    pub(crate) fn rudp(&mut self) -> Option<&mut RudpLink> {
+        self.dialled.as_rudp()
     }
 
     /// Whether the peer has sent anything at all.
@@ -200,8 +207,10 @@ impl Wire {
     pub(crate) fn arm(&mut self, poller: &Poller, routed: bool) -> Result<Armed, Error> {
         let dialled = self.dialled.arm()?;
         let watch_writes = dialled == Armed::ReadableOrWritable;
-        if std::mem::replace(&mut self.watching_writes, watch_writes) != watch_writes {
-            poller.change(self.dialled.fd(), Token::Dialled(self.key), watch_writes)?;
+        if std::mem::replace(&mut self.watching_writes, watch_writes) != watch_writes
+            && let Some(fd) = self.dialled.fd()
+        {
+            poller.change(fd, Token::Dialled(self.key), watch_writes)?;
         }
         match &mut self.routed {
             Some(link) if routed && !self.broken => Ok(link.arm()?.max(dialled)),

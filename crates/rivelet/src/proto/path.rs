@@ -3,6 +3,9 @@ use std::str::FromStr;
 
 use super::error::{Error, ErrorKind};
 
+/// Why a transport is skipped by a peer that does not name it.
+pub(crate) const NOT_ALLOWED: &str = "it is not among the transports that it allows";
+
 /// A way for a connection's traffic to travel. Its text is its name in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -13,7 +16,7 @@ pub enum Transport {
     Verbs,
     /// The TCP connection that was dialled.
     Tcp,
-    /// Reliable UDP.
+    /// Reliable UDP. Naming it makes listeners take UDP too, and handshakes run on it.
     Rudp,
 }
 

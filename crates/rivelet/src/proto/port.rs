@@ -3,7 +3,7 @@
 //! A link carries *frames* of at most [`MAX_FRAME`] bytes, which it copies. A frame may have a
 //! *body*, which it moves from the sender's memory to the receiver's with no copy of its own.
 
-use rivelet_core::{Exposed, Frozen};
+use rivelet_core::{Exposed, Frozen, NotHostMemory};
 
 pub(crate) const MAX_FRAME: usize = 8192;
 /// A frame that has a body is shorter, so that a fabric has room to describe the body beside it.
@@ -63,4 +63,16 @@ pub(crate) trait Inbound {
 
     /// Part of something arrived, so the peer lives.
     fn heard(&mut self) {}
+}
+
+/// Copies `bytes` to `targets`, which add up to their length, and lets go of each.
+pub(crate) fn scatter(
+    mut bytes: &[u8],
+    targets: impl IntoIterator<Item = Exposed>,
+) -> Result<(), NotHostMemory> {
+    for target in targets {
+        target.copy_in(0, &bytes[..target.len()])?;
+        bytes = &bytes[target.len()..];
+    }
+    Ok(())
 }

@@ -106,6 +106,11 @@ pub(crate) fn play_role_if_given() -> bool {
             .unwrap();
         return orphaned.join().is_ok();
     }
+    // Over RUDP it then dials from that port.
+    let own_port = role
+        .strip_prefix("from-")
+        .map(|at| endpoint.listen(at).unwrap());
+    let role = if own_port.is_some() { "idle" } else { role };
     let parent = endpoint.connect(address).wait().unwrap();
     let token = || LeaseToken::from_bytes(recv(&parent).payload()).unwrap();
     let mut _lease = None;

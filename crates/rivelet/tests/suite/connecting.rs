@@ -1,11 +1,11 @@
 //! Handshakes, routes and listeners.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
 use rivelet::{Address, DialPoint, Endpoint, ErrorKind, ListenOptions, Reason, Transport};
 
-use crate::fixture::{Link, MOMENT, accept, assert_alive, connect, listen};
+use crate::fixture::{Link, MOMENT, accept, assert_alive, connect, listen, pattern, recv};
 
 crate::tests! {
     both_ends_agree_on_who_and_how,
@@ -14,6 +14,7 @@ crate::tests! {
     hellos_travel_and_a_filter_can_refuse,
     every_dial_point_is_tried,
     host_names_are_resolved,
+    ipv6_works,
     bad_targets_say_what_is_wrong,
     silent_listener_times_out,
     dropped_listener_closes_the_port_but_not_connections,
@@ -21,19 +22,20 @@ crate::tests! {
     bad_settings_are_refused,
 }
 
-/// A port that refuses connections for as long as the socket is kept.
-fn closed_port() -> (socket2::Socket, DialPoint) {
-    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    socket
-        .bind(
-            &"127.0.0.1:0"
-                .parse::<std::net::SocketAddr>()
-                .unwrap()
-                .into(),
-        )
-        .unwrap();
-    let point = socket.local_addr().unwrap().as_socket().unwrap().into();
-    (socket, point)
+/// A port that refuses connections. No test listens on this address.
+fn closed_port() -> DialPoint {
+    TcpListener::bind("127.0.0.97:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .into()
+}
+
+/// A port that answers nothing, for as long as its sockets are kept.
+fn silent_port() -> (SocketAddr, (TcpListener, UdpSocket)) {
+    let tcp = TcpListener::bind("127.0.0.96:0").unwrap();
+    let address = tcp.local_addr().unwrap();
+    (address, (tcp, UdpSocket::bind(address).unwrap()))
 }
 
 fn both_ends_agree_on_who_and_how(link: Link) {
@@ -63,7 +65,8 @@ fn both_ends_agree_on_who_and_how(link: Link) {
 
 fn auto_picks_the_best_shared_transport(link: Link) {
     let server = link.endpoint();
-    let (near, _far) = connect(&Endpoint::new().unwrap(), &listen(&server));
+    let client = Endpoint::builder().transports([Transport::AUTO, &[link.transport]].concat());
+    let (near, _far) = connect(&client.build().unwrap(), &listen(&server));
     assert_eq!(near.path().transport(), link.transport);
     let passed_over = near
         .path()
@@ -143,12 +146,12 @@ fn hellos_travel_and_a_filter_can_refuse(link: Link) {
 }
 
 fn every_dial_point_is_tried(link: Link) {
-    let (server, (_held, refusing)) = (link.endpoint(), closed_port());
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (server, refusing) = (link.endpoint(), closed_port());
+    let (silent, _sockets) = silent_port();
     let wrong = listen(&link.endpoint());
     let points = [
         refusing,
-        silent.local_addr().unwrap().into(),
+        silent.into(),
         wrong.local_addr().into(),
         "127.0.0.1:0".parse().unwrap(),
     ];
@@ -179,8 +182,18 @@ fn host_names_are_resolved(link: Link) {
     assert_alive(&near, &accept(&listener));
 }
 
+fn ipv6_works(link: Link) {
+    let (near, far) = connect(
+        &link.endpoint(),
+        &link.endpoint().listen("[::1]:0").unwrap(),
+    );
+    assert!(near.peer_addr().is_ipv6() && near.local_addr() == far.peer_addr());
+    near.send(pattern(1, 1 << 20)).wait().unwrap();
+    assert!(recv(&far).payload() == pattern(1, 1 << 20));
+}
+
 fn bad_targets_say_what_is_wrong(link: Link) {
-    let (client, (_held, refusing)) = (link.endpoint(), closed_port());
+    let (client, refusing) = (link.endpoint(), closed_port());
     let text = Address::new(client.id(), [refusing.clone()])
         .unwrap()
         .to_string();
@@ -217,21 +230,12 @@ fn bad_targets_say_what_is_wrong(link: Link) {
 }
 
 fn silent_listener_times_out(link: Link) {
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (silent, _sockets) = silent_port();
     let client = link.endpoint();
-    let error = client
-        .connect(silent.local_addr().unwrap())
-        .timeout(MOMENT)
-        .wait()
-        .unwrap_err();
+    let error = client.connect(silent).timeout(MOMENT).wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     // An attempt that is dropped leaves nothing for a shutdown to wait for.
-    assert!(
-        client
-            .connect(silent.local_addr().unwrap())
-            .wait_timeout(MOMENT)
-            .is_none()
-    );
+    assert!(client.connect(silent).wait_timeout(MOMENT).is_none());
     assert_eq!(client.shutdown(Duration::MAX).wait().failed, 0);
 }
 

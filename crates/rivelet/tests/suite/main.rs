@@ -3,6 +3,7 @@
 mod child;
 mod closing;
 mod connecting;
+mod datagrams;
 mod dead_peers;
 mod executors;
 mod fixture;
@@ -24,6 +25,10 @@ const LINKS: &[Link] = &[
     Link {
         transport: Transport::Ucx,
         is_built: cfg!(feature = "ucx"),
+    },
+    Link {
+        transport: Transport::Rudp,
+        is_built: true,
     },
 ];
 
@@ -52,7 +57,12 @@ fn main() -> std::process::ExitCode {
     ];
     let mut trials = Vec::new();
     for &link in LINKS {
-        for (name, test) in modules.concat() {
+        let own = if link.transport == Transport::Rudp {
+            datagrams::TESTS
+        } else {
+            &[]
+        };
+        for (name, test) in [&modules.concat(), own].concat() {
             let trial = Trial::test(format!("{}::{name}", link.transport), move || {
                 fixture::within_time(move || test(link));
                 Ok(())

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
-use rivelet::{Error, ErrorKind};
+use rivelet::{Error, ErrorKind, Transport};
 
 use crate::fixture::{Link, MOMENT, assert_alive, connect, listen};
 
@@ -17,10 +17,15 @@ crate::tests! {
 
 /// Dials a socket that `serve` attends to.
 fn dial(link: Link, serve: impl FnOnce(TcpStream) + Send) -> Error {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = TcpListener::bind("127.0.0.95:0").unwrap();
     thread::scope(|scope| {
         scope.spawn(|| serve(port.accept().unwrap().0));
-        link.endpoint()
+        let client = link
+            .builder()
+            .transports([Transport::Tcp, link.transport])
+            .build()
+            .unwrap();
+        client
             .connect(port.local_addr().unwrap())
             .wait()
             .unwrap_err()

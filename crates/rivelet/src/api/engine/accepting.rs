@@ -12,8 +12,9 @@ use rivelet_core::drive::{Signal, after_unlock};
 
 use super::peer::{Origin, Peer, Phase};
 use super::{Engine, Facts, PeerKey, Timer};
+use crate::link::Dialled;
 use crate::link::poller::Token;
-use crate::link::tcp::{TcpLink, TcpPort};
+use crate::link::tcp::TcpPort;
 use crate::proto::error::{Error, ErrorKind, Reason};
 use crate::proto::handshake::Handshake;
 
@@ -38,6 +39,8 @@ pub(in crate::api) type Gate = Arc<dyn Fn(Candidate) + Send + Sync>;
 pub(super) struct Port {
     /// Gone once the port is closed.
     socket: Option<TcpPort>,
+    /// The UDP socket at the same address, if RUDP is allowed.
+    udp: Option<usize>,
     hello: Vec<u8>,
     gate: Option<Gate>,
     queue: (Sender<Admission>, Receiver<Admission>),
@@ -49,17 +52,22 @@ impl Engine {
     pub(in crate::api) fn add_port(
         &mut self,
         socket: TcpPort,
+        udp: Option<SocketAddr>,
         hello: Vec<u8>,
         gate: Option<&Gate>,
     ) -> Result<(usize, Receiver<Admission>), Error> {
         self.check_running()?;
-        self.poller
-            .add(socket.as_fd(), Token::Listener(self.ports.vacant_key()))?;
+        let key = self.ports.vacant_key();
+        self.poller.add(socket.as_fd(), Token::Listener(key))?;
+        let udp = udp
+            .map(|address| self.datagrams.listen(address, key, &self.poller))
+            .transpose()?;
         // `consider_hello` is what bounds it.
         let queue = crossbeam_channel::unbounded();
         let accepted = queue.1.clone();
         let port = Port {
             socket: Some(socket),
+            udp,
             hello,
             gate: gate.cloned(),
             queue,
@@ -86,6 +94,9 @@ impl Engine {
         self.poller.remove(socket.as_fd());
         self.timers
             .set(Timer::Listener(key), &mut port.resting_until, None);
+        port.udp
+            .into_iter()
+            .for_each(|udp| self.datagrams.stop_listening(udp, &self.poller));
         port.arrived.notify();
         let gate = port.gate.take();
         after_unlock(move || drop(gate));
@@ -115,7 +126,7 @@ impl Engine {
             let port = &mut self.ports[key];
             let Some(socket) = &port.socket else { return };
             match socket.accept() {
-                Ok(link) => self.greet(key, link),
+                Ok(link) => self.greet(key, Box::new(link)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error)
                     if matches!(
@@ -149,7 +160,7 @@ impl Engine {
         );
     }
 
-    fn greet(&mut self, port: usize, link: TcpLink) {
+    pub(super) fn greet(&mut self, port: usize, link: Box<dyn Dialled>) {
         let limit = self.settings.max_handshakes;
         if self.handshakes.len() >= limit {
             // Turning the newcomer away would let silent strangers keep every real client out.
@@ -175,7 +186,7 @@ impl Engine {
             self.ports[port].hello.clone(),
             self.settings.connect_timeout,
         );
-        match self.begin_greeting(key, Box::new(link), None, hello, |local| {
+        match self.begin_greeting(key, link, None, hello, |local| {
             Handshake::listen(at, timeout, local)
         }) {
             Ok(()) => _ = self.handshakes.insert((at, key)),

@@ -1,15 +1,16 @@
 //! Trying each address of a target until one leads to a connection.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rivelet_blob::Incarnation;
+use rivelet_blob::{DialProtocol, Incarnation};
 
 use super::peer::{Origin, Peer, Phase};
 use super::{Engine, Facts, PeerKey, random};
-use crate::link::tcp::{TcpLink, unreachable_error};
+use crate::api::target::Destination;
+use crate::link::tcp::TcpLink;
+use crate::link::{Dialled, unreachable_error};
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::handshake::Handshake;
 
@@ -20,7 +21,7 @@ pub(in crate::api) struct Dial {
     hello: Vec<u8>,
     timeout: Duration,
     deadline: Instant,
-    untried: VecDeque<SocketAddr>,
+    untried: VecDeque<Destination>,
     /// When to move on if the current address has not answered at all.
     pub(super) patience: Option<Instant>,
     /// The most telling failure so far.
@@ -78,7 +79,7 @@ impl Engine {
     pub(in crate::api) fn handle_resolved(
         &mut self,
         (key, nonce): (PeerKey, [u8; 16]),
-        found: Result<Vec<SocketAddr>, Error>,
+        found: Result<Vec<Destination>, Error>,
     ) {
         if self
             .peers
@@ -116,15 +117,23 @@ impl Engine {
         let now = Instant::now();
         while let dial = self.dial_of(key)
             && now < dial.deadline
-            && let Some(address) = dial.untried.pop_front()
+            && let Some((protocol, address)) = dial.untried.pop_front()
         {
             let left = dial.deadline - now;
             dial.patience =
                 (!dial.untried.is_empty()).then(|| now + left / (dial.untried.len() as u32 + 1));
             let (expected, hello) = (dial.expected, dial.hello.clone());
-            let link = TcpLink::connect(address).map_err(|error| unreachable_error(&error));
+            let link: Result<Box<dyn Dialled>, _> = match protocol {
+                DialProtocol::Rudp => self
+                    .datagrams
+                    .connect(address, &self.poller)
+                    .map(|link| link as _),
+                _ => TcpLink::connect(address)
+                    .map(|link| Box::new(link) as _)
+                    .map_err(|error| unreachable_error(&error)),
+            };
             match link.and_then(|link| {
-                self.begin_greeting(key, Box::new(link), expected, hello, |local| {
+                self.begin_greeting(key, link, expected, hello, |local| {
                     Handshake::dial(now, left, local)
                 })
             }) {

@@ -7,6 +7,7 @@ use rivelet_core::drive::Signal;
 
 use super::peer::Phase;
 use super::{Engine, PeerKey, Timer};
+use crate::link::poller::Token;
 use crate::link::remains::Remains;
 use crate::proto::error::Reason;
 use crate::proto::message::Undelivered;
@@ -17,10 +18,12 @@ const LINGER: Duration = Duration::from_secs(2);
 const MAX_LINGERING: usize = 256;
 
 pub(super) struct Leftover {
-    remains: Remains,
+    pub(super) remains: Remains,
     /// Leases whose memory is among what is parked.
     grants: Vec<LeaseId>,
-    deadline: Option<Instant>,
+    /// Nothing that has parked memory is given up on.
+    give_up: Option<Instant>,
+    timer: Option<Instant>,
 }
 
 /// What [`Endpoint::shutdown`](crate::Endpoint::shutdown) found and left.
@@ -88,39 +91,55 @@ impl Engine {
                 .drain(..)
                 .for_each(|lease| self.leases.ungrant(lease));
         }
+        let linger = if self.leftovers.len() >= MAX_LINGERING {
+            Duration::ZERO
+        } else {
+            LINGER
+        };
+        let give_up = (parked == 0).then(|| Instant::now() + linger);
         let key = self.leftovers.insert(Leftover {
             remains,
             grants,
-            deadline: None,
+            give_up,
+            timer: None,
         });
-        if parked == 0 {
-            let linger = if self.leftovers.len() > MAX_LINGERING {
-                Duration::ZERO
-            } else {
-                LINGER
-            };
-            self.timers.set(
-                Timer::Leftover(key),
-                &mut self.leftovers[key].deadline,
-                Some(Instant::now() + linger),
-            );
+        if let Some(link) = self.leftovers[key].remains.rudp() {
+            self.datagrams
+                .deliver_to(link.mailbox(), Token::Remains(key));
         }
         self.poll_leftover(key);
     }
 
     pub(super) fn poll_leftover(&mut self, key: usize) {
-        if !self.leftovers[key].remains.poll(key, &self.poller) {
-            self.drop_leftover(key);
-        }
-    }
-
-    pub(super) fn drop_leftover(&mut self, key: usize) {
         let Leftover {
             remains,
+            give_up,
+            timer,
+            ..
+        } = &mut self.leftovers[key];
+        if !remains.poll(key, &self.poller) || give_up.is_some_and(|at| at <= Instant::now()) {
+            return self.drop_leftover(key);
+        }
+        let next = remains
+            .rudp()
+            .and_then(|link| link.deadline())
+            .into_iter()
+            .chain(*give_up)
+            .min();
+        self.timers.set(Timer::Leftover(key), timer, next);
+    }
+
+    fn drop_leftover(&mut self, key: usize) {
+        let Leftover {
+            mut remains,
             grants,
-            mut deadline,
+            mut timer,
+            ..
         } = self.leftovers.remove(key);
-        self.timers.set(Timer::Leftover(key), &mut deadline, None);
+        self.timers.set(Timer::Leftover(key), &mut timer, None);
+        if let Some(link) = remains.rudp() {
+            self.datagrams.forget(link.mailbox(), &self.poller);
+        }
         self.fabrics.parked -= remains.parked();
         remains.dispose(&self.poller);
         grants

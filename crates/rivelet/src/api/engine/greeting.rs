@@ -8,6 +8,7 @@ use rivelet_blob::Incarnation;
 use super::peer::{Open, Origin, Phase};
 use super::{Engine, Facts, PeerKey, random};
 use crate::link::Dialled;
+use crate::link::poller::Token;
 use crate::link::setup::Setup;
 use crate::link::wire::Wire;
 use crate::proto::error::{Error, ErrorKind};
@@ -29,12 +30,12 @@ impl Engine {
     pub(super) fn begin_greeting(
         &mut self,
         key: PeerKey,
-        link: Box<dyn Dialled>,
+        mut link: Box<dyn Dialled>,
         expected: Option<Incarnation>,
         hello: Vec<u8>,
         start: impl FnOnce(Local) -> Handshake,
     ) -> Result<(), Error> {
-        let (routes, unavailable) = self.fabrics.routes();
+        let (routes, unavailable) = self.fabrics.routes(link.transport());
         let (limits, liveness, nonce) = (self.settings.limits, self.settings.liveness, random()?);
         let handshake = start(Local {
             incarnation: self.incarnation,
@@ -46,7 +47,10 @@ impl Engine {
             unavailable,
             hello,
         });
+        let mailbox = link.as_rudp().map(|link| link.mailbox());
         let wire = Wire::new(key, link, &self.poller)?;
+        self.peers[key].udp =
+            mailbox.map(|mailbox| self.datagrams.deliver_to(mailbox, Token::Dialled(key)));
         self.chill(key);
         self.peers[key].phase = Phase::Greeting(Box::new(Setup { handshake, wire }));
         self.peers[key].nonce = nonce;

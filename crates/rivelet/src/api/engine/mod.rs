@@ -4,6 +4,7 @@
 //! and is looked at only when the poller reports it.
 
 mod accepting;
+mod datagrams;
 mod dialling;
 mod ending;
 mod greeting;
@@ -22,6 +23,7 @@ use slab::Slab;
 
 use self::accepting::Port;
 pub(super) use self::accepting::{Admission, Candidate, Gate};
+use self::datagrams::Datagrams;
 pub(super) use self::dialling::Dial;
 pub use self::ending::ShutdownReport;
 use self::ending::{Closing, Leftover};
@@ -88,6 +90,7 @@ pub(super) struct Engine {
     ports: Slab<Port>,
     /// Handshakes on accepted sockets, oldest first.
     handshakes: BTreeSet<(Instant, PeerKey)>,
+    datagrams: Datagrams,
     leftovers: Slab<Leftover>,
     leases: Leases,
     lease_watches: HashMap<LeaseId, LeaseWatch>,
@@ -126,6 +129,7 @@ impl Engine {
             connections: 0,
             ports: Slab::new(),
             handshakes: BTreeSet::new(),
+            datagrams: Datagrams::default(),
             leftovers: Slab::new(),
             leases: Leases::default(),
             lease_watches: HashMap::new(),
@@ -200,6 +204,8 @@ impl Engine {
                 Token::Routed(key) if self.peers.contains(key) => _ = self.touch(key),
                 Token::Listener(key) if self.ports.contains(key) => self.accept_sockets(key),
                 Token::Remains(key) if self.leftovers.contains(key) => self.poll_leftover(key),
+                Token::Datagrams(key) => self.read_datagrams(key),
+                Token::DatagramErrors(key) => self.read_datagram_errors(key),
                 _ => {}
             }
         }
@@ -217,7 +223,7 @@ impl Engine {
             match timer {
                 Timer::Peer(key) => self.handle_peer_timer(key, now),
                 Timer::Listener(key) => self.resume_port(key),
-                Timer::Leftover(key) => self.drop_leftover(key),
+                Timer::Leftover(key) => self.poll_leftover(key),
                 Timer::Expiry(lease) => self.expire(lease),
                 Timer::Reclaim(lease) => self.notify_lease(lease),
                 Timer::Shutdown => self.abort_everything(),
@@ -230,7 +236,15 @@ impl Engine {
     fn cool(&mut self, key: PeerKey) -> Armed {
         let armed = self.peers[key].arm(&self.poller);
         match armed {
-            Armed::Readable | Armed::ReadableOrWritable => self.chill(key),
+            Armed::Readable | Armed::ReadableOrWritable => {
+                self.chill(key);
+                let peer = &mut *self.peers[key];
+                if let Some(at) = peer.rudp().and_then(|link| link.deadline())
+                    && peer.timer.is_none_or(|timer| at < timer)
+                {
+                    self.set_peer_timer(key, Some(at));
+                }
+            }
             Armed::Stalled | Armed::Ready => self.peers[key].dialled_ready = true,
         }
         armed
@@ -245,6 +259,16 @@ impl Engine {
         };
         if look == Look::IfReady || sweep == Sweep::All {
             self.collect_events();
+        } else if self.hot_sockets == 1 {
+            let socket = self
+                .hot
+                .iter()
+                .map(|&key| &self.peers[key])
+                .find(|peer| peer.heat == Some(true))
+                .and_then(|peer| peer.udp);
+            socket
+                .into_iter()
+                .for_each(|socket| self.read_datagrams(socket));
         }
         let mut progress = false;
         self.each_hot(|engine, key| progress |= engine.drive(key, look));
@@ -268,7 +292,9 @@ impl Engine {
 impl Source for Engine {
     #[inline]
     fn poll(&mut self, sweep: Sweep) -> bool {
-        if let (Sweep::Hot, &[only]) = (sweep, &self.hot[..]) {
+        if let (Sweep::Hot, &[only]) = (sweep, &self.hot[..])
+            && self.hot_sockets == 0
+        {
             return self.drive(only, Look::Spin);
         }
         self.poll_all(sweep)

@@ -11,6 +11,7 @@ use super::dialling::Dial;
 use super::{Engine, Timer};
 use crate::link::Armed;
 use crate::link::poller::Poller;
+use crate::link::rudp::RudpLink;
 use crate::link::setup::Setup;
 use crate::link::wire::Wire;
 use crate::proto::error::Error;
@@ -84,6 +85,8 @@ pub(super) struct Peer {
     pub(super) active: bool,
     /// Whether the dialled link may have something to read.
     pub(super) dialled_ready: bool,
+    /// The shared socket that its dialled link is on, if that is RUDP.
+    pub(super) udp: Option<usize>,
     pub(super) timer: Option<Instant>,
     pub(super) readable: Signal,
     pub(super) writable: Signal,
@@ -100,6 +103,7 @@ impl Peer {
             heat: None,
             active: false,
             dialled_ready: false,
+            udp: None,
             timer: None,
             readable: Signal::default(),
             writable: Signal::default(),
@@ -112,6 +116,14 @@ impl Peer {
         match &mut self.phase {
             Phase::Open(open) => open,
             _ => unreachable!("a handle is made only for a connection that opened"),
+        }
+    }
+
+    pub(super) fn rudp(&mut self) -> Option<&mut RudpLink> {
+        match &mut self.phase {
+            Phase::Greeting(setup) => setup.wire.rudp(),
+            Phase::Open(open) => open.wire.as_mut()?.rudp(),
+            Phase::Resolving | Phase::Failed(_) => None,
         }
     }
 
@@ -128,6 +140,13 @@ impl Peer {
     }
 
     pub(super) fn arm(&mut self, poller: &Poller) -> Armed {
+        if self.udp.is_some() {
+            let expecting =
+                !matches!(&self.phase, Phase::Open(open) if !open.session.expects_answer());
+            self.rudp()
+                .into_iter()
+                .for_each(|link| link.set_expecting(expecting));
+        }
         let armed = match &mut self.phase {
             Phase::Greeting(setup) => setup
                 .wire
@@ -151,8 +170,9 @@ impl Engine {
     /// Polls one peer.
     #[inline(always)]
     pub(super) fn drive(&mut self, key: PeerKey, look: Look) -> bool {
-        let crowded = look == Look::IfReady;
         let peer = &mut *self.peers[key];
+        // A link on a shared socket makes no system call to look.
+        let crowded = look == Look::IfReady && peer.udp.is_none();
         let ready = std::mem::take(&mut peer.dialled_ready);
         let Phase::Open(open) = &mut peer.phase else {
             return self.drive_greeting(key, ready || !crowded);

@@ -84,6 +84,10 @@ impl Engine {
             (_, None) => {
                 *backlog = backlog.wrapping_add(1);
                 if *backlog % BACKLOG_POLL == 0 {
+                    self.peers[key]
+                        .udp
+                        .into_iter()
+                        .for_each(|socket| self.read_datagrams(socket));
                     self.drive_once(key);
                 }
             }

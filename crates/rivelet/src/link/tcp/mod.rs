@@ -14,8 +14,9 @@ use socket2::{Domain, Socket, Type};
 
 use self::reader::Reader;
 use self::writer::Writer;
-use super::{Armed, Dialled, Link};
+use super::{Armed, Dialled, Link, canonical, unreachable_error};
 use crate::proto::error::{Error, ErrorKind};
+use crate::proto::path::Transport;
 use crate::proto::port::{Cargo, Inbound, Shape, Ticket};
 
 const PREAMBLE: &[u8; 8] = b"RIVELET\n";
@@ -86,10 +87,7 @@ impl TcpLink {
             .local_addr()?
             .as_socket()
             .ok_or(io::ErrorKind::InvalidData)?;
-        let [local, peer] = [local, peer].map(|mut address| {
-            address.set_ip(address.ip().to_canonical());
-            address
-        });
+        let [local, peer] = [local, peer].map(canonical);
         Ok(Self {
             socket,
             addresses: (local, peer),
@@ -116,17 +114,6 @@ impl TcpLink {
         }
         unreachable_error(error)
     }
-}
-
-/// The error for a dial that failed.
-pub(crate) fn unreachable_error(error: &io::Error) -> Error {
-    let text = match error.kind() {
-        io::ErrorKind::ConnectionRefused => {
-            "connection refused; is the server running, and listening there?".to_owned()
-        }
-        _ => error.to_string(),
-    };
-    Error::new(ErrorKind::Unreachable, text)
 }
 
 impl Link for TcpLink {
@@ -173,13 +160,17 @@ impl Link for TcpLink {
             },
         )
     }
-
-    fn fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
 }
 
 impl Dialled for TcpLink {
+    fn transport(&self) -> Transport {
+        Transport::Tcp
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
     fn addresses(&self) -> (SocketAddr, SocketAddr) {
         self.addresses
     }

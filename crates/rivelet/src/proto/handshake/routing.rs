@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::wire::{Skip, Step};
 use super::{Fabric, Handshake, State};
 use crate::proto::error::{Error, ErrorKind, Reason, escape};
-use crate::proto::path::Skipped;
+use crate::proto::path::{NOT_ALLOWED, Skipped};
 
 /// One route may take this share of the handshake's time.
 const ROUTE_SHARE: u32 = 4;
@@ -61,9 +61,7 @@ impl Handshake {
                     .iter()
                     .all(|known: &Skipped| known.transport != route.transport)
             {
-                all.push(by_peer(
-                    "it is not among the transports that it allows".to_owned(),
-                ));
+                all.push(by_peer(NOT_ALLOWED.to_owned()));
             }
         }
         all.extend(self.local.unavailable.iter().cloned());

@@ -81,6 +81,10 @@ impl Liveness {
         self.pings.latest
     }
 
+    pub(super) fn awaits_pong(&self) -> bool {
+        self.answered < self.pings.latest
+    }
+
     pub(super) fn handle_ping(&mut self, number: u64) {
         self.pongs.latest = number;
     }

@@ -232,6 +232,16 @@ impl Session {
         !(self.bodies.is_empty() && self.transfers.is_idle() && self.inbox.is_whole())
     }
 
+    /// Whether a send, a transfer, a ping or a close is waiting on the peer.
+    pub(crate) fn expects_answer(&self) -> bool {
+        let is_closing =
+            self.closing.confirmed < self.closing.wanted || self.closing.wanted == Stage::Closed;
+        !self.outbox.has_credit()
+            || self.is_transferring()
+            || self.liveness.awaits_pong()
+            || is_closing
+    }
+
     /// Asks for a pong, and returns what to give to [`Self::poll_pong`].
     pub(crate) fn ping(&mut self) -> u64 {
         self.may_transmit = true;

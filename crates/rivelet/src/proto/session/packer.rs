@@ -7,7 +7,9 @@ use std::collections::VecDeque;
 
 use super::transfers::TransferId;
 use crate::proto::error::Error;
-use crate::proto::port::{Body, Cargo, MAX_FRAME, MAX_FRAME_WITH_BODY, Placement, Shape, Ticket};
+use crate::proto::port::{
+    Body, Cargo, MAX_FRAME, MAX_FRAME_WITH_BODY, Placement, Shape, Ticket, scatter,
+};
 use crate::proto::record::{Data, RECORD_HEAD, Record};
 
 /// The most bodies that a side has out at once.
@@ -80,13 +82,7 @@ impl Bodies {
         purpose: Purpose,
     ) -> Result<bool, Error> {
         match data {
-            Arrival::Inline(mut bytes) => {
-                for target in targets {
-                    target.copy_in(0, &bytes[..target.len()])?;
-                    bytes = &bytes[target.len()..];
-                }
-                Ok(true)
-            }
+            Arrival::Inline(bytes) => Ok(scatter(bytes, targets).map(|()| true)?),
             Arrival::Body(body) => {
                 let target = Some((
                     Ticket(self.purposes.insert(purpose)),

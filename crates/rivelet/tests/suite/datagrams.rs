@@ -1,0 +1,155 @@
+//! What holds only for a link on UDP.
+
+use std::net::UdpSocket;
+use std::time::Duration;
+
+use rivelet::{Endpoint, ErrorKind, Transport};
+
+use crate::child::Child;
+use crate::fixture::{Link, MOMENT, assert_alive, connect, eventually, listen, pattern, recv};
+
+crate::tests! {
+    many_peers_share_one_socket,
+    killed_client_gets_back_in_from_the_same_port,
+    waiting_sender_notices_a_death_without_heartbeats,
+    stray_datagrams_are_counted_and_draw_nothing_larger,
+    port_can_be_listened_on_again_while_its_connections_live,
+    handshake_on_udp_can_lead_to_a_fabric,
+}
+
+fn many_peers_share_one_socket(link: Link) {
+    let (client, listener) = (link.endpoint(), listen(&link.endpoint()));
+    let pairs = Vec::from_iter((0..100).map(|_| connect(&client, &listener)));
+    for (seed, (near, _)) in (0..).zip(&pairs) {
+        assert_eq!(
+            (near.local_addr(), near.peer_addr()),
+            (pairs[0].0.local_addr(), listener.local_addr())
+        );
+        near.send(pattern(seed, 100_000)).wait().unwrap();
+    }
+    assert!(
+        (0..)
+            .zip(&pairs)
+            .all(|(seed, (_, far))| recv(far).payload() == pattern(seed, 100_000))
+    );
+}
+
+fn killed_client_gets_back_in_from_the_same_port(link: Link) {
+    let listener = listen(
+        &link
+            .builder()
+            .liveness_timeout(Duration::MAX)
+            .build()
+            .unwrap(),
+    );
+    let (mut first, old) = Child::client(link, "from-127.0.0.1:0", &listener);
+    first.kill();
+    let (_second, new) = Child::client(link, &format!("from-{}", old.peer_addr()), &listener);
+    assert_eq!(new.peer_addr(), old.peer_addr());
+    assert_eq!(
+        old.ping().wait().unwrap_err().kind(),
+        ErrorKind::Disconnected
+    );
+    new.ping().wait().unwrap();
+}
+
+fn waiting_sender_notices_a_death_without_heartbeats(link: Link) {
+    let listener = listen(
+        &link
+            .builder()
+            .window_messages(1)
+            .liveness_timeout(Duration::MAX)
+            .build()
+            .unwrap(),
+    );
+    let (mut child, far) = Child::client(link, "idle", &listener);
+    far.send("unread").wait().unwrap();
+    let mut waiting = far.send("no credit");
+    assert!(waiting.wait_timeout(MOMENT).is_none());
+    child.kill();
+    let error = waiting.wait().unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .starts_with("nothing has the peer's UDP port"),
+        "{error}"
+    );
+}
+
+fn stray_datagrams_are_counted_and_draw_nothing_larger(link: Link) {
+    let pair = link.pair();
+    let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+    stranger.connect(pair.listener.local_addr()).unwrap();
+    stranger.set_read_timeout(Some(MOMENT)).unwrap();
+    let stale = |len: u8| {
+        [
+            &[0, 3, 1, 2][..],
+            &[0; 11],
+            &[len],
+            &[0; 4],
+            &vec![7; len.into()],
+        ]
+        .concat()
+    };
+    let short_request = [&[0, 0x81][..], &[0; 18], b"RVLU", &[1; 60]].concat();
+    let before = pair.server.stats().dropped_datagrams;
+    for datagram in [
+        vec![],
+        vec![0; 19],
+        pattern(1, 3000),
+        short_request,
+        stale(8),
+        stale(9),
+    ] {
+        stranger.send(&datagram).unwrap();
+    }
+    eventually(|| pair.server.stats().dropped_datagrams == before + 6);
+    // Only the last is large enough to be told that there is no such connection.
+    assert_eq!(
+        Vec::from_iter(std::iter::from_fn(|| stranger.recv(&mut [0; 2000]).ok())),
+        [28]
+    );
+    assert!(pair.listener.accept().wait_timeout(MOMENT).is_none());
+    assert_alive(&pair.near, &pair.far);
+}
+
+fn port_can_be_listened_on_again_while_its_connections_live(link: Link) {
+    // An address of its own keeps other tests from taking the port in between.
+    let (client, server) = (link.endpoint(), link.endpoint());
+    let listener = server.listen("127.0.0.94:0").unwrap();
+    let (address, (near, far)) = (listener.local_addr(), connect(&client, &listener));
+    drop(listener);
+    assert_eq!(
+        client.connect(address).wait().unwrap_err().kind(),
+        ErrorKind::Unreachable
+    );
+    // A child that another test is starting holds a copy of the TCP socket for a moment.
+    eventually(|| {
+        server
+            .listen(address)
+            .is_ok_and(|again| connect(&client, &again).0.ping().wait().is_ok())
+    });
+    assert_alive(&near, &far);
+}
+
+fn handshake_on_udp_can_lead_to_a_fabric(link: Link) {
+    let [client, server] = [(); 2].map(|()| {
+        Endpoint::builder()
+            .transports([Transport::Ucx, link.transport])
+            .build()
+            .unwrap()
+    });
+    let (near, far) = connect(&client, &listen(&server));
+    assert_eq!(
+        near.path().transport(),
+        if cfg!(feature = "ucx") {
+            Transport::Ucx
+        } else {
+            link.transport
+        }
+    );
+    near.send(pattern(1, 1 << 20)).wait().unwrap();
+    near.close().wait().unwrap();
+    assert!(recv(&far).payload() == pattern(1, 1 << 20));
+    far.closed().wait().unwrap();
+}
