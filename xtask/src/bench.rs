@@ -1,7 +1,7 @@
 //! rivelet beside `ucx_perftest`, both as two pinned processes on shared memory.
 //!
-//! The machine's speed drifts, so the two sides alternate, and a row's ratio is the median of the
-//! ratios of its pairs.
+//! The machine's speed drifts, so the two sides alternate in short runs, and a row's ratio is the
+//! median of the ratios of its pairs.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -17,7 +17,7 @@ pub(crate) struct Args {
     #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))]
     row: Vec<String>,
     /// How many times each side of a row runs
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
     /// The ucx_perftest to compare with; by default that of the UCX which rivelet links
     #[arg(
@@ -43,7 +43,7 @@ struct Row {
     peer: (&'static str, usize, f64),
 }
 
-const BANDWIDTH_PEER: (&str, usize, f64) = ("-t ucp_am_bw -s 1048576 -n 8000 -w 800", 5, 1.0);
+const BANDWIDTH_PEER: (&str, usize, f64) = ("-t ucp_am_bw -s 1048576 -n 3000 -w 300", 5, 1.0);
 
 const ROWS: &[Row] = &[
     // Both figures are means, and `ucx_perftest` reports half a round trip.
@@ -51,13 +51,13 @@ const ROWS: &[Row] = &[
         name: "shm-latency",
         unit: "µs",
         ours: ("--test latency --size 8", "/rtt_us/mean"),
-        peer: ("-t ucp_am_lat -s 8 -n 2000000 -w 200000", 3, 2.0),
+        peer: ("-t ucp_am_lat -s 8 -n 1000000 -w 100000", 3, 2.0),
     },
     Row {
         name: "shm-rate",
         unit: "messages/s",
         ours: ("--test rate --size 8", "/msgs_per_s"),
-        peer: ("-t ucp_am_bw -s 8 -n 8000000 -w 800000", 7, 1.0),
+        peer: ("-t ucp_am_bw -s 8 -n 4000000 -w 400000", 7, 1.0),
     },
     Row {
         name: "shm-bandwidth",
@@ -163,7 +163,7 @@ fn measure_ours(rivelet: &Path, row: &Row) -> Result<f64> {
     let result = process::json(&mut on_core(
         1,
         rivelet,
-        &format!("bench {address} --json --seconds 1 {}", row.ours.0),
+        &format!("bench {address} --json --seconds 0.4 {}", row.ours.0),
     ))?;
     let path = result["path"].as_str().unwrap_or_default();
     ensure!(
