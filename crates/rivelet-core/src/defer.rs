@@ -91,7 +91,11 @@ fn run_deferred() {
     HAS_JOBS.set(false);
     HAS_WAKES.set(false);
     let mut taken = JOBS.with(|jobs| jobs.take());
-    taken.drain(..).for_each(Job::run);
+    for job in taken.drain(..) {
+        // The job is someone else's. Its panic, which the hook has reported, must not unwind this
+        // caller or end the background thread.
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job.run()));
+    }
     if CLEANUP.try_with(|_| ()).is_ok() {
         JOBS.with(|jobs| jobs.replace(taken));
     }

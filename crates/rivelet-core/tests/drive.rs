@@ -232,6 +232,24 @@ fn wakers_run_after_unlocking() {
 }
 
 #[test]
+fn panicking_waker_does_not_end_the_background_thread() {
+    let (driver, fabric) = start(Duration::ZERO);
+    let waker = Waker::from(Arc::new(OnWake(|| std::panic::resume_unwind(Box::new(())))));
+    let mut future = take(&driver, 0);
+    assert!(
+        Pin::new(&mut future)
+            .poll(&mut Context::from_waker(&waker))
+            .is_pending()
+    );
+    for lane in [0, 1] {
+        fabric.deliver(lane);
+        eventually("the arrival is taken in", || {
+            driver.peek(|mailbox| mailbox.lanes[lane].0) == 1
+        });
+    }
+}
+
+#[test]
 fn destructors_of_buffers_run_after_unlocking() {
     struct Reentrant(Driver<Mailbox>);
 
