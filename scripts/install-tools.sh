@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing of the named sets of tools: build, check, bench.
+# Installs what is missing of the named sets of tools: build, check, bench, lab.
 # It says what it installs, and asks first on a terminal. If it cannot install, it prints the list.
 set -euo pipefail
 
@@ -23,7 +23,11 @@ for set in "$@"; do
             wants_cargo_deny=true
             ;;
         bench) packages+=(iproute2) ;;
-        *) fail "usage: $0 [build] [check] [bench]" ;;
+        lab)
+            read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
+            packages+=("${for_vm[@]}" ibverbs-utils)
+            ;;
+        *) fail "usage: $0 [build] [check] [bench] [lab]" ;;
     esac
 done
 

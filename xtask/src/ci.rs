@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::layering;
 use crate::process::{self, cargo, command, step};
+use crate::{lab, layering};
 
 pub(crate) fn run() -> Result<()> {
     let start = Instant::now();
-    process::install("build check")?;
+    process::install("build check lab")?;
     step(&mut cargo("fmt --all --check"))?;
     let scripts = fs::read_dir("scripts")?
         .map(|entry| Ok(entry?.path()))
@@ -24,11 +24,17 @@ pub(crate) fn run() -> Result<()> {
     step(&mut cargo(
         "clippy --workspace --all-targets --all-features --locked -- --deny warnings",
     ))?;
+    // These are not among `--all-targets`, since a plain `cargo test` must not run them.
+    step(&mut cargo(
+        "clippy --workspace --test lab --all-features --locked -- --deny warnings",
+    ))?;
     step(
         cargo("doc --workspace --no-deps --all-features --locked")
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
     step(&mut cargo("test --workspace --all-features --locked"))?;
+
+    lab::test(None)?;
 
     // Alone, a crate cannot lean on a feature that only another member switches on.
     for member in members {

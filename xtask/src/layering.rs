@@ -14,6 +14,7 @@ const CRATES: &[(&str, u8, bool)] = &[
     ("rivelet-rudp", 1, false),
     ("rivelet-core", 2, true),
     ("rivelet-ucx", 3, true),
+    ("rivelet-verbs", 3, true),
     ("rivelet", 4, false),
     ("rivelet-cli", 5, false),
 ];

@@ -9,6 +9,7 @@
 mod bench;
 mod ci;
 mod demo;
+mod lab;
 mod layering;
 mod process;
 
@@ -24,6 +25,17 @@ enum Task {
     Demo,
     /// Run every check and every test
     Ci,
+    /// Run a command in a virtual machine that has a Soft-RoCE device
+    Lab {
+        #[arg(required = true, last = true)]
+        command: Vec<std::ffi::OsString>,
+    },
+    /// Run only the tests that need an RDMA device
+    RdmaTests {
+        /// A real card to run them on, in place of the virtual machine
+        #[arg(long, value_name = "NAME")]
+        device: Option<String>,
+    },
     /// Measure rivelet beside ucx_perftest, and print the ratios
     Bench(bench::Args),
 }
@@ -35,6 +47,8 @@ fn main() -> ExitCode {
         .and_then(|()| match task {
             Task::Demo => demo::run(),
             Task::Ci => ci::run(),
+            Task::Lab { command } => lab::open(&command),
+            Task::RdmaTests { device } => lab::test(device.as_deref()),
             Task::Bench(args) => bench::run(&args),
         });
     result.map_or_else(

@@ -32,6 +32,8 @@ pub(crate) enum Command {
     Recv(Recv),
     /// Send a file to `recv`
     Send(Send),
+    /// Show devices and limits, say how to fix what is missing, and try each route to a peer
+    Doctor(Doctor),
     /// Explain a message that is given as hex
     Decode(Decode),
 }
@@ -121,6 +123,14 @@ pub(crate) struct Send {
     pub(crate) file: PathBuf,
     #[command(flatten)]
     pub(crate) peer: Dialling,
+}
+
+#[derive(Args)]
+pub(crate) struct Doctor {
+    /// A running `serve` to try each transport against: HOST:PORT, an address or @PATH
+    pub(crate) address: Option<String>,
+    #[command(flatten)]
+    pub(crate) network: Network,
 }
 
 #[derive(Args)]

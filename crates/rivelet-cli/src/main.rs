@@ -3,6 +3,7 @@
 
 mod args;
 mod decode;
+mod doctor;
 mod file;
 mod input;
 mod network;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => probe::bench(&args).map(Some),
         Command::Recv(args) => file::recv(&args).map(Some),
         Command::Send(args) => file::send(&args).map(Some),
+        Command::Doctor(args) => doctor::run(&args, cli.json).map(|()| None),
         Command::Decode(args) => decode::run(&args).map(Some),
     };
     match outcome.and_then(|report| report.map_or(Ok(()), |report| report.print(cli.json))) {

@@ -30,16 +30,19 @@ impl Network {
     }
 }
 
+/// Reads an ADDRESS of the command line.
+pub(crate) fn parse_target(address: &str) -> Result<Target> {
+    let Some(path) = address.strip_prefix('@') else {
+        return Ok(address.parse()?);
+    };
+    let text = input::read_text(Some(Path::new(path)))?;
+    text.parse()
+        .with_context(|| format!("cannot use the address in {path:?}"))
+}
+
 impl Dialling {
     pub(crate) fn connect(&self, service: &Service) -> Result<(Endpoint, Connection)> {
-        let target: Target = match self.address.strip_prefix('@') {
-            Some(path) => {
-                let text = input::read_text(Some(Path::new(path)))?;
-                text.parse()
-                    .with_context(|| format!("cannot use the address in {path:?}"))?
-            }
-            None => self.address.parse()?,
-        };
+        let target = parse_target(&self.address)?;
         let endpoint = self.network.endpoint()?;
         let connection = endpoint.connect(target).hello(service.hello).wait()?;
         Ok((endpoint, connection))

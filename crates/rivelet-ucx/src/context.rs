@@ -6,9 +6,9 @@ use std::{env, fmt, fs};
 use parking_lot::Mutex;
 use ucx1_sys::{ucp_config_t, ucp_context_h, ucp_feature, ucp_params_field, ucp_params_t};
 
-use crate::Error;
 use crate::error::set_up;
 use crate::sys::{self, Params};
+use crate::{Error, Lane};
 
 /// The devices and settings that workers share. Clones are the same context.
 #[derive(Clone)]
@@ -41,6 +41,14 @@ impl Context {
     /// A builder for a context on shared memory and every RDMA device, but not on TCP.
     pub fn builder() -> ContextBuilder {
         ContextBuilder::default()
+    }
+
+    /// Every transport and device that its workers can use.
+    pub fn lanes(&self) -> Vec<Lane> {
+        // SAFETY: the context is live and locked, and the stream is open.
+        Lane::from_report("resource", |stream| unsafe {
+            ucx1_sys::ucp_context_print_info(self.0.raw.lock().0, stream)
+        })
     }
 }
 
@@ -127,6 +135,24 @@ impl ContextBuilder {
         })))
     }
 
+    /// Whether the list of transports leaves any of `names` in.
+    fn may_use(&self, names: &[&str]) -> bool {
+        let set = || {
+            self.settings
+                .iter()
+                .rev()
+                .find(|setting| setting.0 == "TLS")
+                .map(|setting| setting.1.clone())
+        };
+        let list = env::var("UCX_TLS").ok().or_else(set);
+        list.is_none_or(|list| {
+            list.starts_with('^')
+                || list
+                    .split(',')
+                    .any(|name| name == "all" || names.contains(&name))
+        })
+    }
+
     /// Later settings replace earlier ones.
     fn all_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         // The receiver reads, so that no peer ever holds the right to write here.
@@ -137,8 +163,11 @@ impl ContextBuilder {
             defaults.extend([("TLS", "tcp"), ("NET_DEVICES", interface)]);
         } else {
             defaults.push(("TLS", TRANSPORTS));
-            defaults.extend(SHARED_MEMORY);
-            if has_soft_roce() {
+            // UCX warns of a key that no transport takes.
+            if self.may_use(&["mm", "sm", "shm", "posix", "cma"]) {
+                defaults.extend(SHARED_MEMORY);
+            }
+            if self.may_use(&["ib", "rc", "rc_v", "ud", "ud_v", "ud_verbs"]) && has_soft_roce() {
                 // UCX 1.12 filters out the datagrams with which it connects over Soft-RoCE.
                 defaults.push(("UD_ETH_DGID_CHECK", "n"));
             }

@@ -14,7 +14,7 @@ pub(crate) use self::ping::ping;
 pub(crate) use self::serve::serve;
 use crate::network::Service;
 
-static SERVICE: Service = Service {
+pub(crate) static SERVICE: Service = Service {
     hello: "rivelet probe 1",
     refusal: "this is `rivelet serve`, which answers only `ping` and `bench`",
 };

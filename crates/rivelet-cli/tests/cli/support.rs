@@ -124,12 +124,15 @@ impl Drop for Server {
     }
 }
 
-/// What a command said on standard error, apart from where it listens.
+/// What a command said on standard error, apart from where it listens, and UCX's remark that a
+/// software RDMA device has no vendor.
 fn complaints(output: &Output) -> Vec<&str> {
     str::from_utf8(&output.stderr)
         .unwrap()
         .lines()
-        .filter(|line| !line.starts_with("listening on"))
+        .filter(|line| {
+            !line.starts_with("listening on") && !line.contains("could not read device/vendor id")
+        })
         .collect()
 }
 

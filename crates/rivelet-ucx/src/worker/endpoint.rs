@@ -1,6 +1,5 @@
 //! Making, describing and closing endpoints.
 
-use std::ffi::CStr;
 use std::mem;
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
@@ -15,7 +14,7 @@ use super::inbox::{Inbox, Notice};
 use super::table::Key;
 use crate::error::set_up;
 use crate::sys::{self, Params};
-use crate::{Error, Status, Version, WorkerAddress};
+use crate::{Error, Lane, Status, Version, WorkerAddress};
 
 /// A worker's connection to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,35 +25,6 @@ pub(super) struct Endpoint {
     /// The message ids that the peer takes. UCX 1.12 reads out of bounds on receiving another.
     pub(super) ids: RangeInclusive<u16>,
     pub(super) failure: Option<Status>,
-}
-
-/// A transport and device that an endpoint uses.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lane {
-    transport: String,
-    device: String,
-}
-
-impl Lane {
-    /// UCX's name for the transport, such as `posix`, `cma`, `rc_verbs` or `tcp`.
-    pub fn transport(&self) -> &str {
-        &self.transport
-    }
-
-    /// UCX's name for the device, such as `memory`, `mlx5_0:1` or `lo`.
-    pub fn device(&self) -> &str {
-        &self.device
-    }
-
-    /// Reads a line such as `#   lane[0]:  2:posix/memory.0 md[2]  -> md[2]/posix am am_bw#0`.
-    fn from_report(line: &str) -> Option<Self> {
-        let resource = line.split_once("lane[")?.1.split_whitespace().nth(1)?;
-        let (transport, device) = resource.split_once(':')?.1.split_once('/')?;
-        Some(Self {
-            transport: transport.to_owned(),
-            device: device.rsplit_once('.')?.0.to_owned(),
-        })
-    }
 }
 
 impl Worker {
@@ -118,21 +88,10 @@ impl Worker {
     /// The lanes that UCX really chose for an endpoint.
     pub fn lanes(&self, endpoint: EndpointId) -> Result<Vec<Lane>, Error> {
         let raw = self.live(endpoint)?.raw;
-        // UCX 1.12 tells them only in a printed report. The last byte stays NUL.
-        let mut report = vec![0u8; 16 << 10];
-        // SAFETY: the stream writes only inside `report`, and is closed before that is read.
-        unsafe {
-            let stream =
-                libc::fmemopen(report.as_mut_ptr().cast(), report.len() - 1, c"w".as_ptr());
-            if !stream.is_null() {
-                ucx1_sys::ucp_ep_print_info(raw, stream.cast());
-                libc::fclose(stream);
-            }
-        }
-        let report = CStr::from_bytes_until_nul(&report)
-            .unwrap_or_default()
-            .to_string_lossy();
-        Ok(report.lines().filter_map(Lane::from_report).collect())
+        // SAFETY: the endpoint is live, and the stream is open.
+        Ok(Lane::from_report("lane[", |stream| unsafe {
+            ucx1_sys::ucp_ep_print_info(raw, stream)
+        }))
     }
 
     #[inline]

@@ -18,7 +18,7 @@ use ucx1_sys::{
 
 pub use self::active::{Offer, Protocol};
 use self::endpoint::Endpoint;
-pub use self::endpoint::{EndpointId, Lane};
+pub use self::endpoint::EndpointId;
 use self::inbox::Notice;
 use self::request::Requests;
 pub use self::request::{Parked, Posted};

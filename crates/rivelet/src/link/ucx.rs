@@ -107,8 +107,8 @@ fn make_context(
     }
     for (key, value) in [
         ("GID_INDEX", settings.gid_index),
-        ("TRAFFIC_CLASS", settings.traffic_class),
-        ("SL", settings.service_level),
+        ("IB_TRAFFIC_CLASS", settings.traffic_class),
+        ("IB_SL", settings.service_level),
     ] {
         if let Some(value) = value.filter(|_| !on_tcp) {
             builder = builder.set(key, &value.to_string());

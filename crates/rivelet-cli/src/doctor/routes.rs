@@ -1,0 +1,58 @@
+//! Trying each transport against a running `serve`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rivelet::{Endpoint, Target, Transport};
+use serde_json::json;
+
+use super::Findings;
+use crate::args::Network;
+use crate::network::{hang_up, parse_target};
+use crate::probe::SERVICE;
+
+const ALL: [Transport; 4] = [
+    Transport::Ucx,
+    Transport::Verbs,
+    Transport::Tcp,
+    Transport::Rudp,
+];
+
+/// Returns whether any transport works. A failure holds the reason of whichever end had one.
+pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings) -> Result<bool> {
+    let target = parse_target(address)?;
+    let (mut routes, mut lines, mut reached) = (Vec::new(), Vec::new(), false);
+    for &transport in network.transport.as_deref().unwrap_or(&ALL) {
+        let (line, route) = match try_alone(transport, target.clone()) {
+            Ok((path, rtt)) => {
+                reached = true;
+                let rtt_us = rtt.as_secs_f64() * 1e6;
+                (
+                    format!("works: {path}, round trip {rtt_us:.0} µs"),
+                    json!({"transport": transport.name(), "works": true, "path": path, "rtt_us": rtt_us}),
+                )
+            }
+            Err(error) => (
+                error.to_string(),
+                json!({"transport": transport.name(), "works": false, "error": error.to_string()}),
+            ),
+        };
+        lines.push(format!("Route {transport}: {line}"));
+        routes.push(route);
+    }
+    findings.add("routes", routes.into(), lines);
+    Ok(reached)
+}
+
+fn try_alone(transport: Transport, target: Target) -> Result<(String, Duration), rivelet::Error> {
+    let endpoint = Endpoint::builder()
+        .connect_timeout(Duration::from_secs(4))
+        .from_env()?
+        .transports([transport])
+        .build()?;
+    let connection = endpoint.connect(target).hello(SERVICE.hello).wait()?;
+    // The first round trip wakes the peer.
+    let rtt = connection.ping().wait()?.min(connection.ping().wait()?);
+    hang_up(&connection);
+    Ok((connection.path().to_string(), rtt))
+}

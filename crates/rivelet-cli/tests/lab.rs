@@ -1,0 +1,120 @@
+//! The command on the real device that `RIVELET_TEST_DEVICE` names.
+
+#[expect(dead_code, reason = "the other tests use the rest")]
+#[path = "cli/support.rs"]
+mod support;
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Place, json};
+
+fn device() -> String {
+    std::env::var("RIVELET_TEST_DEVICE").expect("run these through `cargo xtask`")
+}
+
+fn advice(command: &mut Command) -> String {
+    json(command.output().unwrap())["advice"].to_string()
+}
+
+#[test]
+fn doctor_lists_the_device_and_ucx_finds_it() {
+    let report = json(Place::new().rivelet("doctor --json").output().unwrap());
+    let found = report["devices"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|found| found["name"] == device())
+        .unwrap();
+    let gid = &found["ports"][0]["gids"][0];
+    assert!(
+        gid["index"].is_u64()
+            && gid["gid"].as_str().unwrap().len() == 39
+            && gid["type"].is_string(),
+        "{gid}"
+    );
+    assert!(
+        report["ucx"]["transports"]
+            .to_string()
+            .contains(&format!("rc_verbs/{}:1", device())),
+        "{report}"
+    );
+}
+
+#[test]
+fn doctor_knows_a_containers_faults() {
+    let place = Place::new();
+    let hidden = advice(&mut place.with_own_mounts(
+        r#"mount -t tmpfs tmpfs /dev/infiniband; exec "$@""#,
+        "doctor --json",
+    ));
+    assert!(hidden.contains("/dev/infiniband is missing"), "{hidden}");
+    let low = advice(&mut place.with_own_mounts(r#"ulimit -l 32768; exec "$@""#, "doctor --json"));
+    assert!(
+        low.contains("the locked-memory limit is 32.00 MiB"),
+        "{low}"
+    );
+}
+
+#[test]
+fn file_moves_over_ucx_on_the_device() {
+    let place = Place::new();
+    let bytes = Vec::from_iter((0..5_000_003u32).map(|at| (at % 251) as u8));
+    fs::write(place.path("original"), &bytes).unwrap();
+    let port = rivelet_verbs::Device::open(&device())
+        .unwrap()
+        .port(1)
+        .unwrap();
+    let path = port.path_to(&port.summary(), None).unwrap();
+    let gid_index = path
+        .gid()
+        .map_or(0, rivelet_verbs::GidEntry::index)
+        .to_string();
+    let on_device = |arguments| {
+        let mut command = place.rivelet(arguments);
+        command
+            .env("UCX_TLS", "rc_verbs,ud_verbs")
+            .env("RIVELET_DEVICE", device())
+            .env("RIVELET_CONNECT_TIMEOUT", "2min");
+        command
+            .env("RIVELET_SERVICE_LEVEL", "0")
+            .env("RIVELET_GID_INDEX", &gid_index)
+            .env("RIVELET_TRAFFIC_CLASS", "0")
+            .env("RIVELET_LIVENESS_TIMEOUT", "2min");
+        command
+    };
+    let receiver = place.listen(&mut on_device("recv --out copy --json"));
+    let sent = json(on_device("send original @address --json").output().unwrap());
+    assert!(
+        sent["path"]
+            .as_str()
+            .unwrap()
+            .starts_with(&format!("ucx (rc_verbs on {}:1", device())),
+        "{sent}"
+    );
+    assert_eq!(json(receiver.output())["bytes"], bytes.len());
+    assert!(fs::read(place.path("copy")).unwrap() == bytes);
+}
+
+#[test]
+fn falling_back_beside_a_device_warns_once() {
+    let place = Place::new();
+    let _server = place.listen(&mut place.rivelet("serve --transport tcp"));
+    let output = place
+        .rivelet("ping @address --count 1 --json")
+        .output()
+        .unwrap();
+    assert_eq!(
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["transport"],
+        "tcp"
+    );
+    assert_eq!(
+        String::from_utf8(output.stderr)
+            .unwrap()
+            .matches("has an RDMA device, but")
+            .count(),
+        1
+    );
+}

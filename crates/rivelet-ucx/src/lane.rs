@@ -1,0 +1,56 @@
+use std::ffi::CStr;
+
+/// A transport on a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lane {
+    transport: String,
+    device: String,
+}
+
+impl Lane {
+    /// UCX's name for the transport, such as `posix`, `cma`, `rc_verbs` or `tcp`.
+    pub fn transport(&self) -> &str {
+        &self.transport
+    }
+
+    /// UCX's name for the device, such as `memory`, `mlx5_0:1` or `lo`.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// UCX 1.12 tells its lanes only in printed reports. This reads the lines that have `marker`.
+    pub(crate) fn from_report(marker: &str, print: impl FnOnce(*mut ucx1_sys::FILE)) -> Vec<Self> {
+        let mut report = vec![0u8; 64 << 10];
+        // SAFETY: the stream writes only inside `report`, and leaves its last byte NUL.
+        let stream =
+            unsafe { libc::fmemopen(report.as_mut_ptr().cast(), report.len() - 1, c"w".as_ptr()) };
+        if !stream.is_null() {
+            print(stream.cast());
+            // SAFETY: the stream is open, and is not used again.
+            unsafe { libc::fclose(stream) };
+        }
+        let report = CStr::from_bytes_until_nul(&report)
+            .unwrap_or_default()
+            .to_string_lossy();
+        report
+            .lines()
+            .filter(|line| line.contains(marker))
+            .filter_map(Self::from_line)
+            .collect()
+    }
+
+    /// A context names a lane as `posix/memory`, and an endpoint as `2:posix/memory.0`.
+    fn from_line(line: &str) -> Option<Self> {
+        let (transport, device) = line
+            .split_whitespace()
+            .find_map(|word| word.split_once('/'))?;
+        let (transport, device) = match transport.split_once(':') {
+            Some((_, transport)) => (transport, device.rsplit_once('.')?.0),
+            None => (transport, device),
+        };
+        Some(Self {
+            transport: transport.to_owned(),
+            device: device.to_owned(),
+        })
+    }
+}

@@ -1,0 +1,251 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, fs, io};
+
+use nix::libc::{EIO, ENODEV, ENOSYS, EOPNOTSUPP};
+use rdma_mummy_sys::{ibv_context, ibv_device_attr, ibv_gid_entry, ibv_port_attr};
+use sideway::ibverbs::device::{
+    DeviceInfo, DeviceList, GetDeviceListErrorKind, OpenDeviceErrorKind,
+};
+use sideway::ibverbs::device_context::DeviceContext;
+
+use crate::error::in_range;
+use crate::{Error, GidEntry, Port};
+
+/// An open RDMA device. Clones are the same one.
+#[derive(Clone)]
+pub struct Device {
+    name: String,
+    context: Arc<DeviceContext>,
+}
+
+/// What a device can do. Ask, and do not assume: Soft-iWARP, for one, has no windows or atomics.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Its ports.
+    pub ports: u8,
+    /// The most queue pairs.
+    pub max_queue_pairs: u32,
+    /// The most work requests on one queue.
+    pub max_queue_depth: u32,
+    /// The most entries of a scatter list.
+    pub max_scatter: u32,
+    /// The most entries of a completion queue.
+    pub max_completions: u32,
+    /// The most registered regions.
+    pub max_regions: u32,
+    /// The most bytes in one region.
+    pub max_region_size: u64,
+    /// The most memory windows, which may be 0.
+    pub max_windows: u32,
+    /// The most shared receive queues, which may be 0.
+    pub max_shared_queues: u32,
+    /// The most reads and atomics that one queue pair can have under way.
+    pub max_reads: u32,
+    /// Whether it has compare-and-swap and fetch-and-add.
+    pub has_atomics: bool,
+}
+
+/// Never empty.
+fn list() -> Result<DeviceList, Error> {
+    match DeviceList::new().map_err(|error| error.0) {
+        Ok(list) if !list.is_empty() => Ok(list),
+        Ok(_) => Err(explain_absence()),
+        Err(GetDeviceListErrorKind::Ibverbs(cause)) => Err(match cause.raw_os_error() {
+            // This is the stubs' answer when they could not load the library.
+            Some(EOPNOTSUPP) => Error::NoLibrary,
+            Some(ENOSYS) => explain_absence(),
+            _ => Error::Os {
+                doing: "list the RDMA devices".to_owned(),
+                cause,
+            },
+        }),
+        Err(other) => Err(Error::Os {
+            doing: "list the RDMA devices".to_owned(),
+            cause: io::Error::other(other),
+        }),
+    }
+}
+
+/// libibverbs passes over a device that it cannot use without saying why, but sysfs still shows it.
+fn explain_absence() -> Error {
+    let first = fs::read_dir("/sys/class/infiniband")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .next();
+    match first.map(|device| device.file_name().to_string_lossy().into_owned()) {
+        None => Error::NoDevice,
+        Some(name)
+            if Path::new("/dev/infiniband")
+                .read_dir()
+                .is_ok_and(|mut files| files.next().is_some()) =>
+        {
+            Error::NoProvider(name)
+        }
+        Some(name) => Error::NoDeviceFiles(name),
+    }
+}
+
+impl Device {
+    /// The names of the devices that this process can use. Having none is an error that says why.
+    pub fn names() -> Result<Vec<String>, Error> {
+        Ok(list()?.iter().map(|device| device.name()).collect())
+    }
+
+    /// Opens every device. There is at least one.
+    pub fn open_all() -> Result<Vec<Self>, Error> {
+        Self::names()?.iter().map(|name| Self::open(name)).collect()
+    }
+
+    /// Opens the device with this name, such as `mlx5_0`.
+    pub fn open(name: &str) -> Result<Self, Error> {
+        let list = list()?;
+        let Some(device) = list.iter().find(|device| device.name() == name.trim()) else {
+            return Err(Error::UnknownDevice {
+                wanted: name.to_owned(),
+                present: list.iter().map(|device| device.name()).collect(),
+            });
+        };
+        let context = device.open().map_err(|error| {
+            let cause = match error.0 {
+                OpenDeviceErrorKind::Ibverbs(cause) => cause,
+                other => io::Error::other(other),
+            };
+            Error::Os {
+                doing: format!("open the RDMA device {}", device.name()),
+                cause,
+            }
+        })?;
+        Ok(Self {
+            name: device.name(),
+            context,
+        })
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// C's handle, which is valid for as long as any clone of this lives.
+    pub fn as_raw(&self) -> *mut ibv_context {
+        // SAFETY: only the pointer is handed on. Using it is the caller's own `unsafe`.
+        unsafe { self.context.context() }.as_ptr()
+    }
+
+    /// Turns a call's `errno`-style result into ours.
+    fn check(&self, doing: &str, code: i32) -> Result<(), Error> {
+        match code {
+            0 => Ok(()),
+            EIO | ENODEV => Err(Error::DeviceRemoved(self.name.clone())),
+            _ => Err(Error::Os {
+                doing: format!("{doing} of {}", self.name),
+                cause: io::Error::from_raw_os_error(code),
+            }),
+        }
+    }
+
+    // These queries use the raw calls, because sideway's panic on a value that they do not know,
+    // and on a device that has been removed.
+
+    /// What it can do.
+    pub fn limits(&self) -> Result<Limits, Error> {
+        // A software device goes on answering while its removal waits for us to close it.
+        match Self::names() {
+            Ok(names) if names.contains(&self.name) => {}
+            Ok(_) | Err(Error::NoDevice | Error::NoDeviceFiles(_) | Error::NoProvider(_)) => {
+                return Err(Error::DeviceRemoved(self.name.clone()));
+            }
+            Err(error) => return Err(error),
+        }
+        // SAFETY: the struct holds only integers.
+        let mut raw: ibv_device_attr = unsafe { std::mem::zeroed() };
+        // SAFETY: the context is open, and the call writes only the struct.
+        self.check("read the limits", unsafe {
+            rdma_mummy_sys::ibv_query_device(self.as_raw(), &mut raw)
+        })?;
+        let count = |value: i32| value.max(0) as u32;
+        Ok(Limits {
+            ports: raw.phys_port_cnt,
+            max_queue_pairs: count(raw.max_qp),
+            max_queue_depth: count(raw.max_qp_wr),
+            max_scatter: count(raw.max_sge),
+            max_completions: count(raw.max_cqe),
+            max_regions: count(raw.max_mr),
+            max_region_size: raw.max_mr_size,
+            max_windows: count(raw.max_mw),
+            max_shared_queues: count(raw.max_srq),
+            max_reads: count(raw.max_qp_init_rd_atom),
+            has_atomics: raw.atomic_cap != 0,
+        })
+    }
+
+    /// Its ports as they are now.
+    pub fn ports(&self) -> Result<Vec<Port>, Error> {
+        let attributes = (1..=self.limits()?.ports)
+            .map(|number| self.port_attributes(number))
+            .collect::<Result<Vec<_>, _>>()?;
+        let table = self.gid_table(
+            attributes
+                .iter()
+                .map(|port| port.gid_tbl_len.max(0) as usize)
+                .sum(),
+        )?;
+        let port = |(number, raw)| {
+            Port::from_raw(
+                &self.name,
+                number,
+                raw,
+                table
+                    .iter()
+                    .filter(|entry| entry.port == number)
+                    .cloned()
+                    .collect(),
+            )
+        };
+        Ok((1..=u8::MAX).zip(&attributes).map(port).collect())
+    }
+
+    /// One port as it is now. Numbers start at 1.
+    pub fn port(&self, number: u8) -> Result<Port, Error> {
+        let mut ports = self.ports()?;
+        let number: usize = in_range("port", number.into(), 1, ports.len() as u32)?;
+        Ok(ports.swap_remove(number - 1))
+    }
+
+    fn port_attributes(&self, number: u8) -> Result<ibv_port_attr, Error> {
+        // SAFETY: the struct holds only integers.
+        let mut raw: ibv_port_attr = unsafe { std::mem::zeroed() };
+        // SAFETY: the context is open, and the call writes only the struct.
+        self.check("read a port", unsafe {
+            rdma_mummy_sys::ibv_query_port(self.as_raw(), number, &mut raw)
+        })?;
+        Ok(raw)
+    }
+
+    fn gid_table(&self, capacity: usize) -> Result<Vec<GidEntry>, Error> {
+        // SAFETY: the struct holds only integers.
+        let mut raw = Vec::from_iter(
+            (0..capacity.max(1)).map(|_| unsafe { std::mem::zeroed::<ibv_gid_entry>() }),
+        );
+        // SAFETY: the context is open, and the call writes at most the entries that it is told of.
+        let count = unsafe {
+            rdma_mummy_sys::ibv_query_gid_table(self.as_raw(), raw.as_mut_ptr(), raw.len(), 0)
+        };
+        self.check("read the GID table", -count.min(0) as i32)?;
+        Ok(raw
+            .iter()
+            .take(count as usize)
+            .map(GidEntry::from_raw)
+            .filter(|entry| !entry.gid.is_zero())
+            .collect())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.name)
+    }
+}

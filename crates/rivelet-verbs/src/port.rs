@@ -1,0 +1,187 @@
+use std::fmt;
+
+use rdma_mummy_sys::ibv_port_attr;
+
+use crate::{Error, GidEntry};
+
+/// A snapshot of a device's port.
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub(crate) device: String,
+    pub(crate) number: u8,
+    pub(crate) state: PortState,
+    pub(crate) link_layer: LinkLayer,
+    pub(crate) lid: u16,
+    pub(crate) mtu: Mtu,
+    pub(crate) gids: Vec<GidEntry>,
+}
+
+impl Port {
+    pub(crate) fn from_raw(
+        device: &str,
+        number: u8,
+        raw: &ibv_port_attr,
+        gids: Vec<GidEntry>,
+    ) -> Self {
+        let state = match raw.state {
+            1 => PortState::Down,
+            2 => PortState::Initialising,
+            3 => PortState::Armed,
+            // The fifth is `ACTIVE_DEFER`, which lasts only while the link retrains.
+            4 | 5 => PortState::Active,
+            other => PortState::Unknown(other),
+        };
+        let link_layer = match raw.link_layer {
+            // Old drivers, all of them InfiniBand, leave it unspecified.
+            0 | 1 => LinkLayer::InfiniBand,
+            2 => LinkLayer::Ethernet,
+            other => LinkLayer::Unknown(other),
+        };
+        let mtu = Mtu(raw
+            .active_mtu
+            .clamp(Mtu::LEAST.0.into(), Mtu::MOST.0.into()) as u8);
+        Self {
+            device: device.to_owned(),
+            number,
+            state,
+            link_layer,
+            lid: raw.lid,
+            mtu,
+            gids,
+        }
+    }
+
+    /// Its number, from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// Its device's name and its number, such as `mlx5_0:1`.
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device, self.number)
+    }
+
+    /// Its logical state.
+    pub fn state(&self) -> PortState {
+        self.state
+    }
+
+    /// What it is plugged into.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    /// Its InfiniBand local identifier, which is 0 on Ethernet.
+    pub fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    /// The MTU in use.
+    pub fn mtu(&self) -> Mtu {
+        self.mtu
+    }
+
+    /// The entries of its GID table that are not empty.
+    pub fn gids(&self) -> &[GidEntry] {
+        &self.gids
+    }
+
+    /// Fails unless it could carry traffic: it is active and has a GID.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.state != PortState::Active {
+            return Err(Error::PortDown {
+                port: self.name(),
+                state: self.state,
+            });
+        }
+        if self.gids.is_empty() {
+            return Err(Error::NoGid(self.name()));
+        }
+        Ok(())
+    }
+}
+
+/// A port's logical state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PortState {
+    /// There is no link.
+    Down,
+    /// The link is up, and no subnet manager has configured it.
+    Initialising,
+    /// A subnet manager is configuring it.
+    Armed,
+    /// It carries traffic.
+    Active,
+    /// A state that this release does not know.
+    #[non_exhaustive]
+    Unknown(u32),
+}
+
+impl PortState {
+    pub(crate) fn advice(self) -> &'static str {
+        match self {
+            Self::Initialising | Self::Armed => {
+                "check that a subnet manager, such as opensm, is running"
+            }
+            _ => "check its cable, and that its network interface is up",
+        }
+    }
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown(number) => write!(f, "in state {number}"),
+            known => f.pad(&format!("{known:?}").to_lowercase()),
+        }
+    }
+}
+
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// InfiniBand.
+    InfiniBand,
+    /// Ethernet, for RoCE or iWARP.
+    Ethernet,
+    /// A kind that this release does not know.
+    #[non_exhaustive]
+    Unknown(u8),
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown(number) => write!(f, "link layer {number}"),
+            known => write!(f, "{known:?}"),
+        }
+    }
+}
+
+/// The most payload in one packet: a power of two from 256 to 4,096 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mtu(u8);
+
+impl Mtu {
+    const LEAST: Self = Self(1);
+    const MOST: Self = Self(5);
+
+    /// The largest MTU of at most `bytes`. Fewer than 256 are refused.
+    pub fn at_most(bytes: u32) -> Result<Self, Error> {
+        let bytes: u32 = crate::error::in_range("an MTU of", bytes, Self::LEAST.bytes(), u32::MAX)?;
+        Ok(Self(bytes.ilog2() as u8 - 7).min(Self::MOST))
+    }
+
+    /// Its size.
+    pub const fn bytes(self) -> u32 {
+        128 << self.0
+    }
+}
+
+impl fmt::Display for Mtu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes().fmt(f)
+    }
+}
