@@ -11,6 +11,7 @@ use crate::process::{self, cargo};
 const CRATES: &[(&str, u8, bool)] = &[
     ("xtask", 0, false),
     ("rivelet-blob", 1, false),
+    ("rivelet-rpcrdma", 1, false),
     ("rivelet-rudp", 1, false),
     ("rivelet-core", 2, true),
     ("rivelet-ucx", 3, true),
@@ -43,6 +44,7 @@ const IMPURE: &[&str] = &[
 /// Words that the sources under a folder may not contain, outside their tests.
 const BANS: &[(&str, &[&str])] = &[
     ("crates/rivelet-blob/src", IMPURE),
+    ("crates/rivelet-rpcrdma/src", IMPURE),
     ("crates/rivelet-rudp/src", IMPURE),
     ("crates/rivelet/src/proto", IMPURE),
     ("crates/rivelet/src/proto", &["crate::link", "crate::api"]),

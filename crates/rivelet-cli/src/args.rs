@@ -146,6 +146,8 @@ pub(crate) struct Decode {
 pub(crate) enum Format {
     /// velo's UCX blob
     Blob,
+    /// An RPC-over-RDMA version 1 message
+    Rpcrdma,
     /// A datagram with the usNIC RUDP header
     Rudp,
 }

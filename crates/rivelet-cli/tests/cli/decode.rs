@@ -93,3 +93,45 @@ fn rudp_headers_are_explained_by_their_usnic_names() {
         assert_fails(place.rivelet("decode rudp hex").output().unwrap(), words);
     }
 }
+
+#[test]
+fn linux_rpcrdma_messages_have_the_fields_that_tshark_read() {
+    let place = Place::new();
+    let captures = fs::read(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../rivelet-rpcrdma/tests/linux-6.1.json"
+    ))
+    .unwrap();
+    for mut capture in serde_json::from_slice::<Vec<serde_json::Value>>(&captures).unwrap() {
+        fs::write(place.path("hex"), capture["hex"].as_str().unwrap()).unwrap();
+        capture["expect"]["violations"] = json!([]);
+        assert_eq!(
+            json(place.rivelet("decode rpcrdma hex --json").output().unwrap()),
+            capture["expect"],
+            "{}",
+            capture["name"]
+        );
+    }
+}
+
+#[test]
+fn rpcrdma_violations_are_listed_and_bad_structure_fails() {
+    let place = Place::new();
+    fs::write(
+        place.path("hex"),
+        "00000007 00000001 00000004 00000001 00000000 00000000 00000000",
+    )
+    .unwrap();
+    let text =
+        String::from_utf8(place.rivelet("decode rpcrdma hex").output().unwrap().stdout).unwrap();
+    assert!(
+        text.starts_with("RDMA_NOMSG, version 1, XID 0x00000007")
+            && text.contains("violation: RDMA_NOMSG has no chunk"),
+        "{text}"
+    );
+    fs::write(place.path("hex"), "00000007 00000001 00000004 00000001").unwrap();
+    assert_fails(
+        place.rivelet("decode rpcrdma hex").output().unwrap(),
+        "cut short",
+    );
+}
