@@ -5,7 +5,7 @@ use crate::support::{Place, TRANSPORTS, json};
 #[test]
 fn it_works_without_rdma_and_says_what_is_missing() {
     let place = Place::new();
-    let script = r#"for path in /sys/class /dev/shm; do mount -t tmpfs -o size=16m tmpfs $path; done; exec "$@""#;
+    let script = r#"mount -t tmpfs -o size=16m tmpfs /dev/shm; exec "$@""#;
     let report = json(
         place
             .with_own_mounts(script, "doctor --json")
