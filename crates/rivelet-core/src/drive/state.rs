@@ -112,6 +112,10 @@ impl<S: Source> State<S> {
         now - *self.idle_since.get_or_insert(now) >= IDLE_BEFORE_YIELD
     }
 
+    pub(super) fn idle_since(&self, now: Instant) -> Instant {
+        self.idle_since.unwrap_or(now)
+    }
+
     pub(super) fn may_spin(&self, since: Instant, now: Instant) -> bool {
         let factor = if self.source.is_transferring() {
             TRANSFER_SPIN_FACTOR

@@ -166,6 +166,10 @@ impl<O: Operation> Wait<O> {
         let now = Instant::now();
         let should_yield = state.end_turn(now);
         let since = match waiter.phase {
+            // The waiter in the seat drives for the others too, and arming busy links would only slow them.
+            Phase::Spinning(Some(since)) if waiter.is_seated(state) => {
+                since.max(state.idle_since(now))
+            }
             Phase::Spinning(Some(since)) if !(progress && state.source.is_transferring()) => since,
             _ => now,
         };
