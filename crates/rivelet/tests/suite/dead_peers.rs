@@ -5,11 +5,14 @@
 use std::thread;
 use std::time::Duration;
 
-use rivelet::{Address, Connection, Endpoint, ErrorKind, LeaseToken, Listener, Span};
+use rivelet::{
+    Address, Connection, Endpoint, ErrorKind, LeaseToken, Listener, Reason, Span, Transport,
+};
 
 use crate::child::{Child, LENT};
 use crate::fixture::{
-    Link, MOMENT, PATIENCE, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
+    Link, MOMENT, PATIENCE, assert_alive, assert_numbered, connect, eventually, listen, numbered,
+    pattern, recv,
 };
 
 crate::tests! {
@@ -19,6 +22,7 @@ crate::tests! {
     killed_borrower_lets_the_lease_be_reclaimed,
     stopped_peer_times_out_and_unsent_messages_come_back,
     stopped_borrower_never_reads_reused_memory,
+    memory_parked_for_a_silent_peer_is_limited,
     idle_connection_outlasts_the_liveness_timeout,
     restarted_listener_is_told_from_the_old_one,
 }
@@ -172,6 +176,24 @@ fn stopped_borrower_never_reads_reused_memory(link: Link) {
     memory.fill(0);
     child.resume();
     assert!(child.succeeds());
+}
+
+fn memory_parked_for_a_silent_peer_is_limited(link: Link) {
+    let (client, listener) = (
+        link.endpoint(),
+        listen(&link.builder().max_pinned(1000).build().unwrap()),
+    );
+    let (mut child, far) = Child::client(link, "idle", &listener);
+    child.stop();
+    far.send(pattern(1, 100_000)).wait().unwrap();
+    far.abort(Reason::default());
+
+    // Only on a fabric can a peer still reach what was sent to it.
+    let refusal = client.connect(listener.address()).wait().err();
+    assert_eq!(refusal.is_some(), link.transport == Transport::Ucx);
+    assert!(refusal.is_none_or(|error| error.to_string().ends_with("the pinned limit is 1000")));
+    child.kill();
+    eventually(|| client.connect(listener.address()).wait().is_ok());
 }
 
 fn idle_connection_outlasts_the_liveness_timeout(link: Link) {
