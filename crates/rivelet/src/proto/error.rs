@@ -234,7 +234,7 @@ impl Reason {
     pub fn new(code: u32, text: &str) -> Self {
         Self {
             code,
-            text: text[..text.floor_char_boundary(Self::MAX_TEXT)].to_owned(),
+            text: clip(text).to_owned(),
         }
     }
 
@@ -259,10 +259,15 @@ impl fmt::Display for Reason {
     }
 }
 
+/// Cuts `text` to the length of a reason's, between characters.
+pub(crate) fn clip(text: &str) -> &str {
+    &text[..text.floor_char_boundary(Reason::MAX_TEXT)]
+}
+
 /// Makes a peer's text safe to print on one line, and no longer than a reason's.
 pub(crate) fn escape(text: &str) -> String {
-    let text = &text[..text.floor_char_boundary(Reason::MAX_TEXT)];
-    text.escape_debug()
+    clip(text)
+        .escape_debug()
         .to_string()
         .replace("\\'", "'")
         .replace("\\\"", "\"")

@@ -5,6 +5,8 @@
 
 use rivelet_core::{Exposed, Frozen, NotHostMemory};
 
+use super::error::Error;
+
 pub(crate) const MAX_FRAME: usize = 8192;
 /// A frame that has a body is shorter, so that a fabric has room to describe the body beside it.
 pub(crate) const MAX_FRAME_WITH_BODY: usize = 2048;
@@ -56,6 +58,12 @@ pub(crate) trait Inbound {
     /// The next body to fetch. Bodies of frames that arrived in order are placed at once.
     fn next_placement(&mut self) -> Option<Placement> {
         None
+    }
+
+    /// Where the body of the last frame goes, for a link on which a body follows its frame.
+    fn placement_in_order(&mut self) -> Result<Placement, Error> {
+        self.next_placement()
+            .ok_or_else(|| Error::violation("it sent a body out of turn"))
     }
 
     /// A body was sent or placed, and the link has dropped its views of the memory.

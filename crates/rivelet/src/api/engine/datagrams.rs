@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rivelet_rudp::{Acceptor, Admission, Identity, Request, addressee, refusal_for, reset_for};
 use slab::Slab;
 
-use super::{Engine, random};
+use super::{Engine, random, unlist};
 use crate::link::poller::{Poller, Token};
 use crate::link::rudp::socket::{Datagram, Received, UdpSocket};
 use crate::link::rudp::{Mailbox, RudpLink};
@@ -158,11 +158,7 @@ impl Datagrams {
     pub(super) fn forget(&mut self, mailbox: Mailbox, poller: &Poller) {
         let shared = &mut self.sockets[mailbox.socket];
         shared.links.remove(&mailbox.id);
-        let ids = shared.by_peer.entry(mailbox.peer).or_default();
-        ids.retain(|&id| id != mailbox.id);
-        if ids.is_empty() {
-            shared.by_peer.remove(&mailbox.peer);
-        }
+        unlist(&mut shared.by_peer, mailbox.peer, mailbox.id);
         self.close_if_unused(mailbox.socket, poller);
     }
 

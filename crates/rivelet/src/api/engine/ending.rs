@@ -6,7 +6,7 @@ use rivelet_blob::LeaseId;
 use rivelet_core::drive::Signal;
 
 use super::peer::Phase;
-use super::{Engine, PeerKey, Timer};
+use super::{Engine, PeerKey, Timer, unlist};
 use crate::link::poller::Token;
 use crate::link::remains::Remains;
 use crate::proto::error::Reason;
@@ -62,11 +62,11 @@ impl Engine {
         }
         if let Some(Closing { report, .. }) = &mut self.closing {
             let left = open.session.take_undelivered();
-            *if failure.is_some() {
-                &mut report.failed
+            if failure.is_some() {
+                report.failed += 1;
             } else {
-                &mut report.closed
-            } += 1;
+                report.closed += 1;
+            }
             report.undelivered.unconfirmed += left.unconfirmed;
             report.undelivered.unsent.extend(left.unsent);
         }
@@ -75,11 +75,7 @@ impl Engine {
         self.set_peer_timer(key, None);
         self.chill(key);
         self.connections -= 1;
-        let keys = self.by_peer.entry(peer).or_default();
-        keys.retain(|&other| other != key);
-        if keys.is_empty() {
-            self.by_peer.remove(&peer);
-        }
+        unlist(&mut self.by_peer, peer, key);
         self.end_shutdown_if_drained();
     }
 

@@ -13,6 +13,7 @@ mod peer;
 mod traffic;
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -67,6 +68,15 @@ impl Timers {
 
     fn next(&self) -> Option<Instant> {
         self.0.first().map(|entry| entry.0)
+    }
+}
+
+/// Takes `item` off the list at `key`, and drops a list that is left empty.
+fn unlist<K: Copy + Eq + Hash, V: Copy + Eq>(lists: &mut HashMap<K, Vec<V>>, key: K, item: V) {
+    let list = lists.entry(key).or_default();
+    list.retain(|&other| other != item);
+    if list.is_empty() {
+        lists.remove(&key);
     }
 }
 

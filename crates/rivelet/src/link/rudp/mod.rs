@@ -153,9 +153,7 @@ fn deliver(message: &[u8], inbound: &mut dyn Inbound) -> Result<bool, Error> {
         }),
     );
     if !body.is_empty() {
-        let placement = inbound
-            .next_placement()
-            .ok_or_else(|| Error::violation("it sent a body out of turn"))?;
+        let placement = inbound.placement_in_order()?;
         if let Some((ticket, targets)) = placement.target {
             scatter(body, targets)?;
             inbound.completed(ticket);

@@ -170,9 +170,7 @@ impl Reader {
             self.start += PREFIX + frame_len;
             self.paused = !inbound.frame(frame, (len > 0).then_some(Body { id: 0, len }));
             if len > 0 {
-                let placement = inbound
-                    .next_placement()
-                    .ok_or_else(|| Error::violation("it sent a body out of turn"))?;
+                let placement = inbound.placement_in_order()?;
                 let (ticket, targets) = placement.target.unzip();
                 self.body = Some(Incoming {
                     left: len,

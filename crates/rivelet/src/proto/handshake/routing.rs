@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::wire::{Skip, Step};
 use super::{Fabric, Handshake, State};
-use crate::proto::error::{Error, ErrorKind, Reason, escape};
+use crate::proto::error::{Error, ErrorKind, clip, escape};
 use crate::proto::path::{NOT_ALLOWED, Skipped};
 
 /// One route may take this share of the handshake's time.
@@ -28,7 +28,7 @@ impl Handshake {
 
     pub(super) fn skip(&mut self, index: usize, by_peer: bool, reason: String) {
         let route = self.local.routes[index];
-        let reason = Reason::new(0, &reason).text().to_owned();
+        let reason = clip(&reason).to_owned();
         if self.skipped.iter().all(|known| known.0 != route) {
             self.skipped.push((
                 route,
@@ -150,7 +150,7 @@ impl Handshake {
         let route = self.local.routes[index].name.to_owned();
         self.say(Step::Skip(Skip {
             route,
-            reason: Reason::new(0, &reason).text().to_owned(),
+            reason: clip(&reason).to_owned(),
         }));
         self.skip(index, false, reason);
         self.state = State::AwaitingOffer;
