@@ -18,6 +18,7 @@ const CRATES: &[(&str, u8, bool)] = &[
     ("rivelet-verbs", 3, true),
     ("rivelet", 4, false),
     ("rivelet-cli", 5, false),
+    ("rivelet-harness", 5, true),
 ];
 
 /// What code without I/O may not name. Time and randomness must reach it as arguments.
