@@ -4,4 +4,4 @@ mod defer;
 pub mod drive;
 mod memory;
 
-pub use memory::{Buffer, Exposed, Frozen, NotHostMemory, Piece, Pool, Region};
+pub use memory::{Allocation, Buffer, Exposed, Frozen, NotHostMemory, Piece, Pool, Region};

@@ -134,3 +134,26 @@ fn pool_stays_under_its_cap_and_never_refuses() {
     assert_eq!(pool.take(9000).bytes().unwrap().as_ptr(), address);
     assert_eq!(pool.size(), 16 << 10);
 }
+
+#[test]
+fn attachment_is_made_once_and_lives_as_long_as_the_memory() {
+    let mark = std::sync::Arc::new(());
+    let attach = |piece: &rivelet_core::Piece| {
+        let made = piece
+            .allocation()
+            .attachment(|_| true, || Ok::<_, ()>(mark.clone()));
+        drop(made.unwrap());
+        std::sync::Arc::strong_count(&mark) - 1
+    };
+    let mut pieces = Region::zeroed(100).split(50);
+    assert_eq!([attach(&pieces[0]), attach(&pieces[1])], [1, 1]);
+    assert_eq!(pieces[1].allocation().as_raw().len(), 100);
+    pieces.truncate(1);
+    let _owner: Vec<u8> = pieces.remove(0).into_owner().unwrap();
+    assert_eq!(std::sync::Arc::strong_count(&mark), 1);
+
+    let pool = Pool::new(1 << 20);
+    assert_eq!([5000, 6000].map(|len| attach(&pool.take(len))), [1, 1]);
+    drop(pool);
+    assert_eq!(std::sync::Arc::strong_count(&mark), 1);
+}

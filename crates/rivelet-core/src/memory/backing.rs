@@ -5,6 +5,8 @@ use std::ops::{Bound, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Weak;
 
+use parking_lot::Mutex;
+
 use super::pool::Shelves;
 use crate::defer::{self, Job};
 
@@ -66,6 +68,8 @@ pub(super) struct Storage {
     owner: NonNull<dyn Any + Send>,
     pub(super) extent: Extent,
     pub(super) writable: bool,
+    /// What fabrics keep for this memory, such as its registration with a device.
+    pub(super) attachments: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
 // SAFETY: the owner is `Send`.
@@ -82,6 +86,7 @@ impl Storage {
             owner,
             extent,
             writable: true,
+            attachments: Mutex::default(),
         }
     }
 
@@ -93,10 +98,12 @@ impl Storage {
             owner,
             extent,
             writable: false,
+            attachments: Mutex::default(),
         }
     }
 
-    pub(super) fn into_owner(self) -> Box<dyn Any + Send> {
+    pub(super) fn into_owner(mut self) -> Box<dyn Any + Send> {
+        drop(std::mem::take(self.attachments.get_mut()));
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the pointer came from a box, and `ManuallyDrop` keeps `Drop` from using it again.
         unsafe { Box::from_raw(this.owner.as_ptr()) }
@@ -107,7 +114,8 @@ impl Drop for Storage {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a box, and every view holds the storage alive.
         let owner = unsafe { Box::from_raw(self.owner.as_ptr()) };
-        defer::run(Job::Call(Box::new(move || drop(owner))));
+        let attachments = std::mem::take(self.attachments.get_mut());
+        defer::run(Job::Call(Box::new(move || drop((attachments, owner)))));
     }
 }
 

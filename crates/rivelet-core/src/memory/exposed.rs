@@ -8,7 +8,7 @@ use std::{fmt, io};
 use parking_lot::Mutex;
 
 use super::backing::Extent;
-use super::{NotHostMemory, Piece};
+use super::{Allocation, NotHostMemory, Piece};
 
 /// Shared access to a [`Piece`], or part of one, that a fabric may write at any moment.
 ///
@@ -114,6 +114,11 @@ impl Exposed {
                 extent: self.extent,
             }),
         }
+    }
+
+    /// The whole region that it is part of.
+    pub fn allocation(&self) -> Allocation {
+        self.piece.lock().allocation()
     }
 
     /// The address range, for a fabric to read or write. It is valid for as long as this view lives.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 
 use super::backing::{Backing, Extent, Storage};
-use super::{NotHostMemory, Piece};
+use super::{Allocation, NotHostMemory, Piece};
 
 /// Shared, read-only access to a [`Piece`] or part of one. Clones copy nothing.
 #[derive(Clone)]
@@ -78,6 +78,11 @@ impl Frozen {
             piece,
             extent: self.extent,
         })
+    }
+
+    /// The whole region that it is part of.
+    pub fn allocation(&self) -> Allocation {
+        self.piece.allocation()
     }
 
     /// The address range, for a fabric to read. It is valid for as long as this view lives.

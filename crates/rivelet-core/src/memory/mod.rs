@@ -1,5 +1,6 @@
 //! Memory that an operation can own.
 
+mod allocation;
 mod backing;
 mod buffer;
 mod exposed;
@@ -8,6 +9,7 @@ mod piece;
 mod pool;
 mod recycled;
 
+pub use allocation::Allocation;
 pub use buffer::Buffer;
 pub use exposed::Exposed;
 pub use frozen::Frozen;

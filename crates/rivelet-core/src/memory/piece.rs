@@ -1,8 +1,9 @@
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use super::backing::{Backing, Extent, Storage};
-use super::{Exposed, Frozen, NotHostMemory};
+use super::{Allocation, Exposed, Frozen, NotHostMemory};
 
 /// Memory that fabrics can reach without a copy. It belongs to no endpoint, and lives until its
 /// last piece is dropped.
@@ -105,6 +106,17 @@ impl Piece {
     /// Gives up references, so that a fabric can write to the piece.
     pub fn expose(self) -> Exposed {
         Exposed::new(self)
+    }
+
+    /// The whole region that it is part of.
+    pub fn allocation(&self) -> Allocation {
+        Allocation(self.backing.clone())
+    }
+
+    /// The address range, for a fabric that holds the piece while it reads or writes it.
+    #[inline]
+    pub fn as_raw(&self) -> NonNull<[u8]> {
+        self.extent.as_raw()
     }
 
     /// Takes back the `T` that the region adopted. Fails while another piece of the region exists.

@@ -1,0 +1,48 @@
+use std::any::Any;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::backing::Backing;
+
+/// The whole region that a piece is part of, for a fabric that registers a region once.
+///
+/// It keeps the region alive, and gives no right to touch its bytes.
+pub struct Allocation(pub(super) Arc<Backing>);
+
+impl Allocation {
+    /// The region's address range.
+    pub fn as_raw(&self) -> NonNull<[u8]> {
+        self.0.storage().extent.as_raw()
+    }
+
+    /// Whether its pages can be written at all.
+    pub fn is_writable(&self) -> bool {
+        self.0.storage().writable
+    }
+
+    /// The attached value that `is_wanted`, or else a new one from `make`.
+    ///
+    /// An attachment is dropped just before the region is freed or given back to its owner. A
+    /// pool's block keeps its attachments while it is reused.
+    pub fn attachment<T: Any + Clone + Send, E>(
+        &self,
+        is_wanted: impl Fn(&T) -> bool,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut attachments = self.0.storage().attachments.lock();
+        let mut known = attachments.iter().filter_map(|any| any.downcast_ref::<T>());
+        if let Some(found) = known.find(|value| is_wanted(value)) {
+            return Ok(found.clone());
+        }
+        let made = make()?;
+        attachments.push(Box::new(made.clone()));
+        Ok(made)
+    }
+}
+
+impl fmt::Debug for Allocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Allocation({} bytes)", self.as_raw().len())
+    }
+}
