@@ -22,10 +22,10 @@ for set in "$@"; do
             packages+=(shellcheck mount time iproute2 nftables)
             wants_cargo_deny=true
             ;;
-        bench) packages+=(iproute2) ;;
+        bench) packages+=(iproute2 perftest) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
-            packages+=("${for_vm[@]}" ibverbs-utils)
+            packages+=("${for_vm[@]}" ibverbs-utils rdmacm-utils)
             ;;
         *) fail "usage: $0 [build] [check] [bench] [lab]" ;;
     esac

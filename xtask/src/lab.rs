@@ -9,12 +9,16 @@ use serde_json::Value;
 use crate::process::{self, cargo, command};
 
 const VM: &str = "scripts/rdma-vm";
-const VM_DEVICE: &str = "rxe0";
+pub(crate) const VM_DEVICE: &str = "rxe0";
+
+/// The lab, ready to be given a command.
+pub(crate) fn vm() -> Result<Command> {
+    process::install("lab").map(|()| Command::new(VM))
+}
 
 /// Runs a command in the lab.
 pub(crate) fn open(arguments: &[OsString]) -> Result<()> {
-    process::install("lab")?;
-    process::run(Command::new(VM).args(arguments))
+    process::run(vm()?.args(arguments))
 }
 
 /// Runs each crate's `lab` tests: on `device`, or else all in one boot of the lab.
@@ -43,5 +47,7 @@ pub(crate) fn test(device: Option<&str>) -> Result<()> {
         ))
         .arg("sh")
         .args(tests);
+    // The limit only ends a hang. Emulation takes about a fifth of it.
+    runner.env("RDMA_VM_TIMEOUT", "2400");
     process::step(runner.env("RIVELET_TEST_DEVICE", device.unwrap_or(VM_DEVICE)))
 }

@@ -17,7 +17,10 @@ const CRATES: &[(&str, u8, bool)] = &[
     ("rivelet-ucx", 3, true),
     ("rivelet-verbs", 3, true),
     ("rivelet", 4, false),
+    ("rivelet-oncrpc", 4, false),
     ("rivelet-cli", 5, false),
+    ("rivelet-tarpc", 5, false),
+    ("rivelet-tonic", 5, false),
     ("rivelet-harness", 5, true),
 ];
 
@@ -40,6 +43,7 @@ const IMPURE: &[&str] = &[
     "socket2",
     "rivelet_core::drive",
     "rivelet_ucx",
+    "rivelet_verbs",
 ];
 
 /// Words that the sources under a folder may not contain, outside their tests.

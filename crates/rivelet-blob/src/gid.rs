@@ -129,6 +129,18 @@ pub enum GidType {
     Unknown(u32),
 }
 
+/// To the value of rdma-core's `enum ibv_gid_type`.
+impl From<GidType> for u32 {
+    fn from(kind: GidType) -> Self {
+        match kind {
+            GidType::InfiniBand => 0,
+            GidType::RoceV1 => 1,
+            GidType::RoceV2 => 2,
+            GidType::Unknown(value) => value,
+        }
+    }
+}
+
 /// From the value of rdma-core's `enum ibv_gid_type`.
 impl From<u32> for GidType {
     fn from(number: u32) -> Self {

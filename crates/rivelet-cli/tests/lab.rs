@@ -15,6 +15,14 @@ fn device() -> String {
     std::env::var("RIVELET_TEST_DEVICE").expect("run these through `cargo xtask`")
 }
 
+/// Writes the file `original`, and returns its bytes.
+fn original(place: &Place, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::fill(&mut bytes);
+    fs::write(place.path("original"), &bytes).unwrap();
+    bytes
+}
+
 fn advice(command: &mut Command) -> String {
     json(command.output().unwrap())["advice"].to_string()
 }
@@ -61,8 +69,7 @@ fn doctor_knows_a_containers_faults() {
 #[test]
 fn file_moves_over_ucx_on_the_device() {
     let place = Place::new();
-    let bytes = Vec::from_iter((0..5_000_003u32).map(|at| (at % 251) as u8));
-    fs::write(place.path("original"), &bytes).unwrap();
+    let bytes = original(&place, 5_000_003);
     let port = rivelet_verbs::Device::open(&device())
         .unwrap()
         .port(1)
@@ -96,6 +103,61 @@ fn file_moves_over_ucx_on_the_device() {
     );
     assert_eq!(json(receiver.output())["bytes"], bytes.len());
     assert!(fs::read(place.path("copy")).unwrap() == bytes);
+}
+
+/// Runs the command as a user with no capabilities, and `kib` of lockable memory.
+fn unprivileged(place: &Place, kib: u32, arguments: &str) -> Command {
+    let script = format!(r#"ulimit -l {kib}; exec unshare --map-user 1000 "$@""#);
+    let mut command = place.with_own_mounts(&script, arguments);
+    command.env("RIVELET_DEVICE", device());
+    command
+}
+
+#[test]
+fn file_moves_over_verbs_under_the_usual_locked_memory_limit() {
+    let place = Place::new();
+    let bytes = original(&place, 21_000_003);
+    let receiver = place.listen(&mut unprivileged(
+        &place,
+        8192,
+        "recv --out copy --transport verbs --json",
+    ));
+    let sent = json(
+        unprivileged(
+            &place,
+            8192,
+            "send original @address --transport verbs --json",
+        )
+        .output()
+        .unwrap(),
+    );
+    assert_eq!(
+        [&sent["transport"], &json(receiver.output())["transport"]],
+        ["verbs"; 2]
+    );
+    assert!(fs::read(place.path("copy")).unwrap() == bytes);
+}
+
+#[test]
+fn tiny_locked_memory_limit_is_named_by_a_fallback_and_by_doctor() {
+    let place = Place::new();
+    let _server = place.listen(&mut unprivileged(&place, 64, "serve --transport verbs,tcp"));
+    let report = |arguments| {
+        serde_json::from_slice::<Value>(&place.rivelet(arguments).output().unwrap().stdout).unwrap()
+    };
+    let (ping, doctor) = (
+        report("ping @address --count 1 --json"),
+        report("doctor @address --transport verbs,tcp --json"),
+    );
+    assert_eq!(ping["transport"], "tcp");
+    for said in [&ping["path"], &doctor["routes"][0]["error"]] {
+        let said = said.as_str().unwrap();
+        assert!(
+            said.contains("verbs skipped by the peer: cannot pin")
+                && said.contains("limit is 65536; raise it"),
+            "{said}"
+        );
+    }
 }
 
 #[test]

@@ -1,22 +1,31 @@
 use std::path::Path;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
-use nix::libc::{EIO, ENODEV, ENOSYS, EOPNOTSUPP};
-use rdma_mummy_sys::{ibv_context, ibv_device_attr, ibv_gid_entry, ibv_port_attr};
+use nix::libc::{ENOSYS, EOPNOTSUPP};
+use rdma_mummy_sys::{
+    ibv_context, ibv_device_attr, ibv_device_cap_flags, ibv_gid_entry, ibv_port_attr, ibv_wc_flags,
+};
 use sideway::ibverbs::device::{
     DeviceInfo, DeviceList, GetDeviceListErrorKind, OpenDeviceErrorKind,
 };
 use sideway::ibverbs::device_context::DeviceContext;
 
 use crate::error::in_range;
+use crate::sys::{is_removal, zeroed};
 use crate::{Error, GidEntry, Port};
+
+/// Soft-RoCE's vendor number. It passes on the kernel's flag for an invalidation, which in
+/// libibverbs means something else.
+const SOFT_ROCE: u32 = 0xff_ffff;
+const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
 
 /// An open RDMA device. Clones are the same one.
 #[derive(Clone)]
 pub struct Device {
     name: String,
-    context: Arc<DeviceContext>,
+    pub(crate) context: Arc<DeviceContext>,
 }
 
 /// What a device can do. Ask, and do not assume: Soft-iWARP, for one, has no windows or atomics.
@@ -45,6 +54,12 @@ pub struct Limits {
     pub max_reads: u32,
     /// Whether it has compare-and-swap and fetch-and-add.
     pub has_atomics: bool,
+    /// Whether it has the windows (type 2) that [`QueuePair::grant`](crate::QueuePair::grant) needs.
+    pub has_windows: bool,
+    /// The most reads and atomics that a peer can have under way on one queue pair.
+    pub max_served_reads: u32,
+    /// The flag of a completion that says that its message invalidated a key.
+    pub(crate) invalidation_flag: u32,
 }
 
 /// Never empty.
@@ -56,15 +71,9 @@ fn list() -> Result<DeviceList, Error> {
             // This is the stubs' answer when they could not load the library.
             Some(EOPNOTSUPP) => Error::NoLibrary,
             Some(ENOSYS) => explain_absence(),
-            _ => Error::Os {
-                doing: "list the RDMA devices".to_owned(),
-                cause,
-            },
+            _ => Error::os("list the RDMA devices", cause),
         }),
-        Err(other) => Err(Error::Os {
-            doing: "list the RDMA devices".to_owned(),
-            cause: io::Error::other(other),
-        }),
+        Err(other) => Err(Error::os("list the RDMA devices", io::Error::other(other))),
     }
 }
 
@@ -113,10 +122,7 @@ impl Device {
                 OpenDeviceErrorKind::Ibverbs(cause) => cause,
                 other => io::Error::other(other),
             };
-            Error::Os {
-                doing: format!("open the RDMA device {}", device.name()),
-                cause,
-            }
+            Error::os(format!("open the RDMA device {}", device.name()), cause)
         })?;
         Ok(Self {
             name: device.name(),
@@ -135,15 +141,49 @@ impl Device {
         unsafe { self.context.context() }.as_ptr()
     }
 
+    /// libibverbs' record of the device. One that is removed and added again gets another.
+    pub(crate) fn identity(&self) -> usize {
+        // SAFETY: the context is open.
+        unsafe { (*self.as_raw()).device }.addr()
+    }
+
+    pub(crate) fn is_iwarp(&self) -> bool {
+        // SAFETY: the context is open, and keeps its device.
+        unsafe {
+            (*(*self.as_raw()).device).transport_type
+                == rdma_mummy_sys::ibv_transport_type::IBV_TRANSPORT_IWARP
+        }
+    }
+
     /// Turns a call's `errno`-style result into ours.
-    fn check(&self, doing: &str, code: i32) -> Result<(), Error> {
+    pub(crate) fn check(&self, doing: &str, code: i32) -> Result<(), Error> {
         match code {
             0 => Ok(()),
-            EIO | ENODEV => Err(Error::DeviceRemoved(self.name.clone())),
-            _ => Err(Error::Os {
-                doing: format!("{doing} of {}", self.name),
-                cause: io::Error::from_raw_os_error(code),
-            }),
+            _ => Err(self.failure(doing, io::Error::from_raw_os_error(code))),
+        }
+    }
+
+    /// Turns the result of a call that gives a handle, or sets `errno`, into ours.
+    pub(crate) fn made<T>(&self, doing: &str, handle: *mut T) -> Result<NonNull<T>, Error> {
+        NonNull::new(handle).ok_or_else(|| self.failure(doing, io::Error::last_os_error()))
+    }
+
+    #[cold]
+    pub(crate) fn failure(&self, doing: &str, cause: io::Error) -> Error {
+        if is_removal(&cause) || self.is_removed() {
+            return Error::DeviceRemoved(self.name.clone());
+        }
+        Error::os(format!("{doing} on {}", self.name), cause)
+    }
+
+    /// A software device goes on answering while its removal waits for us to close it.
+    pub(crate) fn is_removed(&self) -> bool {
+        match Self::names() {
+            Ok(names) => !names.contains(&self.name),
+            Err(error) => matches!(
+                error,
+                Error::NoDevice | Error::NoDeviceFiles(_) | Error::NoProvider(_)
+            ),
         }
     }
 
@@ -152,21 +192,17 @@ impl Device {
 
     /// What it can do.
     pub fn limits(&self) -> Result<Limits, Error> {
-        // A software device goes on answering while its removal waits for us to close it.
-        match Self::names() {
-            Ok(names) if names.contains(&self.name) => {}
-            Ok(_) | Err(Error::NoDevice | Error::NoDeviceFiles(_) | Error::NoProvider(_)) => {
-                return Err(Error::DeviceRemoved(self.name.clone()));
-            }
-            Err(error) => return Err(error),
+        if self.is_removed() {
+            return Err(Error::DeviceRemoved(self.name.clone()));
         }
-        // SAFETY: the struct holds only integers.
-        let mut raw: ibv_device_attr = unsafe { std::mem::zeroed() };
+        let mut raw: ibv_device_attr = zeroed();
         // SAFETY: the context is open, and the call writes only the struct.
         self.check("read the limits", unsafe {
             rdma_mummy_sys::ibv_query_device(self.as_raw(), &mut raw)
         })?;
         let count = |value: i32| value.max(0) as u32;
+        let bound_by_work = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
+            | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         Ok(Limits {
             ports: raw.phys_port_cnt,
             max_queue_pairs: count(raw.max_qp),
@@ -179,6 +215,14 @@ impl Device {
             max_shared_queues: count(raw.max_srq),
             max_reads: count(raw.max_qp_init_rd_atom),
             has_atomics: raw.atomic_cap != 0,
+            has_windows: raw.max_mw > 0 && raw.device_cap_flags & bound_by_work.0 != 0,
+            max_served_reads: count(raw.max_qp_rd_atom),
+            invalidation_flag: ibv_wc_flags::IBV_WC_WITH_INV.0
+                | if raw.vendor_id == SOFT_ROCE {
+                    KERNEL_WITH_INVALIDATE
+                } else {
+                    0
+                },
         })
     }
 
@@ -216,8 +260,7 @@ impl Device {
     }
 
     fn port_attributes(&self, number: u8) -> Result<ibv_port_attr, Error> {
-        // SAFETY: the struct holds only integers.
-        let mut raw: ibv_port_attr = unsafe { std::mem::zeroed() };
+        let mut raw: ibv_port_attr = zeroed();
         // SAFETY: the context is open, and the call writes only the struct.
         self.check("read a port", unsafe {
             rdma_mummy_sys::ibv_query_port(self.as_raw(), number, &mut raw)
@@ -226,10 +269,7 @@ impl Device {
     }
 
     fn gid_table(&self, capacity: usize) -> Result<Vec<GidEntry>, Error> {
-        // SAFETY: the struct holds only integers.
-        let mut raw = Vec::from_iter(
-            (0..capacity.max(1)).map(|_| unsafe { std::mem::zeroed::<ibv_gid_entry>() }),
-        );
+        let mut raw = vec![zeroed::<ibv_gid_entry>(); capacity.max(1)];
         // SAFETY: the context is open, and the call writes at most the entries that it is told of.
         let count = unsafe {
             rdma_mummy_sys::ibv_query_gid_table(self.as_raw(), raw.as_mut_ptr(), raw.len(), 0)

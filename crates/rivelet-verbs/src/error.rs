@@ -1,6 +1,7 @@
-use std::io;
+use std::net::SocketAddr;
+use std::{fmt, io};
 
-use crate::{LinkLayer, PortState};
+use crate::{Fault, LinkLayer, PortState};
 
 /// Why a call failed, with the fix where one is known.
 #[derive(Debug, thiserror::Error)]
@@ -84,6 +85,50 @@ pub enum Error {
         /// Its greatest.
         most: u32,
     },
+    /// The memory cannot be pinned.
+    #[error(
+        "cannot pin {wanted} bytes: the locked-memory limit is {limit}; raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container"
+    )]
+    #[non_exhaustive]
+    MemlockLimit {
+        /// The bytes that were to be pinned.
+        wanted: usize,
+        /// The limit, in bytes, for all that the process pins.
+        limit: u64,
+    },
+    /// The device lacks a feature.
+    #[error("the RDMA device {0} has no {1}")]
+    Unsupported(String, &'static str),
+    /// A queue has no room. Take completions, and try again.
+    #[error("the {0} is full")]
+    Full(&'static str),
+    /// The call makes no sense as it was made.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// The queue pair has stopped.
+    #[error(transparent)]
+    Stopped(#[from] Fault),
+    /// A peer's [`PairAddress`](crate::PairAddress) cannot be read.
+    #[error(transparent)]
+    Format(#[from] rivelet_blob::FormatError),
+    /// The connection manager cannot reach the address.
+    #[error("cannot connect to {address} over RDMA: {why}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The address.
+        address: SocketAddr,
+        /// What went wrong.
+        why: &'static str,
+    },
+    /// The listener rejected the connection.
+    #[error("{address} rejected the RDMA connection")]
+    #[non_exhaustive]
+    Rejected {
+        /// The listener's address.
+        address: SocketAddr,
+        /// What it sent with the rejection, padded with zeros.
+        private_data: Vec<u8>,
+    },
     /// The library or the kernel refused a call.
     #[error("cannot {doing}: {cause}")]
     #[non_exhaustive]
@@ -93,6 +138,49 @@ pub enum Error {
         /// The operating system's error.
         cause: io::Error,
     },
+}
+
+impl Error {
+    pub(crate) fn os(doing: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+        Self::Os {
+            doing: doing.into(),
+            cause: cause.into(),
+        }
+    }
+}
+
+/// An error, and the memory that the call had been given.
+#[derive(thiserror::Error)]
+#[error("{}", .0.0)]
+pub struct Refused<T>(Box<(Error, T)>);
+
+impl<T> Refused<T> {
+    #[cold]
+    pub(crate) fn new(error: Error, memory: T) -> Self {
+        Self(Box::new((error, memory)))
+    }
+
+    /// Why the call was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// The memory, which the device never touched.
+    pub fn into_inner(self) -> T {
+        self.0.1
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.0.0
+    }
 }
 
 /// Narrows `value` to a field that holds `least` to `most`.

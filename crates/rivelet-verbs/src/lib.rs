@@ -1,17 +1,41 @@
 #![doc = include_str!("../README.md")]
 
 mod address;
+mod completion;
 mod device;
+mod domain;
+mod driven;
 mod error;
+mod events;
 mod gid;
+mod manager;
+mod memory;
+mod pair_address;
 mod path;
 mod port;
+mod queue;
+mod registration;
+mod remote;
+mod sys;
+mod work;
 
 pub use rivelet_blob::{Gid, GidType};
+pub use rivelet_core::{Exposed, Frozen, Piece, Region};
 
 pub use crate::address::{AddressAttributes, GlobalRoute};
+pub use crate::completion::{Completion, Fault, Kind};
 pub use crate::device::{Device, Limits};
-pub use crate::error::Error;
+pub use crate::domain::{AddressHandle, Domain};
+pub use crate::driven::{Driven, Pending};
+pub use crate::error::{Error, Refused};
+pub use crate::events::DeviceEvent;
 pub use crate::gid::{GidEntry, gid_as_raw, gid_from_raw};
+pub use crate::manager::{Listener, Request, Route};
+pub use crate::memory::{Buffers, Memory, Registered};
+pub use crate::pair_address::PairAddress;
 pub use crate::path::{Path, PortSummary};
 pub use crate::port::{LinkLayer, Mtu, Port, PortState};
+pub use crate::queue::{CompletionQueue, PairId, PairOptions, QueuePair, SharedQueueId};
+pub use crate::registration::{OpenRegion, pinned_bytes};
+pub use crate::remote::{Access, RemoteAddress, RemoteKey};
+pub use crate::work::{Payload, Work};

@@ -11,10 +11,10 @@ use crate::{AddressAttributes, Error, Gid, GidEntry, GidType, GlobalRoute, LinkL
 /// What a peer must know of a port to find a path to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortSummary {
-    link_layer: LinkLayer,
-    lid: u16,
-    mtu: Mtu,
-    gids: Vec<(Gid, GidType)>,
+    pub(crate) link_layer: LinkLayer,
+    pub(crate) lid: u16,
+    pub(crate) mtu: Mtu,
+    pub(crate) gids: Vec<(Gid, GidType)>,
 }
 
 impl PortSummary {

@@ -31,12 +31,6 @@ impl Port {
             4 | 5 => PortState::Active,
             other => PortState::Unknown(other),
         };
-        let link_layer = match raw.link_layer {
-            // Old drivers, all of them InfiniBand, leave it unspecified.
-            0 | 1 => LinkLayer::InfiniBand,
-            2 => LinkLayer::Ethernet,
-            other => LinkLayer::Unknown(other),
-        };
         let mtu = Mtu(raw
             .active_mtu
             .clamp(Mtu::LEAST.0.into(), Mtu::MOST.0.into()) as u8);
@@ -44,7 +38,7 @@ impl Port {
             device: device.to_owned(),
             number,
             state,
-            link_layer,
+            link_layer: LinkLayer::from_code(raw.link_layer),
             lid: raw.lid,
             mtu,
             gids,
@@ -151,6 +145,25 @@ pub enum LinkLayer {
     Unknown(u8),
 }
 
+impl LinkLayer {
+    pub(crate) fn from_code(code: u8) -> Self {
+        match code {
+            // Old drivers, all of them InfiniBand, leave it unspecified.
+            0 | 1 => Self::InfiniBand,
+            2 => Self::Ethernet,
+            other => Self::Unknown(other),
+        }
+    }
+
+    pub(crate) fn code(self) -> u8 {
+        match self {
+            Self::InfiniBand => 1,
+            Self::Ethernet => 2,
+            Self::Unknown(code) => code,
+        }
+    }
+}
+
 impl fmt::Display for LinkLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -162,7 +175,7 @@ impl fmt::Display for LinkLayer {
 
 /// The most payload in one packet: a power of two from 256 to 4,096 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mtu(u8);
+pub struct Mtu(pub(crate) u8);
 
 impl Mtu {
     const LEAST: Self = Self(1);

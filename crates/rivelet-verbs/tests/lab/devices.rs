@@ -1,23 +1,8 @@
-//! Tests on the real device that `RIVELET_TEST_DEVICE` names. Those in `only_in_lab` make and break
-//! devices, so `cargo xtask` leaves them out on a real card.
-
-use std::process::Command;
+//! Devices, ports and GIDs.
 
 use rivelet_verbs::{Device, Error, Gid, GidType, Port};
 
-fn device() -> Device {
-    Device::open(&std::env::var("RIVELET_TEST_DEVICE").expect("run these through `cargo xtask`"))
-        .unwrap()
-}
-
-fn shell(script: &str) -> String {
-    let output = Command::new("sh")
-        .args(["-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")])
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
+use crate::fixture::{device, shell};
 
 /// The values of each line of `ibv_devinfo -v` whose key begins with `key`.
 fn values<'a>(report: &'a str, key: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
@@ -84,38 +69,6 @@ fn gid_table_and_limits_agree_with_ibv_devinfo() {
 }
 
 #[test]
-fn device_takes_the_chosen_path_as_an_address_handle() {
-    let device = device();
-    let port = device
-        .ports()
-        .unwrap()
-        .into_iter()
-        .find(|port| port.check().is_ok())
-        .unwrap();
-    let mut attributes = port
-        .path_to(&port.summary(), None)
-        .unwrap()
-        .attributes()
-        .with_service_level(0)
-        .unwrap()
-        .as_raw();
-    // SAFETY: the device is open, and each handle is checked before it is used and destroyed once.
-    unsafe {
-        let domain = rdma_mummy_sys::ibv_alloc_pd(device.as_raw());
-        assert!(!domain.is_null());
-        let handle = rdma_mummy_sys::ibv_create_ah(domain, &mut attributes);
-        assert!(!handle.is_null(), "{}", std::io::Error::last_os_error());
-        assert_eq!(
-            [
-                rdma_mummy_sys::ibv_destroy_ah(handle),
-                rdma_mummy_sys::ibv_dealloc_pd(domain)
-            ],
-            [0, 0]
-        );
-    }
-}
-
-#[test]
 fn unknown_device_and_port_are_named() {
     let device = device();
     let error = Device::open("absent").unwrap_err().to_string();
@@ -150,43 +103,5 @@ mod only_in_lab {
             entry.netdev_index().unwrap().to_string(),
             shell("cat /sys/class/net/dummy0/ifindex").trim()
         );
-    }
-
-    #[test]
-    fn port_that_is_down_and_device_that_is_removed_say_so() {
-        assert!(
-            std::env::var_os("RDMA_VM_ADDR").is_some(),
-            "this changes the machine's devices"
-        );
-        shell("ip link add spare type dummy; rdma link add rxe_spare type rxe netdev spare");
-        let spare = Device::open("rxe_spare").unwrap();
-        let port = spare.port(1).unwrap();
-        let error = port.path_to(&port.summary(), None).unwrap_err();
-        assert!(
-            error
-                .to_string()
-                .starts_with("port rxe_spare:1 is down; check its cable"),
-            "{error}"
-        );
-
-        // Removal waits for the device's users, or cuts them off.
-        let removal =
-            std::thread::spawn(|| shell("rdma link delete rxe_spare; ip link delete spare"));
-        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
-        while Device::names()
-            .unwrap()
-            .iter()
-            .any(|name| name == "rxe_spare")
-            && std::time::Instant::now() < deadline
-        {
-            std::thread::yield_now();
-        }
-        assert!(
-            matches!(spare.ports(), Err(Error::DeviceRemoved(_))),
-            "{:?}",
-            spare.ports()
-        );
-        drop(spare);
-        removal.join().unwrap();
     }
 }

@@ -8,6 +8,8 @@ pub(crate) mod setup;
 pub(crate) mod tcp;
 #[cfg(feature = "ucx")]
 mod ucx;
+#[cfg(feature = "verbs")]
+mod verbs;
 pub(crate) mod wire;
 
 use std::io;

@@ -10,6 +10,7 @@ use crate::proto::path::{Skipped, Transport};
 
 const UCX: &str = "ucx";
 const UCX_ON_TCP: &str = "ucx-tcp";
+const VERBS: &str = "verbs";
 
 /// Where a fabric's traffic goes, apart from the address that is dialled.
 #[derive(Clone, Debug, Default)]
@@ -22,7 +23,7 @@ pub(crate) struct FabricSettings {
 
 pub(crate) struct Fabrics {
     transports: Vec<Transport>,
-    #[cfg_attr(not(feature = "ucx"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "ucx", feature = "verbs")), expect(dead_code))]
     settings: FabricSettings,
     #[cfg(feature = "ucx")]
     ucx: super::ucx::Contexts,
@@ -67,7 +68,10 @@ impl Fabrics {
                 Transport::Tcp => Ok(&["tcp"]),
                 Transport::Rudp => Ok(&["rudp"]),
                 Transport::Verbs if rdma_ports().is_empty() => Err("no RDMA device"),
-                Transport::Verbs => Err("this release has no link for it"),
+                Transport::Verbs if !cfg!(feature = "verbs") => {
+                    Err("built without the `verbs` feature")
+                }
+                Transport::Verbs => Ok(&[VERBS]),
             };
             match names {
                 Ok(names) => routes.extend(names.iter().map(|name| Route {
@@ -86,7 +90,7 @@ impl Fabrics {
     }
 
     /// Makes this side's half of a route, and describes it for the peer.
-    #[cfg_attr(not(feature = "ucx"), expect(unused_variables))]
+    #[cfg_attr(not(any(feature = "ucx", feature = "verbs")), expect(unused_variables))]
     pub(super) fn open(
         &mut self,
         route: &str,
@@ -102,6 +106,8 @@ impl Fabrics {
         match route {
             #[cfg(feature = "ucx")]
             UCX | UCX_ON_TCP => self.ucx.open(route == UCX_ON_TCP, local, &self.settings),
+            #[cfg(feature = "verbs")]
+            VERBS => super::verbs::open(local, &self.settings),
             _ => Err(Error::new(
                 ErrorKind::NoRoute,
                 "this build has no link for it",

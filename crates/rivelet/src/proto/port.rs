@@ -42,7 +42,7 @@ pub(crate) struct Body {
 /// Where a body goes.
 pub(crate) struct Placement {
     #[cfg_attr(
-        not(any(test, feature = "ucx")),
+        not(any(test, feature = "ucx", feature = "verbs")),
         expect(dead_code, reason = "a stream has one body at a time")
     )]
     pub(crate) body: usize,

@@ -90,7 +90,6 @@ pub(crate) fn play_role_if_given() -> bool {
     };
     let endpoint = Link {
         transport: transport.parse().unwrap(),
-        is_built: true,
     }
     .endpoint();
     // The parent holds the other end of standard input, so no child outlives it.

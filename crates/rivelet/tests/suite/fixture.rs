@@ -14,7 +14,6 @@ pub(crate) const MOMENT: Duration = Duration::from_millis(150);
 #[derive(Clone, Copy)]
 pub(crate) struct Link {
     pub(crate) transport: Transport,
-    pub(crate) is_built: bool,
 }
 
 pub(crate) struct Pair {
@@ -29,7 +28,11 @@ pub(crate) struct Pair {
 
 impl Link {
     pub(crate) fn builder(self) -> Builder {
-        Endpoint::builder().transports([self.transport])
+        let builder = Endpoint::builder().transports([self.transport]);
+        match std::env::var("RIVELET_TEST_DEVICE") {
+            Ok(device) if self.transport == Transport::Verbs => builder.device(&device),
+            _ => builder,
+        }
     }
 
     pub(crate) fn endpoint(self) -> Endpoint {

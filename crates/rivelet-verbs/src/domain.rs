@@ -1,0 +1,123 @@
+//! Protection domains and address handles.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+use rdma_mummy_sys::{ibv_ah, ibv_create_ah, ibv_destroy_ah, ibv_pd};
+use sideway::ibverbs::device_context::AllocateProtectionDomainErrorKind;
+use sideway::ibverbs::protection_domain::ProtectionDomain;
+
+use crate::{AddressAttributes, Device, Error, Limits};
+
+/// A protection domain: memory that is registered in it can be used by its queue pairs and no
+/// others. Clones are the same one, and it lives as long as anything that was made from it.
+#[derive(Clone)]
+pub struct Domain(Arc<Inner>);
+
+struct Inner {
+    raw: Arc<ProtectionDomain>,
+    device: Device,
+    limits: Limits,
+}
+
+static SHARED: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
+
+impl Domain {
+    /// A new domain.
+    pub fn new(device: &Device) -> Result<Self, Error> {
+        let limits = device.limits()?;
+        let raw = device.context.alloc_pd().map_err(|error| {
+            let cause = match error.0 {
+                AllocateProtectionDomainErrorKind::Ibverbs(cause) => cause,
+                other => io::Error::other(other),
+            };
+            device.failure("make a protection domain", cause)
+        })?;
+        Ok(Self(Arc::new(Inner {
+            raw,
+            device: device.clone(),
+            limits,
+        })))
+    }
+
+    /// The one domain that this whole process shares on the device, so that a region is
+    /// [registered once](Self::register_cached) however many connections use it.
+    pub fn shared(device: &Device) -> Result<Self, Error> {
+        let mut shared = SHARED.lock();
+        shared.retain(|domain| domain.strong_count() > 0);
+        let mut live = shared.iter().filter_map(Weak::upgrade);
+        if let Some(found) = live.find(|domain| domain.device.identity() == device.identity()) {
+            return Ok(Self(found));
+        }
+        let domain = Self::new(device)?;
+        shared.push(Arc::downgrade(&domain.0));
+        Ok(domain)
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// What its device can do.
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// C's handle, which is valid for as long as any clone of this lives.
+    #[inline]
+    pub fn as_raw(&self) -> *mut ibv_pd {
+        // SAFETY: only the pointer is handed on. Using it is the caller's own `unsafe`.
+        unsafe { self.0.raw.pd() }.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn unsupported(&self, feature: &'static str) -> Error {
+        Error::Unsupported(self.device().name().to_owned(), feature)
+    }
+
+    /// A destination for datagrams. [`Port::path_to`](crate::Port::path_to) gives the attributes.
+    pub fn address_handle(&self, attributes: AddressAttributes) -> Result<AddressHandle, Error> {
+        // SAFETY: the domain is alive, and the call only reads the attributes.
+        let raw = unsafe { ibv_create_ah(self.as_raw(), &mut attributes.as_raw()) };
+        let raw = self.device().made("make an address handle", raw)?;
+        Ok(AddressHandle(Arc::new(Handle {
+            raw,
+            domain: self.clone(),
+        })))
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Domain({})", self.device().name())
+    }
+}
+
+/// The way to one peer port, for datagrams. Work that uses it keeps it alive.
+#[derive(Clone, Debug)]
+pub struct AddressHandle(pub(crate) Arc<Handle>);
+
+#[derive(Debug)]
+pub(crate) struct Handle {
+    pub(crate) raw: NonNull<ibv_ah>,
+    pub(crate) domain: Domain,
+}
+
+// SAFETY: libibverbs' handles belong to no thread, and this one never changes.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: unfinished work holds the handle, so there is none.
+        unsafe { ibv_destroy_ah(self.raw.as_ptr()) };
+    }
+}

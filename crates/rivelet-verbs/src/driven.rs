@@ -1,0 +1,193 @@
+//! Work as futures, on the drive loop of `rivelet-core`.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Wait};
+use slab::Slab;
+
+use crate::{
+    Access, Buffers, Completion, CompletionQueue, Error, PairId, QueuePair, Refused, Registered,
+    RemoteAddress, Work,
+};
+
+/// Marks the tokens of work that has a future.
+const AWAITED: u64 = 1 << 63;
+
+/// A completion queue whose work is awaited on any executor, or waited for by blocking.
+///
+/// Whoever waits polls the queue, and a background thread does when nobody else is. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Driven(Driver<State>);
+
+struct State {
+    queue: CompletionQueue,
+    waiters: Slab<Waiter>,
+}
+
+#[derive(Default)]
+struct Waiter {
+    completion: Option<Completion>,
+    finished: Signal,
+    is_dropped: bool,
+}
+
+impl Driven {
+    /// Starts to drive `queue`. Completions of work that has no future are dropped.
+    pub fn new(queue: CompletionQueue) -> Result<Self, Error> {
+        let state = State {
+            queue,
+            waiters: Slab::new(),
+        };
+        let driver = Driver::spawn("rivelet-verbs", state, Driver::<State>::DEFAULT_SPIN);
+        driver
+            .map(Self)
+            .map_err(|cause| Error::os("start a thread", cause))
+    }
+
+    /// Uses the queue under its lock: to make, connect or close a pair, or to revoke a grant.
+    /// Tokens that have their top bit set are taken.
+    pub fn with<T>(&self, change: impl FnOnce(&mut CompletionQueue) -> T) -> T {
+        self.0.with(|state| change(&mut state.queue))
+    }
+
+    /// Posts work at once, in place of its token and its quietness.
+    pub fn post(&self, pair: PairId, work: Work<'_>) -> Result<Pending, Refused<Buffers>> {
+        let start = |pair: Result<QueuePair<'_>, Error>, token| match pair {
+            Ok(mut pair) => pair.post(work.token(token).quiet(false)),
+            Err(error) => Err(Refused::new(error, work.payload.buffers)),
+        };
+        Ok(self.start(pair, start)?.1)
+    }
+
+    /// Posts a receive at once. If its future is dropped, so is the message that takes it.
+    pub fn receive(
+        &self,
+        pair: PairId,
+        buffers: impl Into<Buffers>,
+    ) -> Result<Pending, Refused<Buffers>> {
+        let buffers = buffers.into();
+        let start = |pair: Result<QueuePair<'_>, Error>, token| match pair {
+            Ok(mut pair) => pair.post_receive(buffers, token),
+            Err(error) => Err(Refused::new(error, buffers)),
+        };
+        Ok(self.start(pair, start)?.1)
+    }
+
+    /// Makes a [grant](QueuePair::grant). The future is of its end.
+    pub fn grant(
+        &self,
+        pair: PairId,
+        memory: Registered,
+        access: Access,
+    ) -> Result<(RemoteAddress, Pending), Refused<Registered>> {
+        self.start(pair, |pair, token| match pair {
+            Ok(mut pair) => pair.grant(memory, access, token).inspect(|_| pair.submit()),
+            Err(error) => Err(Refused::new(error, memory)),
+        })
+    }
+
+    fn start<T, E>(
+        &self,
+        pair: PairId,
+        post: impl FnOnce(Result<QueuePair<'_>, Error>, u64) -> Result<T, E>,
+    ) -> Result<(T, Pending), E> {
+        let (value, key) = self.0.with(|state| {
+            let value = post(
+                state.queue.pair(pair),
+                state.waiters.vacant_key() as u64 | AWAITED,
+            )?;
+            Ok((value, state.waiters.insert(Waiter::default())))
+        })?;
+        Ok((value, Pending(Wait::new(self.0.clone(), Finish(key)))))
+    }
+}
+
+impl Source for State {
+    fn poll(&mut self, sweep: Sweep) -> bool {
+        if sweep == Sweep::All {
+            self.queue.poll_connections();
+        }
+        let Some(completion) = self.queue.poll() else {
+            return false;
+        };
+        let key = (completion.token ^ AWAITED) as usize;
+        match self.waiters.get_mut(key) {
+            Some(Waiter {
+                is_dropped: true, ..
+            }) => drop(self.waiters.remove(key)),
+            Some(waiter) => {
+                waiter.completion = Some(completion);
+                waiter.finished.notify();
+            }
+            None => {}
+        }
+        true
+    }
+
+    fn arm(&mut self) -> Arm {
+        if self.queue.arm() {
+            Arm::Sleep(None)
+        } else {
+            Arm::Ready
+        }
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}
+
+struct Finish(usize);
+
+impl Operation for Finish {
+    type Source = State;
+    type Handle = Driver<State>;
+    type Output = Completion;
+
+    const STARTS_AT_ONCE: bool = true;
+
+    fn attempt(&mut self, _: &Self::Handle, state: &mut State) -> Option<Completion> {
+        let completion = state.waiters[self.0].completion.take()?;
+        state.waiters.remove(self.0);
+        Some(completion)
+    }
+
+    fn signal<'a>(&self, _: &Self::Handle, state: &'a mut State) -> Option<&'a mut Signal> {
+        Some(&mut state.waiters.get_mut(self.0)?.finished)
+    }
+
+    fn cancel(&mut self, handle: &Self::Handle, state: &mut State) {
+        if self.attempt(handle, state).is_none() {
+            state.waiters[self.0].is_dropped = true;
+        }
+    }
+}
+
+/// Work under way. Dropping or leaking it only stops the waiting: the work goes on, and the queue
+/// keeps its memory until the device is done.
+#[derive(Debug)]
+#[must_use = "await this, or call `wait`"]
+pub struct Pending(Wait<Finish>);
+
+impl Pending {
+    /// Blocks this thread until it is done.
+    pub fn wait(self) -> Completion {
+        self.0.wait()
+    }
+
+    /// Blocks this thread for at most `timeout`. After `None` it is still under way.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Completion> {
+        self.0.wait_timeout(timeout)
+    }
+}
+
+impl Future for Pending {
+    type Output = Completion;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Completion> {
+        Pin::new(&mut self.0).poll(cx)
+    }
+}

@@ -1,0 +1,274 @@
+//! Pinning memory for a device, within the locked-memory limit.
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+
+use nix::libc::{ENOMEM, EPERM};
+use rdma_mummy_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::sys::is_destroyed;
+use crate::{Access, Domain, Error, Memory, Refused, Registered, RemoteAddress, RemoteKey};
+
+static PINNED: AtomicU64 = AtomicU64::new(0);
+
+/// The bytes that this crate has pinned in this process, counted in whole pages as the kernel does.
+pub fn pinned_bytes() -> u64 {
+    PINNED.load(Relaxed)
+}
+
+/// The part of the locked-memory limit that a registration must leave free: so many quarters of it,
+/// up to so many bytes.
+#[derive(Clone, Copy)]
+struct Reserve(u64, u64);
+
+impl Reserve {
+    const NONE: Self = Self(0, 0);
+    /// For the buffers of new connections.
+    const BESIDE_RANGES: Self = Self(2, 256 << 20);
+    /// For those and for ranges, since a region stays pinned while it is idle.
+    const BESIDE_REGIONS: Self = Self(3, 512 << 20);
+
+    fn ceiling(self, limit: u64) -> u64 {
+        limit - (limit / 4 * self.0).min(self.1)
+    }
+}
+
+/// The limit, unless this thread is exempt. The root of a user namespace only seems to be.
+fn memlock_limit() -> Option<u64> {
+    static IS_OUTERMOST: LazyLock<bool> = LazyLock::new(|| {
+        std::fs::read_to_string("/proc/self/uid_map")
+            .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    });
+    let is_exempt = || {
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+            && *IS_OUTERMOST
+    };
+    getrlimit(Resource::Memlock)
+        .current
+        .filter(|_| !is_exempt())
+}
+
+/// One registration. It does not own the memory, which is harmless so long as it has no remote
+/// rights and no work names it: the kernel keeps the pages until it ends.
+#[derive(Debug)]
+pub(crate) struct Pinned {
+    /// Taken when it ends.
+    raw: Option<NonNull<ibv_mr>>,
+    pub(crate) local_key: u32,
+    remote_key: RemoteKey,
+    counted: u64,
+    pub(crate) domain: Domain,
+}
+
+// SAFETY: libibverbs' handles belong to no thread, and this one changes only through `&mut`.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    /// This uses the raw calls, because sideway's does not say whether a registration ended, which
+    /// decides whether memory can be freed.
+    fn new(
+        domain: &Domain,
+        range: NonNull<[u8]>,
+        writable: bool,
+        remote: u32,
+        reserve: Reserve,
+    ) -> Result<Self, Error> {
+        let (start, wanted) = (range.cast::<u8>().as_ptr(), range.len());
+        if wanted == 0 {
+            return Err(Error::Invalid("memory of no bytes cannot be registered"));
+        }
+        let page = rustix::param::page_size();
+        let counted = (start.addr() % page + wanted).next_multiple_of(page) as u64;
+        if reserve.0 > 0
+            && let Some(limit) = memlock_limit()
+            && pinned_bytes() + counted > reserve.ceiling(limit)
+        {
+            return Err(Error::MemlockLimit { wanted, limit });
+        }
+
+        let mut access = remote;
+        if writable {
+            access |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
+        }
+        if domain.limits().has_windows {
+            access |= ibv_access_flags::IBV_ACCESS_MW_BIND.0;
+        }
+        // SAFETY: the domain is alive. The call touches no byte of the range.
+        let raw = unsafe { ibv_reg_mr(domain.as_raw(), start.cast(), wanted, access as i32) };
+        let Some(raw) = NonNull::new(raw) else {
+            let cause = io::Error::last_os_error();
+            return Err(match (cause.raw_os_error(), memlock_limit()) {
+                (Some(ENOMEM | EPERM), Some(limit)) => Error::MemlockLimit { wanted, limit },
+                _ => domain
+                    .device()
+                    .failure(&format!("register {wanted} bytes"), cause),
+            });
+        };
+        PINNED.fetch_add(counted, Relaxed);
+        // SAFETY: it has just been made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        Ok(Self {
+            raw: Some(raw),
+            local_key: lkey,
+            remote_key: RemoteKey(rkey),
+            counted,
+            domain: domain.clone(),
+        })
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut ibv_mr {
+        self.raw.map_or(std::ptr::null_mut(), NonNull::as_ptr)
+    }
+
+    /// Succeeds if the device can no longer reach the memory through it.
+    fn end(&mut self) -> Result<(), Error> {
+        let Some(raw) = self.raw.take() else {
+            return Ok(());
+        };
+        // SAFETY: work and windows hold the registration, so none uses it, and it is ended once.
+        let code = unsafe { ibv_dereg_mr(raw.as_ptr()) };
+        if !is_destroyed(code) {
+            return self.domain.device().check("end a registration", code);
+        }
+        PINNED.fetch_sub(self.counted, Relaxed);
+        Ok(())
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // One that the device will not end leaves some pages pinned, and does no other harm.
+        let _ = self.end();
+    }
+}
+
+impl Domain {
+    /// Registers just these bytes, until the result and all its parts are dropped.
+    pub fn register(&self, memory: impl Into<Memory>) -> Result<Registered, Refused<Memory>> {
+        self.register_range(memory.into(), Reserve::NONE)
+    }
+
+    fn register_range(
+        &self,
+        memory: Memory,
+        reserve: Reserve,
+    ) -> Result<Registered, Refused<Memory>> {
+        match Pinned::new(self, memory.extent(), memory.is_writable(), 0, reserve) {
+            Ok(pinned) => Ok(Registered::new(Arc::new(pinned), memory)),
+            Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+
+    /// Registers the whole region that the memory is part of, once: the region keeps the
+    /// registration, and with it this domain, until it is freed. Later calls make no system call.
+    ///
+    /// It never uses up the locked-memory limit. Once a quarter is pinned it registers only the
+    /// bytes that it is given, and past a half it fails. Of a large limit it leaves just 512 and
+    /// 256 MiB free.
+    pub fn register_cached(
+        &self,
+        memory: impl Into<Memory>,
+    ) -> Result<Registered, Refused<Memory>> {
+        let memory = memory.into();
+        let region = memory.allocation();
+        let whole = region.attachment(
+            |pinned: &Arc<Pinned>| pinned.domain.is(self),
+            || {
+                Pinned::new(
+                    self,
+                    region.as_raw(),
+                    region.is_writable(),
+                    0,
+                    Reserve::BESIDE_REGIONS,
+                )
+                .map(Arc::new)
+            },
+        );
+        match whole {
+            Ok(pinned) => Ok(Registered::new(pinned, memory)),
+            Err(_) => self.register_range(memory, Reserve::BESIDE_RANGES),
+        }
+    }
+
+    /// Opens memory to every peer of this domain's queue pairs that knows the key.
+    ///
+    /// Where the device has windows, a [grant](crate::QueuePair::grant) is cheaper, and serves one peer only.
+    pub fn open(
+        &self,
+        memory: impl Into<Memory>,
+        access: Access,
+    ) -> Result<OpenRegion, Refused<Memory>> {
+        let (memory, writing) = (memory.into(), access.changes_memory());
+        let pin = |()| Pinned::new(self, memory.extent(), writing, access.0, Reserve::NONE);
+        match memory.allows(writing).and_then(pin) {
+            Ok(pinned) => Ok(OpenRegion {
+                pinned,
+                memory: Some(ManuallyDrop::new(memory)),
+            }),
+            Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+}
+
+/// Memory that peers can reach, until this is closed or dropped.
+#[derive(Debug)]
+pub struct OpenRegion {
+    pinned: Pinned,
+    /// Freed only once the registration is known to have ended.
+    memory: Option<ManuallyDrop<Memory>>,
+}
+
+impl OpenRegion {
+    /// What a peer needs to reach its first byte.
+    pub fn remote(&self) -> RemoteAddress {
+        let start = self.memory.as_ref().map_or(0, |memory| memory.address());
+        RemoteAddress {
+            key: self.pinned.remote_key,
+            address: start,
+        }
+    }
+
+    /// Shuts peers out and gives the memory back. If the device refuses, the memory is leaked.
+    pub fn close(mut self) -> Result<Memory, Error> {
+        self.shut()
+            .expect("only closing or dropping takes the memory")
+    }
+
+    fn shut(&mut self) -> Option<Result<Memory, Error>> {
+        let memory = self.memory.take()?;
+        Some(self.pinned.end().map(|()| ManuallyDrop::into_inner(memory)))
+    }
+}
+
+impl Drop for OpenRegion {
+    fn drop(&mut self) {
+        self.shut();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cached_registrations_leave_room_under_any_limit() {
+        let ceilings = |limit| {
+            [
+                Reserve::BESIDE_REGIONS,
+                Reserve::BESIDE_RANGES,
+                Reserve::NONE,
+            ]
+            .map(|reserve| reserve.ceiling(limit) >> 20)
+        };
+        assert_eq!(ceilings(8 << 20), [2, 4, 8]);
+        assert_eq!(ceilings(64 << 30), [65_024, 65_280, 65_536]);
+        assert_eq!(ceilings(0), [0; 3]);
+    }
+}

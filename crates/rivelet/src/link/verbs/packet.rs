@@ -1,0 +1,148 @@
+//! What one send on the queue pair holds. `docs/protocol.md` specifies the bytes.
+
+use rivelet_verbs::{RemoteAddress, RemoteKey};
+
+use crate::proto::port::MAX_FRAME;
+
+/// The bytes before a plain frame: the kind, and the credits.
+const HEAD: usize = 2;
+/// A frame that has a body is shorter by more than its longer head, so this is the longest.
+pub(super) const MAX_PACKET: usize = HEAD + MAX_FRAME;
+pub(super) const MAX_CHUNK: usize = MAX_FRAME - size_of::<BodyId>();
+const MAX_HEAD: usize = HEAD + 18;
+
+/// The sender's name for a body that it has offered.
+pub(super) type BodyId = u16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Packet {
+    /// A frame follows.
+    Frame,
+    /// It only returns credit.
+    Credit,
+    /// A frame follows, whose body can be read at `window`, or else must be asked for.
+    Offer {
+        body: BodyId,
+        len: u32,
+        window: Option<RemoteAddress>,
+    },
+    /// The receiver has read the body, or does not want it.
+    Done(BodyId),
+    /// The receiver wants the body in chunks.
+    Ask(BodyId),
+    /// The next bytes of a body follow.
+    Chunk(BodyId),
+}
+
+pub(super) struct Head {
+    bytes: [u8; MAX_HEAD],
+    len: usize,
+}
+
+impl Head {
+    #[inline]
+    fn put(&mut self, bytes: &[u8]) -> &mut Self {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+        self
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+impl Packet {
+    #[inline]
+    pub(super) fn head(self, credits: u8) -> Head {
+        let mut head = Head {
+            bytes: [0; MAX_HEAD],
+            len: 0,
+        };
+        match self {
+            Self::Frame => head.put(&[0, credits]),
+            Self::Credit => head.put(&[1, credits]),
+            Self::Offer { body, len, window } => {
+                head.put(&[2 + u8::from(window.is_some()), credits])
+                    .put(&body.to_le_bytes())
+                    .put(&len.to_le_bytes());
+                window.iter().fold(&mut head, |head, at| {
+                    head.put(&at.key.0.to_le_bytes())
+                        .put(&at.address.to_le_bytes())
+                })
+            }
+            Self::Done(body) => head.put(&[4, credits]).put(&body.to_le_bytes()),
+            Self::Ask(body) => head.put(&[5, credits]).put(&body.to_le_bytes()),
+            Self::Chunk(body) => head.put(&[6, credits]).put(&body.to_le_bytes()),
+        };
+        head
+    }
+
+    /// Takes the head off `input`, and returns it with the credits that it gives.
+    #[inline]
+    pub(super) fn read(input: &mut &[u8]) -> Option<(Self, u8)> {
+        fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
+            input.split_off(..N)?.try_into().ok()
+        }
+
+        let [kind, credits] = take(input)?;
+        let mut body = || take(input).map(BodyId::from_le_bytes);
+        let packet = match kind {
+            0 => Self::Frame,
+            1 => Self::Credit,
+            2 | 3 => Self::Offer {
+                body: body()?,
+                len: u32::from_le_bytes(take(input)?),
+                window: match kind {
+                    2 => None,
+                    _ => Some(RemoteAddress {
+                        key: RemoteKey(u32::from_le_bytes(take(input)?)),
+                        address: u64::from_le_bytes(take(input)?),
+                    }),
+                },
+            },
+            4 => Self::Done(body()?),
+            5 => Self::Ask(body()?),
+            6 => Self::Chunk(body()?),
+            _ => return None,
+        };
+        Some((packet, credits))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_head_has_its_stated_bytes_and_refuses_any_cut() {
+        let offer = |window| Packet::Offer {
+            body: 0x102,
+            len: 0x10_0000,
+            window,
+        };
+        let window = RemoteAddress {
+            key: RemoteKey(0xaabb_ccdd),
+            address: 0x7f00_0000_1000,
+        };
+        let cases: [(Packet, &[u8]); 7] = [
+            (Packet::Frame, b"\0\x09"),
+            (Packet::Credit, b"\x01\x09"),
+            (offer(None), b"\x02\x09\x02\x01\0\0\x10\0"),
+            (
+                offer(Some(window)),
+                b"\x03\x09\x02\x01\0\0\x10\0\xdd\xcc\xbb\xaa\0\x10\0\0\0\x7f\0\0",
+            ),
+            (Packet::Done(7), b"\x04\x09\x07\0"),
+            (Packet::Ask(7), b"\x05\x09\x07\0"),
+            (Packet::Chunk(7), b"\x06\x09\x07\0"),
+        ];
+        for (packet, bytes) in cases {
+            assert_eq!(packet.head(9).bytes(), bytes);
+            assert_eq!(Packet::read(&mut &*bytes), Some((packet, 9)));
+            assert!((0..bytes.len()).all(|len| Packet::read(&mut &bytes[..len]).is_none()));
+        }
+        assert_eq!(Packet::read(&mut &b"\x07\0\0\0"[..]), None);
+    }
+}

@@ -1,0 +1,24 @@
+//! The shared suite on verbs, on the real device that `RIVELET_TEST_DEVICE` names.
+
+mod child;
+mod closing;
+mod connecting;
+mod dead_peers;
+mod executors;
+mod fixture;
+mod leases;
+mod messages;
+mod raw_verbs;
+mod runner;
+mod strangers;
+mod verbs;
+
+use crate::runner::{Test, tests};
+
+fn main() -> std::process::ExitCode {
+    runner::run(&[(
+        rivelet::Transport::Verbs,
+        true,
+        &[verbs::TESTS, raw_verbs::TESTS].concat(),
+    )])
+}

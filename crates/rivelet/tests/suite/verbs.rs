@@ -1,0 +1,175 @@
+//! What only the verbs link does. Tests named `only_in_lab` need Soft-RoCE, or break devices.
+
+use std::alloc::System;
+use std::process::Command;
+use std::time::Duration;
+
+use rivelet::{Builder, Connection, ErrorKind, Span, Transport};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+use crate::fixture::{
+    Link, assert_alive, assert_numbered, connect, eventually, listen, numbered, pattern, recv,
+};
+
+crate::tests! {
+    steady_messages_allocate_nothing,
+    bodies_move_under_any_locked_memory_limit,
+    only_in_lab_fallback_says_why,
+    only_in_lab_transfers_are_one_sided,
+    only_in_lab_flood_never_finds_the_receiver_unready,
+    only_in_lab_removed_device_is_named,
+}
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+fn shell(script: &str) -> String {
+    let output = Command::new("sh")
+        .args(["-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The device caches its counters for a moment.
+fn counter(name: &str) -> u64 {
+    let file = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{name}");
+    shell(&format!("sleep 0.1; cat {file}"))
+        .trim()
+        .parse()
+        .unwrap()
+}
+
+fn steady_messages_allocate_nothing(link: Link) {
+    let pair = link.pair_with(|builder| builder.liveness_timeout(Duration::MAX));
+    let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
+    // Queues grow to their size at first.
+    eventually(|| {
+        let before = count();
+        (0..200).for_each(|_| {
+            [(&pair.near, &pair.far), (&pair.far, &pair.near)]
+                .into_iter()
+                .for_each(|(from, to)| assert_alive(from, to))
+        });
+        count() == before
+    });
+}
+
+/// The usual limit pins only ranges. The lower one leaves nothing beside the two sides' rings.
+fn bodies_move_under_any_locked_memory_limit(_: Link) {
+    let (program, tests) = (
+        std::env::current_exe().unwrap(),
+        [
+            "whole_leases_of_every_size",
+            "spans_cross_the_pieces",
+            "messages_of_every_size",
+        ],
+    );
+    for (kib, test) in [8192, 900]
+        .into_iter()
+        .flat_map(|kib| tests.map(|test| (kib, test)))
+    {
+        let report = shell(&format!(
+            "ulimit -l {kib}; unshare --user {program:?} {test}"
+        ));
+        assert!(report.contains("1 passed"), "{report}");
+    }
+}
+
+fn only_in_lab_fallback_says_why(link: Link) {
+    let path = |client: fn(Builder) -> Builder, server: fn(Builder) -> Builder| {
+        let either = link
+            .builder()
+            .transports([Transport::Verbs, Transport::Tcp]);
+        let (near, far) = connect(
+            &client(either.clone()).build().unwrap(),
+            &listen(&server(either).build().unwrap()),
+        );
+        assert_alive(&near, &far);
+        near.path().to_string()
+    };
+    assert_eq!(
+        path(
+            |set| set.device("dummy0").traffic_class(104),
+            |set| set.device("rxe0:1")
+        ),
+        "verbs (rxe0:1, RoCE v2 GID 1, MTU 4096)"
+    );
+    assert_eq!(
+        path(|set| set.device("absent"), |set| set),
+        "tcp; verbs skipped: no RDMA device, port or interface is called \"absent\"; this machine has rxe0"
+    );
+    let mismatch = path(|set| set.gid_index(0), |set| set.gid_index(1));
+    assert!(
+        mismatch
+            .ends_with("this side has RoCE v2 on IPv4, and the peer RoCE v2 on link-local IPv6"),
+        "{mismatch}"
+    );
+}
+
+fn only_in_lab_transfers_are_one_sided(link: Link) {
+    const LEN: usize = 8 << 20;
+    let pair = link.pair();
+    let (source, target) = (
+        pair.server.lend(pattern(1, LEN)).unwrap(),
+        pair.server.lend_mut(vec![0u8; LEN]).unwrap(),
+    );
+    let before = counter("rdma_sends");
+    let pulled = pair.client.pull(source.token()).wait().unwrap();
+    pair.client
+        .push_from(
+            target.token(),
+            rivelet::Frozen::from(pulled),
+            [Span::new(0, 0, LEN as u64)],
+        )
+        .wait()
+        .unwrap();
+    // Copying would take 2,048.
+    assert!(counter("rdma_sends") - before < 100);
+    assert!(target.reclaim(Duration::MAX).wait().unwrap() == pattern(1, LEN));
+}
+
+fn only_in_lab_flood_never_finds_the_receiver_unready(link: Link) {
+    let (pair, before) = (link.pair(), counter("send_rnr_err"));
+    let flood =
+        |from: &Connection| (0..512).for_each(|number| from.send(numbered(number)).wait().unwrap());
+    flood(&pair.near);
+    flood(&pair.far);
+    for end in [&pair.near, &pair.far] {
+        (0..512).for_each(|number| assert_numbered(&recv(end), number));
+    }
+    assert_eq!(counter("send_rnr_err"), before);
+}
+
+fn only_in_lab_removed_device_is_named(link: Link) {
+    shell("test -n \"$RDMA_VM_ADDR\"; ip link add spare type dummy; ip address add 203.0.113.1/24 dev spare
+           ip link set spare up; rdma link add rxe_spare type rxe netdev spare");
+    let (pair, other) = (
+        link.pair_with(|builder| builder.device("rxe_spare")),
+        link.pair(),
+    );
+    let lease = pair.server.lend(pattern(1, 1 << 20)).unwrap();
+    let endless = pair.client.pull_into(
+        lease.token(),
+        vec![0u8; 1 << 20],
+        vec![Span::new(0, 0, 1 << 20); 100_000],
+    );
+    assert_alive(&pair.near, &pair.far);
+    // The removal ends only when the endpoints have let go of the device.
+    let removal = std::thread::spawn(|| shell("ip link delete spare"));
+    let failure = endless.wait().unwrap_err();
+    assert!(matches!(
+        failure.kind(),
+        ErrorKind::Fabric | ErrorKind::Disconnected
+    ));
+    assert!(
+        failure.to_string().contains("the RDMA device was removed"),
+        "{failure}"
+    );
+    assert_eq!(failure.into_inner().unwrap().len(), 1 << 20);
+    assert!(lease.reclaim(Duration::MAX).wait().unwrap() == pattern(1, 1 << 20));
+    assert_alive(&other.near, &other.far);
+    drop(pair);
+    removal.join().unwrap();
+}
