@@ -1,7 +1,9 @@
-//! rivelet beside `ucx_perftest`, both as two pinned processes on shared memory.
+//! rivelet beside the C benchmarks of UCX and of verbs, each as two pinned processes.
 //!
 //! The machine's speed drifts, so the two sides alternate in short runs, and a row's ratio is the
 //! median of the ratios of its pairs.
+
+mod rows;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,6 +11,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, json};
 
+use self::rows::{ROWS, Row};
+use crate::lab;
 use crate::process::{self, Background, command};
 
 #[derive(clap::Args)]
@@ -16,6 +20,9 @@ pub(crate) struct Args {
     /// Run only this row; may be repeated
     #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))]
     row: Vec<String>,
+    /// Measure verbs on this RDMA device, in place of shared memory. Where there is no rxe0, that name is the lab's
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
     /// How many times each side of a row runs
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
@@ -29,71 +36,35 @@ pub(crate) struct Args {
     /// Print one JSON object in place of the table
     #[arg(long)]
     json: bool,
-    /// The command to measure. Given only to the copy of xtask that runs in the network namespace
+    /// The command to measure. Given only to the copy of xtask that runs in the network namespace or the lab
     #[arg(long, hide = true)]
     rivelet: Option<PathBuf>,
 }
 
-struct Row {
-    name: &'static str,
-    unit: &'static str,
-    /// Arguments of `rivelet bench`, and where its figure is.
-    ours: (&'static str, &'static str),
-    /// Arguments of `ucx_perftest`, which number of its result line to take, and what to scale that by.
-    peer: (&'static str, usize, f64),
-}
-
-const BANDWIDTH_PEER: (&str, usize, f64) = ("-t ucp_am_bw -s 1048576 -n 3000 -w 300", 5, 1.0);
-
-const ROWS: &[Row] = &[
-    // Both figures are means, and `ucx_perftest` reports half a round trip.
-    Row {
-        name: "shm-latency",
-        unit: "µs",
-        ours: ("--test latency --size 8", "/rtt_us/mean"),
-        peer: ("-t ucp_am_lat -s 8 -n 1000000 -w 100000", 3, 2.0),
-    },
-    Row {
-        name: "shm-rate",
-        unit: "messages/s",
-        ours: ("--test rate --size 8", "/msgs_per_s"),
-        peer: ("-t ucp_am_bw -s 8 -n 4000000 -w 400000", 7, 1.0),
-    },
-    Row {
-        name: "shm-bandwidth",
-        unit: "MiB/s",
-        ours: ("--test bandwidth --size 1MiB", "/mib_per_s"),
-        peer: BANDWIDTH_PEER,
-    },
-    Row {
-        name: "shm-bandwidth-messages",
-        unit: "MiB/s",
-        ours: ("--test bandwidth --size 1MiB --messages", "/mib_per_s"),
-        peer: BANDWIDTH_PEER,
-    },
-];
-
 pub(crate) fn run(args: &Args) -> Result<()> {
     let Some(rivelet) = &args.rivelet else {
-        return enter_namespace();
+        return build_and_run_again(args);
     };
-    process::run(&mut command("ip", "link set lo up"))?;
+    if args.device.is_none() {
+        process::run(&mut command("ip", "link set lo up"))?;
+    }
     let mut results = Map::new();
     if !args.json {
         println!(
             "{:<24}{:>14}{:>14}  {:<12}ratio (least to most)",
-            "row", "rivelet", "ucx_perftest", "unit"
+            "row", "rivelet", "peer", "unit"
         );
     }
     for (row, port) in ROWS
         .iter()
         .zip((20_000..).step_by(1000))
+        .filter(|(row, _)| row.peer.program.is_some() == args.device.is_some())
         .filter(|(row, _)| args.row.is_empty() || args.row.iter().any(|name| name == row.name))
     {
         let pair = |n| {
             Ok((
-                measure_ours(rivelet, row)?,
-                measure_peer(&args.perftest, row, port + n % 1000)?,
+                measure_ours(rivelet, args.device.as_deref(), row)?,
+                measure_peer(args, row, port + n % 1000)?,
             ))
         };
         let pairs = (0..args.pairs)
@@ -114,22 +85,43 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio}),
         );
     }
+    ensure!(
+        !results.is_empty(),
+        "the verbs rows need --device, and the others run without it"
+    );
     if args.json {
         println!("{}", json!(results));
-    } else {
-        println!(
-            "Medians of {} alternating pairs. In shm-rate rivelet packs messages into frames, and ucx_perftest does not.",
-            args.pairs
-        );
+        return Ok(());
     }
+    let remark = match &args.device {
+        None => {
+            "The peer is ucx_perftest. In shm-rate rivelet packs messages into frames, and it does not."
+        }
+        Some(device) if device.starts_with("rxe") => {
+            "The peers are ib_send_lat and ib_read_bw. This is emulated RDMA, and says nothing of a card."
+        }
+        Some(_) => "The peers are ib_send_lat and ib_read_bw.",
+    };
+    println!("Medians of {} alternating pairs. {remark}", args.pairs);
     Ok(())
 }
 
-/// `ucx_perftest` listens on every interface, so everything runs where there is only loopback.
-fn enter_namespace() -> Result<()> {
+fn build_and_run_again(args: &Args) -> Result<()> {
     process::install("build bench")?;
     let rivelet = process::build_rivelet()?;
-    let mut inner = command("unshare", "--map-root-user --net");
+    let mut inner = match &args.device {
+        // `ucx_perftest` listens on every interface, so it runs where there is only loopback.
+        None => command("unshare", "--map-root-user --net"),
+        Some(device)
+            if device == lab::VM_DEVICE
+                && !Path::new("/sys/class/infiniband").join(device).exists() =>
+        {
+            let mut vm = lab::vm()?;
+            vm.env("RDMA_VM_CPUS", "2");
+            vm
+        }
+        Some(_) => command("env", ""),
+    };
     process::run(
         inner
             .arg(std::env::current_exe()?)
@@ -157,18 +149,27 @@ fn on_core(core: u8, program: &Path, arguments: &str) -> Command {
     pinned
 }
 
-fn measure_ours(rivelet: &Path, row: &Row) -> Result<f64> {
-    let (_server, address) =
-        Background::listen(on_core(0, rivelet, "serve").stderr(Stdio::null()))?;
-    let result = process::json(&mut on_core(
+fn measure_ours(rivelet: &Path, device: Option<&str>, row: &Row) -> Result<f64> {
+    let (expected, seconds) = device.map_or(("ucx (posix, cma)".to_owned(), 0.4), |device| {
+        (format!("verbs ({device}:"), 1.5)
+    });
+    let side = |core, arguments: &str| {
+        let mut side = on_core(core, rivelet, arguments);
+        if let Some(device) = device {
+            side.args(["--transport", "verbs"])
+                .env("RIVELET_DEVICE", device);
+        }
+        side
+    };
+    let (_server, address) = Background::listen(side(0, "serve").stderr(Stdio::null()))?;
+    let result = process::json(&mut side(
         1,
-        rivelet,
-        &format!("bench {address} --json --seconds 0.4 {}", row.ours.0),
+        &format!("bench {address} --json --seconds {seconds} {}", row.ours.0),
     ))?;
     let path = result["path"].as_str().unwrap_or_default();
     ensure!(
-        path.starts_with("ucx (posix, cma)"),
-        "rivelet did not use shared memory, but {path}"
+        path.starts_with(&expected),
+        "rivelet did not use {expected}, but {path}"
     );
     result
         .pointer(row.ours.1)
@@ -176,29 +177,39 @@ fn measure_ours(rivelet: &Path, row: &Row) -> Result<f64> {
         .context("rivelet printed no figure")
 }
 
-fn measure_peer(perftest: &Path, row: &Row, port: u32) -> Result<f64> {
-    let (arguments, column, scale) = row.peer;
-    // With only these transports, it runs on shared memory or fails.
-    let side = |core, arguments: &str| {
-        let mut side = on_core(core, perftest, &format!("{arguments} -p {port} -c {core}"));
-        side.env("UCX_TLS", "posix,sysv,cma")
-            .env("UCX_LOG_LEVEL", "error");
-        side
+fn measure_peer(args: &Args, row: &Row, port: u32) -> Result<f64> {
+    let (arguments, (numbers, column, scale)) = (row.peer.arguments, row.peer.figure);
+    let side = |core, host: &str| match row.peer.program.zip(args.device.as_ref()) {
+        Some((program, device)) => on_core(
+            core,
+            Path::new(program),
+            &format!("{host} {arguments} -p {port} -d {device} -F"),
+        ),
+        None => {
+            let mut side = on_core(
+                core,
+                &args.perftest,
+                &format!("{host} {arguments} -p {port} -c {core} -f"),
+            );
+            // With only these transports, it runs on shared memory or fails.
+            side.env("UCX_TLS", "posix,sysv,cma")
+                .env("UCX_LOG_LEVEL", "error");
+            side
+        }
     };
     let listening = format!(":{port:04X} 00000000:0000 0A");
     let is_listening =
         || std::fs::read_to_string("/proc/net/tcp").is_ok_and(|table| table.contains(&listening));
     let server = Background::start(side(0, "").stdout(Stdio::null()), is_listening)?;
-    let report = process::output(&mut side(1, &format!("127.0.0.1 -f {arguments}")))?;
+    let report = process::output(&mut side(1, "127.0.0.1"))?;
     server.finish()?;
-    Ok(figure(&report, column)
-        .with_context(|| format!("ucx_perftest printed no result:\n{report}"))?
+    Ok(figure(&report, numbers, column)
+        .with_context(|| format!("the peer printed no result:\n{report}"))?
         * scale)
 }
 
-/// A result line is the iterations; median, recent and overall latency; then recent and overall
-/// bandwidth and message rate.
-fn figure(report: &str, column: usize) -> Option<f64> {
+/// The result line is the last that has `count` numbers.
+fn figure(report: &str, count: usize, column: usize) -> Option<f64> {
     let numbers = |line: &str| {
         Vec::from_iter(
             line.split_whitespace()
@@ -209,7 +220,7 @@ fn figure(report: &str, column: usize) -> Option<f64> {
         .lines()
         .rev()
         .map(numbers)
-        .find(|numbers| numbers.len() == 8)
+        .find(|numbers| numbers.len() == count)
         .map(|numbers| numbers[column])
 }
 
@@ -222,10 +233,10 @@ mod tests {
         let report =
             "| # iterations | 50.0%ile | average |\n  1000  0.1  0.2  0.3  40.0  50.0  600  700\n";
         assert_eq!(
-            [3, 5, 7].map(|column| figure(report, column)),
+            [3, 5, 7].map(|column| figure(report, 8, column)),
             [Some(0.3), Some(50.0), Some(700.0)]
         );
-        assert_eq!(figure("no result", 3), None);
+        assert_eq!(figure("no result", 8, 3), None);
     }
 
     #[test]
