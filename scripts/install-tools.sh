@@ -25,7 +25,8 @@ for set in "$@"; do
         bench) packages+=(iproute2 perftest) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
-            packages+=("${for_vm[@]}" ibverbs-utils rdmacm-utils)
+            read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)
+            packages+=("${for_vm[@]}" "${for_nfs[@]}" ibverbs-utils rdmacm-utils)
             ;;
         *) fail "usage: $0 [build] [check] [bench] [lab]" ;;
     esac

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use rivelet::{DialPoint, Transport};
+use rivelet_oncrpc::nfs3;
 
 /// Ping, benchmark and move files over RDMA, shared memory, TCP or UDP.
 #[derive(Parser)]
@@ -36,6 +37,8 @@ pub(crate) enum Command {
     Doctor(Doctor),
     /// Explain a message that is given as hex
     Decode(Decode),
+    /// Time ONC RPC NULL calls over RDMA, by default to an NFS version 3 server
+    RpcPing(RpcPing),
 }
 
 #[derive(Args)]
@@ -131,6 +134,25 @@ pub(crate) struct Doctor {
     pub(crate) address: Option<String>,
     #[command(flatten)]
     pub(crate) network: Network,
+}
+
+#[derive(Args)]
+pub(crate) struct RpcPing {
+    /// The server; NFS over RDMA is on port 20049
+    #[arg(value_name = "HOST:PORT")]
+    pub(crate) address: DialPoint,
+    /// The program's number
+    #[arg(long, value_name = "N", default_value_t = nfs3::PROGRAM)]
+    pub(crate) program: u32,
+    /// The program's version
+    #[arg(long, value_name = "N", default_value_t = nfs3::VERSION)]
+    pub(crate) program_version: u32,
+    /// How many calls
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+    pub(crate) count: u64,
+    /// Use TCP, to tell a fault of RDMA from one of the server
+    #[arg(long)]
+    pub(crate) tcp: bool,
 }
 
 #[derive(Args)]

@@ -36,6 +36,7 @@ fn main() -> ExitCode {
         Command::Recv(args) => file::recv(&args).map(Some),
         Command::Send(args) => file::send(&args).map(Some),
         Command::Doctor(args) => doctor::run(&args, cli.json).map(|()| None),
+        Command::RpcPing(args) => probe::rpc_ping(&args).map(Some),
         Command::Decode(args) => decode::run(&args).map(Some),
     };
     match outcome.and_then(|report| report.map_or(Ok(()), |report| report.print(cli.json))) {

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Place, json};
+use crate::support::{Place, assert_fails, json};
 
 fn device() -> String {
     std::env::var("RIVELET_TEST_DEVICE").expect("run these through `cargo xtask`")
@@ -179,4 +179,29 @@ fn falling_back_beside_a_device_warns_once() {
             .count(),
         1
     );
+}
+
+#[test]
+fn only_in_lab_rpc_ping_reaches_the_kernels_nfs_server() {
+    let place = Place::new();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/nfs-rdma-up");
+    assert!(Command::new(script).output().unwrap().status.success());
+    let ping = |arguments| {
+        place
+            .rivelet(&format!("rpc-ping {arguments}"))
+            .output()
+            .unwrap()
+    };
+    assert!(
+        json(ping("192.0.2.1:20049 --json"))["rtt_us"]["min"]
+            .as_f64()
+            .unwrap()
+            > 0.0
+    );
+    assert_fails(
+        ping("192.0.2.1:20049 --program-version 9"),
+        "has only versions 3 to 4",
+    );
+    assert_fails(ping("192.0.2.1:20048"), "connection refused");
+    assert_fails(ping("127.0.0.1:20049"), "which loopback is not");
 }

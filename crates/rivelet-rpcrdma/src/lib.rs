@@ -7,6 +7,7 @@ mod credit;
 mod header;
 mod placement;
 mod private_data;
+pub mod record;
 mod rules;
 pub mod stream;
 mod view;

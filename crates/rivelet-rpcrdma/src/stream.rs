@@ -13,6 +13,9 @@ pub enum FrameError {
     /// It does not hold frames, or has lost its place among them.
     #[error("the stream does not begin with the magic RVL1 of an RPC-over-RDMA frame")]
     Magic,
+    /// A [record](crate::record) has too many fragments.
+    #[error("a record has over {} fragments", crate::record::MAX_FRAGMENTS)]
+    Fragments,
     /// A message is over the limit.
     #[error("a framed message of {len} bytes is over the limit of {limit}")]
     TooLong {

@@ -1,7 +1,8 @@
-//! `serve`, and the two commands that it answers.
+//! The commands that time a peer, and `serve`, which answers two of them.
 
 mod bench;
 mod ping;
+mod rpc_ping;
 mod serve;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use serde_json::json;
 
 pub(crate) use self::bench::bench;
 pub(crate) use self::ping::ping;
+pub(crate) use self::rpc_ping::rpc_ping;
 pub(crate) use self::serve::serve;
 use crate::network::Service;
 

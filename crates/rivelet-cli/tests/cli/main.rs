@@ -4,4 +4,5 @@ mod decode;
 mod doctor;
 mod files;
 mod probes;
+mod rpc_ping;
 mod support;

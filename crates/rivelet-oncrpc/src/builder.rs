@@ -1,0 +1,149 @@
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use rivelet_blob::DialPoint;
+
+use crate::future::Connect;
+use crate::{Error, ErrorKind, Requester, Responder};
+
+/// Long enough to mean never, and short enough to add to any `Instant`.
+pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// What calls travel on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// RPC-over-RDMA version 1. It needs the `verbs` feature.
+    Rdma,
+    /// TCP with record marking, which every ONC RPC server speaks.
+    Tcp,
+    /// RPC-over-RDMA's headers and credits on TCP, in rivelet's own framing, with no chunks.
+    Framed,
+}
+
+/// The settings of a [`Requester`] or a [`Responder`]. Connecting or listening refuses any that is out of range.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) transport: Transport,
+    pub(crate) credits: u32,
+    pub(crate) max_message: usize,
+    pub(crate) inline_size: usize,
+    pub(crate) windows: bool,
+    pub(crate) remote_invalidation: bool,
+    pub(crate) max_connections: usize,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) call_timeout: Duration,
+    pub(crate) spin: Duration,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($type:ty);)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self, $name: $type) -> Self {
+            Self { $name, ..self }
+        }
+    )*};
+}
+
+impl Builder {
+    /// The defaults, for a transport.
+    pub fn new(transport: Transport) -> Self {
+        Self {
+            transport,
+            credits: 32,
+            max_message: 4 << 20,
+            inline_size: 4096,
+            windows: true,
+            remote_invalidation: true,
+            max_connections: 1024,
+            connect_timeout: Duration::from_secs(10),
+            call_timeout: Duration::from_secs(60),
+            spin: Duration::from_micros(50),
+        }
+    }
+
+    setters! {
+        /// The most calls in flight on a connection, from 1 to 1,024: 32 by default. More wait at the requester.
+        credits(u32);
+        /// The most bytes in a whole call or reply, from 1 KiB to 1 GiB: 4 MiB by default.
+        max_message(usize);
+        /// The longest RDMA send, from 1 to 256 KiB: 4 KiB by default. Each direction uses the smaller of the two sides'.
+        inline_size(usize);
+        /// Whether a requester exposes memory through windows where the device has them, which is
+        /// the default, or registers it for each call.
+        windows(bool);
+        /// Whether a reply may invalidate one of its call's keys, which is the default.
+        remote_invalidation(bool);
+        /// The number of connections at which a responder refuses more: 1,024 by default.
+        max_connections(usize);
+        /// How long connecting may take: 10 s by default.
+        connect_timeout(Duration);
+        /// How long a call may take, with its wait for credit: 60 s by default.
+        call_timeout(Duration);
+        /// How long a waiting caller polls before it sleeps: 50 µs by default.
+        spin(Duration);
+    }
+
+    /// Connects to `HOST:PORT`. The name is resolved off this thread, and each of its addresses is tried.
+    pub fn connect(&self, address: impl ToString) -> Result<Connect, Error> {
+        Requester::start(self.clone(), self.check(address)?)
+    }
+
+    /// Listens on `HOST:PORT`. Port 0 picks one. RDMA needs the address of an RDMA interface, or a wildcard.
+    pub fn listen(&self, address: impl ToString) -> Result<Responder, Error> {
+        Responder::start(self.clone(), &self.check(address)?)
+    }
+
+    fn check(&self, address: impl ToString) -> Result<DialPoint, Error> {
+        for (name, value, least, most) in [
+            ("credits", self.credits as usize, 1, 1024),
+            ("max_message", self.max_message, 1 << 10, 1 << 30),
+            ("inline_size", self.inline_size, 1 << 10, 256 << 10),
+            ("max_connections", self.max_connections, 1, usize::MAX),
+        ] {
+            if !(least..=most).contains(&value) {
+                return Err(Error::invalid(format_args!(
+                    "the setting {name} is {value}, which is not from {least} to {most}"
+                )));
+            }
+        }
+        address.to_string().parse().map_err(Error::invalid)
+    }
+
+    pub(crate) fn check_size(&self, what: &str, len: usize) -> Result<(), Error> {
+        let limit = self.max_message;
+        if len > limit {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format_args!(
+                    "a {what} of {len} bytes is over the limit of {limit}; raise `max_message`"
+                ),
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Gives `attempt` each of the name's addresses, with how many are left, until one works.
+pub(crate) fn try_each<T>(
+    point: &DialPoint,
+    mut attempt: impl FnMut(SocketAddr, u32) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let unknown = |why: &dyn std::fmt::Display| {
+        Error::new(
+            ErrorKind::Unreachable,
+            format_args!("the name {} is unknown: {why}", point.host()),
+        )
+    };
+    let addresses = Vec::from_iter(
+        (point.host(), point.port())
+            .to_socket_addrs()
+            .map_err(|cause| unknown(&cause))?,
+    );
+    let mut result = Err(unknown(&"it has no address"));
+    for (left, address) in (1..=addresses.len() as u32).rev().zip(addresses) {
+        result = result.or_else(|_| attempt(address, left));
+    }
+    result
+}

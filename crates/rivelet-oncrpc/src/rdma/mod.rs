@@ -1,0 +1,168 @@
+//! Both roles on a reliable queue pair.
+
+mod calling;
+mod exposure;
+mod listener;
+mod offer;
+mod placing;
+mod serving;
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rivelet_core::{Pool, Region};
+use rivelet_rpcrdma::{Header, PrivateData};
+use rivelet_verbs::{
+    Completion, CompletionQueue, Domain, Fault, Memory, PairId, PairOptions, QueuePair, Refused,
+    Registered, RemoteKey, Work,
+};
+
+pub(crate) use self::calling::dial;
+pub(crate) use self::listener::listen;
+use crate::{Builder, Error, ErrorKind};
+
+/// Linux's server sends this much whatever its client has said.
+const MIN_RECEIVE: usize = 4096;
+/// The most bytes of chunk buffers that a connection keeps for reuse.
+const POOL_SIZE: usize = 16 << 20;
+/// The most completions in one poll.
+const BUDGET: usize = 64;
+
+impl From<rivelet_verbs::Error> for Error {
+    fn from(error: rivelet_verbs::Error) -> Self {
+        use rivelet_verbs::Error::{DeviceRemoved, Rejected, Stopped, Unreachable};
+        let kind = match error {
+            Unreachable { .. } | Rejected { .. } => ErrorKind::Unreachable,
+            Stopped(_) | DeviceRemoved(_) => ErrorKind::Disconnected,
+            _ => ErrorKind::Fabric,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        rivelet_verbs::Error::from(refused).into()
+    }
+}
+
+/// A queue pair, and the buffers that its messages pass through.
+struct Channel {
+    queue: CompletionQueue,
+    id: PairId,
+    send_depth: usize,
+    idle: Vec<Registered>,
+    /// Where a message is put together.
+    scratch: Vec<u8>,
+    pool: Pool,
+}
+
+impl Channel {
+    /// Posts `receives`, so that they are there before the connection is.
+    fn new(
+        domain: &Domain,
+        options: PairOptions,
+        settings: &Builder,
+        receives: u32,
+    ) -> Result<Self, Error> {
+        let send_depth = (4 * settings.credits + 64).min(domain.limits().max_queue_depth);
+        let mut queue = CompletionQueue::new(domain, send_depth + receives)?;
+        let id = queue.create_pair(options.send_depth(send_depth).receive_depth(receives))?;
+        let (size, sends) = (
+            settings.inline_size.max(MIN_RECEIVE),
+            settings.credits as usize,
+        );
+        let mut idle = domain
+            .register(Region::zeroed(size * (sends + receives as usize)))?
+            .split(size);
+        for buffer in idle.drain(sends..) {
+            queue.pair(id)?.stage_receive(buffer, 0)?;
+        }
+        Ok(Self {
+            queue,
+            id,
+            send_depth: send_depth as usize,
+            idle,
+            scratch: Vec::new(),
+            pool: Pool::new(POOL_SIZE),
+        })
+    }
+
+    fn pair(&mut self) -> QueuePair<'_> {
+        self.queue
+            .pair(self.id)
+            .expect("it lasts as long as its queue")
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+
+    /// The next completion that succeeded. A failure is the connection's end.
+    fn poll(&mut self) -> Result<Option<Completion>, Error> {
+        match self.queue.poll() {
+            Some(Completion {
+                result: Err(fault), ..
+            }) => Err(self.failure(fault)),
+            other => Ok(other),
+        }
+    }
+
+    fn failure(&mut self, fault: Fault) -> Error {
+        rivelet_verbs::Error::from(self.pair().fault().unwrap_or(fault)).into()
+    }
+
+    /// A pair that refuses it has stopped, and says why after the messages that it still has.
+    fn repost(&mut self, receive: Registered) {
+        let _ = self.pair().stage_receive(receive, 0);
+    }
+
+    /// Whether a message can be staged after `requests` others.
+    fn can_send(&mut self, requests: usize) -> bool {
+        !self.idle.is_empty() && self.pair().send_room() > requests
+    }
+
+    /// The message must be within the inline threshold, and there must be room.
+    fn stage(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        invalidate: Option<RemoteKey>,
+    ) -> Result<(), Error> {
+        self.scratch.clear();
+        header.encode(&mut self.scratch);
+        let mut buffer = self.idle.pop().expect("there was room");
+        buffer.set_len(self.scratch.len() + payload.len());
+        let (front, back) = buffer
+            .bytes_mut()
+            .expect("it is a piece")
+            .split_at_mut(self.scratch.len());
+        front.copy_from_slice(&self.scratch);
+        back.copy_from_slice(payload);
+        Ok(self.pair().stage(match invalidate {
+            Some(key) => Work::send_with_invalidate(buffer, key),
+            None => Work::send(buffer),
+        })?)
+    }
+
+    /// Nothing can move a chunk without pinning it, so this may take all that the limit leaves.
+    fn pin(&self, memory: impl Into<Memory>) -> Result<Registered, Error> {
+        let domain = self.queue.domain();
+        Ok(domain
+            .register_cached(memory)
+            .or_else(|refused| domain.register(refused.into_inner()))?)
+    }
+}
+
+fn private_data(settings: &Builder, can_invalidate: bool) -> PrivateData {
+    let size = settings.inline_size;
+    PrivateData::new(size, size, can_invalidate && settings.remote_invalidation)
+        .expect("the size was checked")
+}
+
+/// The message in a receive's completion.
+fn received(buffer: &Registered, len: usize) -> &[u8] {
+    buffer
+        .bytes()
+        .and_then(|bytes| bytes.get(..len))
+        .unwrap_or_default()
+}

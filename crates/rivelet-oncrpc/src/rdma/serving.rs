@@ -1,0 +1,361 @@
+//! A responder on RDMA.
+//!
+//! A call keeps the receive that it came in until its reply is sent. So a requester that ignores its
+//! credits finds no receive, and cannot make this side hold more.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+
+use rivelet_core::{Buffer, Exposed, Frozen};
+use rivelet_rpcrdma::{
+    Body, CallPlan, Chunks, Header, PrivateData, Screening, Segment, Source, TransportError, View,
+    grant, screen_call,
+};
+use rivelet_verbs::{
+    Completion, Domain, Kind, PairOptions, Registered, RemoteAddress, RemoteKey, Request, Work,
+};
+use slab::Slab;
+
+use super::placing::{Placed, place};
+use super::{BUDGET, Channel, private_data, received};
+use crate::link::{CallKey, Link, Serving};
+use crate::xdr::{length_before, word_at};
+use crate::{Builder, Error, ErrorKind, Message, Status};
+
+pub(super) fn accept(request: Request, settings: &Builder) -> Result<Box<dyn Serving>, Error> {
+    if !request.allows_reads() {
+        return Err(Error::protocol(
+            "it allows no RDMA reads; connect with `responder_resources` of at least 1",
+        ));
+    }
+    // A responder exposes nothing, so its connections can share a domain.
+    let domain = Domain::shared(&request.device()?)?;
+    let mut channel = Channel::new(
+        &domain,
+        PairOptions::reliable().port(request.port()),
+        settings,
+        settings.credits,
+    )?;
+    let (ours, theirs) = (
+        private_data(settings, domain.limits().has_windows),
+        PrivateData::find(request.private_data()),
+    );
+    channel.pair().accept(request, &ours.encode())?;
+    Ok(Box::new(Server {
+        channel,
+        credits: settings.credits,
+        max_message: settings.max_message,
+        threshold: ours.threshold_to(theirs),
+        invalidates: ours.remote_invalidation() && theirs.remote_invalidation(),
+        open: Slab::new(),
+        steps: VecDeque::new(),
+        failure: None,
+    }))
+}
+
+struct Open {
+    xid: u32,
+    credit: u32,
+    offered: Chunks,
+    receive: Registered,
+    /// The call's bytes while its chunks are being read, and how many reads are left.
+    fetching: Option<(Exposed, usize)>,
+}
+
+/// Work that waits for room in the send queue, or for memory that can be pinned.
+enum Step {
+    Read(Exposed, Segment, CallKey),
+    Write(Frozen, Segment),
+    Send {
+        header: Header,
+        payload: Buffer,
+        invalidate: Option<RemoteKey>,
+        receive: Registered,
+    },
+}
+
+struct Server {
+    channel: Channel,
+    credits: u32,
+    max_message: usize,
+    /// The longest reply that goes inline, header included.
+    threshold: usize,
+    invalidates: bool,
+    open: Slab<Open>,
+    steps: VecDeque<Step>,
+    /// Why the connection must end at the next poll.
+    failure: Option<Error>,
+}
+
+impl Server {
+    fn handle_message(
+        &mut self,
+        receive: Registered,
+        len: usize,
+        calls: &mut Vec<(CallKey, Buffer)>,
+    ) -> Result<(), Error> {
+        let call = match screen_call(received(&receive, len), self.max_message as u64) {
+            Screening::Accept(call) => call,
+            Screening::Drop => {
+                self.channel.repost(receive);
+                return Ok(());
+            }
+            Screening::Reject(rejection) => {
+                tracing::debug!("{rejection}");
+                let header = rejection.answer(self.credits);
+                self.steps.push_back(Step::Send {
+                    header,
+                    payload: Buffer::new(),
+                    invalidate: None,
+                    receive,
+                });
+                return Ok(());
+            }
+        };
+        let key = self.open.vacant_key();
+        let (Body::Msg(offered) | Body::NoMsg(offered)) = call.to_header().body else {
+            unreachable!("an error is dropped")
+        };
+        let mut fetching = None;
+        if offered.reads.is_empty() {
+            calls.push((key, call.payload().into()));
+        } else {
+            fetching = Some(self.start_fetching(&call, key)?);
+        }
+        let (xid, credit) = (call.xid(), grant(call.credit(), self.credits));
+        self.open.insert(Open {
+            xid,
+            credit,
+            offered,
+            receive,
+            fetching,
+        });
+        self.settle(key, calls);
+        Ok(())
+    }
+
+    fn start_fetching(&mut self, call: &View<'_>, key: CallKey) -> Result<(Exposed, usize), Error> {
+        let plan = CallPlan::new(call, self.max_message as u64).map_err(Error::protocol)?;
+        let (whole, before) = (
+            self.channel.pool.take(plan.size() as usize).expose(),
+            self.steps.len(),
+        );
+        for part in plan.parts() {
+            let at = part.at as usize;
+            match &part.source {
+                Source::Inline(range) => whole
+                    .copy_in(at, &call.payload()[range.clone()])
+                    .expect("a pool holds host memory"),
+                &Source::Remote(from) => self.steps.push_back(Step::Read(
+                    whole.slice(at..at + from.length as usize),
+                    from,
+                    key,
+                )),
+            }
+        }
+        Ok((whole, self.steps.len() - before))
+    }
+
+    /// Hands over a call whose last chunk has been read, if it is sound.
+    fn settle(&mut self, key: CallKey, calls: &mut Vec<(CallKey, Buffer)>) {
+        let call = &mut self.open[key];
+        let Some((whole, _)) = call.fetching.take_if(|(_, reads)| *reads == 0) else {
+            return;
+        };
+        let whole = whole.seal().expect("every read has ended").freeze();
+        let bytes = Buffer::try_from(whole).expect("a pool holds host memory");
+        if word_at(&bytes, 0) != Some(call.xid) {
+            self.finish(key, None);
+        } else if !lengths_agree(&bytes, &call.offered) {
+            let garbage = Status::GarbageArguments.to_reply(call.xid);
+            let placed = place(&call.offered, garbage.into(), self.threshold);
+            self.finish(key, placed);
+        } else {
+            calls.push((key, bytes));
+        }
+    }
+
+    /// Ends a call with its reply, or else with ERR_CHUNK.
+    fn finish(&mut self, key: CallKey, placed: Option<Placed>) {
+        let Open {
+            xid,
+            credit,
+            offered,
+            receive,
+            ..
+        } = self.open.remove(key);
+        let Placed {
+            body,
+            payload,
+            writes,
+        } = placed.unwrap_or(Placed {
+            body: Body::Error(TransportError::Chunk),
+            payload: Buffer::new(),
+            writes: Vec::new(),
+        });
+        self.steps
+            .extend(writes.into_iter().map(|(bytes, to)| Step::Write(bytes, to)));
+        let reads = offered.reads.iter().map(|read| &read.segment);
+        let segment = offered
+            .writes
+            .iter()
+            .chain(&offered.reply)
+            .flatten()
+            .chain(reads)
+            .find(|segment| segment.length > 0);
+        let invalidate = segment
+            .filter(|_| self.invalidates && !matches!(body, Body::Error(_)))
+            .map(|segment| RemoteKey(segment.handle));
+        self.steps.push_back(Step::Send {
+            header: Header::new(xid, credit, body),
+            payload,
+            invalidate,
+            receive,
+        });
+    }
+
+    /// Stages steps in order, for as long as there is room.
+    fn advance(&mut self) -> Result<(), Error> {
+        let remote = |segment: &Segment| RemoteAddress {
+            key: RemoteKey(segment.handle),
+            address: segment.offset,
+        };
+        while self.channel.can_send(0)
+            && self.channel.pair().fault().is_none()
+            && let Some(step) = self.steps.pop_front()
+        {
+            let work = match &step {
+                Step::Read(target, from, key) => self
+                    .channel
+                    .pin(target.clone())
+                    .map(|target| Work::read(target, remote(from)).token(*key as u64)),
+                Step::Write(bytes, to) => self
+                    .channel
+                    .pin(bytes.clone())
+                    .map(|bytes| Work::write(bytes, remote(to))),
+                Step::Send { .. } => {
+                    let Step::Send {
+                        header,
+                        payload,
+                        invalidate,
+                        receive,
+                    } = step
+                    else {
+                        unreachable!()
+                    };
+                    // A chain posts its receives first, so this one is there before the credit for it (§3.3.1).
+                    self.channel.repost(receive);
+                    self.channel.stage(&header, &payload, invalidate)?;
+                    continue;
+                }
+            };
+            match work {
+                Ok(work) => self.channel.pair().stage(work)?,
+                // Under a low locked-memory limit, chunks take turns.
+                Err(_) if self.is_working() => {
+                    self.steps.push_front(step);
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.channel.pair().submit();
+        Ok(())
+    }
+
+    fn is_working(&mut self) -> bool {
+        self.channel.pair().send_room() < self.channel.send_depth
+    }
+}
+
+/// Whether each data chunk is as long as the length word before it says, with or without padding (§4.5.2).
+fn lengths_agree(call: &[u8], offered: &Chunks) -> bool {
+    let mut reads = Vec::from_iter(offered.reads.iter().filter(|read| read.position > 0));
+    reads.sort_by_key(|read| read.position);
+    reads
+        .chunk_by(|a, b| a.position == b.position)
+        .all(|chunk| {
+            let total: usize = chunk.iter().map(|read| read.segment.length as usize).sum();
+            length_before(call, chunk[0].position as usize)
+                .is_some_and(|len| len <= total && total <= len.next_multiple_of(4))
+        })
+}
+
+impl Link for Server {
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.channel.fd()
+    }
+
+    fn wake(&mut self) {
+        self.channel.queue.poll_connections();
+    }
+
+    fn arm(&mut self) -> bool {
+        self.failure.is_none() && self.channel.queue.arm()
+    }
+}
+
+impl Serving for Server {
+    fn poll(&mut self, calls: &mut Vec<(CallKey, Buffer)>) -> Result<bool, Error> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        let mut count = 0;
+        while count < BUDGET
+            && let Some(Completion {
+                kind,
+                token,
+                len,
+                mut buffers,
+                ..
+            }) = self.channel.poll()?
+        {
+            count += 1;
+            match (kind, buffers.pop()) {
+                (Kind::Send, buffer) => self.channel.idle.extend(buffer),
+                (Kind::Write, _) => {}
+                (Kind::Receive, Some(buffer)) => self.handle_message(buffer, len, calls)?,
+                (Kind::Read, view) => {
+                    drop(view);
+                    let key = token as CallKey;
+                    self.open[key]
+                        .fetching
+                        .iter_mut()
+                        .for_each(|(_, reads)| *reads -= 1);
+                    self.settle(key, calls);
+                }
+                _ => return Err(Error::protocol("it wrote with an immediate")),
+            }
+        }
+        if count > 0 {
+            self.advance()?;
+        }
+        Ok(count > 0)
+    }
+
+    fn reply(&mut self, key: CallKey, reply: Message) -> Result<(), Error> {
+        let len = reply.bytes.len();
+        let placed = place(&self.open[key].offered, reply, self.threshold);
+        let fits = placed.is_some();
+        self.finish(key, placed);
+        if let Err(error) = self.advance() {
+            return Err(Error::new(
+                ErrorKind::Disconnected,
+                self.failure.insert(error),
+            ));
+        }
+        fits.then_some(()).ok_or_else(|| {
+            Error::new(
+                ErrorKind::TooLarge,
+                format_args!("a reply of {len} bytes outgrows the room that its call offered"),
+            )
+        })
+    }
+
+    fn discard(&mut self, key: CallKey) {
+        self.channel.repost(self.open.remove(key).receive);
+        self.channel.pair().submit();
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.steps.is_empty() && self.channel.idle.len() == self.credits as usize
+    }
+}

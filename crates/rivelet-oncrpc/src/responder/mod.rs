@@ -1,0 +1,184 @@
+//! The side that answers calls.
+
+mod state;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rivelet_blob::DialPoint;
+use rivelet_core::Buffer;
+use rivelet_core::drive::{Driver, Operation, Signal, Wait};
+
+use self::state::{Arrival, Origin, State};
+use crate::builder::try_each;
+use crate::xdr::word_at;
+use crate::{Builder, Error, Message, Status, link};
+
+/// A listener, and the calls of all its connections. Clones share it.
+///
+/// Dropping the last one closes the port. Calls that were handed out can still be answered, and
+/// replies get 2 s to leave.
+#[derive(Clone, Debug)]
+pub struct Responder(Arc<Owner>);
+
+#[derive(Debug)]
+struct Owner {
+    driver: Driver<State>,
+    local_addr: SocketAddr,
+}
+
+impl AsRef<Driver<State>> for Owner {
+    fn as_ref(&self) -> &Driver<State> {
+        &self.driver
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.driver.with(State::stop_listening);
+    }
+}
+
+impl Responder {
+    pub(crate) fn start(settings: Builder, point: &DialPoint) -> Result<Self, Error> {
+        let listener = try_each(point, |address, _| {
+            link::listen(settings.transport, address)
+        })?;
+        let (local_addr, spin) = (listener.local_addr(), settings.spin);
+        let driver = Driver::spawn("rivelet-oncrpc", State::new(settings, listener)?, spin);
+        let driver = driver.map_err(|cause| Error::io("start a thread", cause))?;
+        Ok(Self(Arc::new(Owner { driver, local_addr })))
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local_addr
+    }
+
+    /// The next whole call from any connection. A bad call or a failed connection never shows here,
+    /// and is logged. Dropping the future loses nothing.
+    pub fn next(&self) -> Next {
+        Next(Wait::new(self.0.clone(), Taking))
+    }
+}
+
+future! {
+    /// The wait for a call. It fails only if the listener's device has been removed.
+    Next(Taking) -> Result<Call, Error>
+}
+
+struct Taking;
+
+impl Operation for Taking {
+    type Source = State;
+    type Handle = Arc<Owner>;
+    type Output = Result<Call, Error>;
+
+    fn attempt(&mut self, owner: &Self::Handle, state: &mut State) -> Option<Self::Output> {
+        let call = |Arrival {
+                        origin,
+                        peer,
+                        bytes,
+                    }| Call {
+            bytes,
+            peer,
+            origin: Some(origin),
+            driver: owner.driver.clone(),
+        };
+        state.take().map(|result| result.map(call))
+    }
+
+    fn signal<'a>(&self, _: &Self::Handle, state: &'a mut State) -> Option<&'a mut Signal> {
+        Some(&mut state.has_arrivals)
+    }
+}
+
+/// A call to answer, on any thread and at any time. It owns its bytes.
+///
+/// Until it is answered or dropped it takes one of its connection's credits. Dropping it
+/// [discards](Self::discard) it.
+pub struct Call {
+    bytes: Buffer,
+    peer: SocketAddr,
+    /// Taken when it ends.
+    origin: Option<Origin>,
+    driver: Driver<State>,
+}
+
+impl Call {
+    /// The whole RPC message, however it travelled. [`CallHeader::decode`](crate::CallHeader::decode) reads it.
+    pub fn bytes(&self) -> &Buffer {
+        &self.bytes
+    }
+
+    /// Its XID, with which its reply must begin.
+    pub fn xid(&self) -> u32 {
+        word_at(&self.bytes, 0).expect("a link hands over no shorter call")
+    }
+
+    /// Where it came from.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// Sends a whole RPC reply, without waiting. After any error but `Disconnected`, the requester
+    /// has been told of a failure instead.
+    pub fn reply(mut self, reply: impl Into<Message>) -> Result<(), Error> {
+        let (origin, xid, reply) = (
+            self.origin.take().expect("it ends once"),
+            self.xid(),
+            reply.into(),
+        );
+        let checked = match reply.check() {
+            Ok(other) if other != xid => Err(Error::invalid(format_args!(
+                "the reply to call {xid:#x} has the XID {other:#x}"
+            ))),
+            other => other,
+        };
+        self.driver.with(|state| {
+            match checked.and_then(|_| state.settings.check_size("reply", reply.bytes.len())) {
+                Ok(()) => state.reply(origin, reply),
+                Err(error) => state
+                    .reply(origin, Status::SystemError.to_reply(xid).into())
+                    .and(Err(error)),
+            }
+        })
+    }
+
+    /// Replies with a status and no results.
+    pub fn reply_status(self, status: Status) -> Result<(), Error> {
+        let reply = status.to_reply(self.xid());
+        self.reply(reply)
+    }
+
+    /// Sends no reply, and frees its buffers and its credit here. The requester cannot be told, so
+    /// on RDMA it counts that credit as spent until it reconnects.
+    pub fn discard(self) {}
+
+    /// Ends its connection, with every other call on it.
+    pub fn disconnect(mut self) {
+        let origin = self.origin.take().expect("it ends once");
+        self.driver.with(|state| state.disconnect(origin));
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let Some(origin) = self.origin.take() {
+            self.driver.with(|state| state.discard(origin));
+        }
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Call({:#x} from {}, {} bytes)",
+            self.xid(),
+            self.peer,
+            self.bytes.len()
+        )
+    }
+}

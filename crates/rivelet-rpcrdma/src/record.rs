@@ -1,0 +1,104 @@
+//! Record marking (RFC 5531 §11), which is how every ONC RPC server frames messages on TCP.
+//!
+//! A record is one or more fragments. Each follows a word that holds its length, and in the top bit
+//! whether it is the last.
+
+use std::borrow::Cow;
+
+use crate::stream::FrameError;
+
+const LAST: u32 = 1 << 31;
+/// The most fragments in a record. Empty ones would otherwise let a record grow for ever.
+pub const MAX_FRAGMENTS: usize = 8192;
+
+/// A whole record.
+#[derive(Clone, Debug)]
+pub struct Record<'a> {
+    message: Cow<'a, [u8]>,
+    used: usize,
+}
+
+impl Record<'_> {
+    /// The RPC message.
+    pub fn message(&self) -> &[u8] {
+        &self.message
+    }
+
+    /// How many bytes of the stream it used.
+    pub fn used(&self) -> usize {
+        self.used
+    }
+}
+
+/// Appends a record of one fragment. It fails, appending nothing, only for a message of 2 GiB or more.
+pub fn write(message: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
+    let (len, limit) = (message.len(), !LAST as usize);
+    if len > limit {
+        return Err(FrameError::TooLong { len, limit });
+    }
+    out.extend_from_slice(&(len as u32 | LAST).to_be_bytes());
+    out.extend_from_slice(message);
+    Ok(())
+}
+
+/// The record at the front of `stream`, or `None` if more bytes are needed. A message of over
+/// `limit` bytes is an error as soon as it shows.
+pub fn read(stream: &[u8], limit: usize) -> Result<Option<Record<'_>>, FrameError> {
+    let (mut rest, mut earlier, mut len) = (stream, Vec::new(), 0usize);
+    while earlier.len() < MAX_FRAGMENTS {
+        let Some((mark, after)) = rest.split_first_chunk() else {
+            return Ok(None);
+        };
+        let mark = u32::from_be_bytes(*mark);
+        let size = (mark & !LAST) as usize;
+        len = len.saturating_add(size);
+        if len > limit {
+            return Err(FrameError::TooLong { len, limit });
+        }
+        let Some((fragment, after)) = after.split_at_checked(size) else {
+            return Ok(None);
+        };
+        rest = after;
+        if mark & LAST != 0 {
+            let message = if earlier.is_empty() {
+                fragment.into()
+            } else {
+                [&earlier[..], &[fragment]].concat().concat().into()
+            };
+            return Ok(Some(Record {
+                message,
+                used: stream.len() - rest.len(),
+            }));
+        }
+        earlier.push(fragment);
+    }
+    Err(FrameError::Fragments)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fragments_join_and_a_torn_record_waits() {
+        let mut stream = b"\0\0\0\x02ab\0\0\0\0".to_vec();
+        write(b"cde", &mut stream).unwrap();
+        assert_eq!(stream[10..], *b"\x80\0\0\x03cde");
+        assert!((0..stream.len()).all(|len| read(&stream[..len], 5).unwrap().is_none()));
+        stream.push(0x80);
+        let record = read(&stream, 5).unwrap().unwrap();
+        assert_eq!((record.message(), record.used()), (&b"abcde"[..], 17));
+    }
+
+    #[test]
+    fn limits_are_checked_before_the_bytes_come() {
+        assert_eq!(
+            read(b"\0\0\0\x02ab\x80\0\0\x04", 5).unwrap_err(),
+            FrameError::TooLong { len: 6, limit: 5 }
+        );
+        assert_eq!(
+            read(&[0; 4 * MAX_FRAGMENTS], 5).unwrap_err(),
+            FrameError::Fragments
+        );
+    }
+}
