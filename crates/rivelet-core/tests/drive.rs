@@ -306,3 +306,38 @@ fn futures_finish_on_tokio_with_and_without_its_reactor() {
         assert!(driver.peek(|mailbox| mailbox.lanes.iter().all(|lane| lane.0 == 0)));
     }
 }
+
+#[test]
+fn waiters_that_share_a_task_let_it_sleep_and_still_wake() {
+    let sources = [50, 300].map(|spin| start(Duration::from_micros(spin)));
+    let mut waits = Vec::from_iter(
+        [(0, 0), (0, 1), (1, 0)].map(|(source, lane)| take(&sources[source].0, lane)),
+    );
+    let polls = AtomicUsize::new(0);
+    let task = std::future::poll_fn(|cx| {
+        polls.fetch_add(1, SeqCst);
+        // A framework may poll its transport several times before it rests.
+        for _ in 0..3 {
+            waits.retain_mut(|wait| Pin::new(wait).poll(cx).is_pending());
+        }
+        match waits.len() {
+            0 => std::task::Poll::Ready(()),
+            _ => std::task::Poll::Pending,
+        }
+    });
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_io().build().unwrap();
+    let slept = thread::scope(|scope| {
+        scope.spawn(|| runtime.block_on(task));
+        let slept = (0..300).any(|_| {
+            let before = polls.load(SeqCst);
+            thread::sleep(Duration::from_millis(100));
+            before > 0 && polls.load(SeqCst) == before
+        });
+        for (source, lane) in [(0, 1), (1, 0), (0, 0)] {
+            sources[source].1.deliver(lane);
+        }
+        slept
+    });
+    assert!(slept, "the task never stopped spinning");
+}

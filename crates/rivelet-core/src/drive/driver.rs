@@ -97,3 +97,10 @@ impl<S: Source> fmt::Debug for Driver<S> {
         f.debug_struct("Driver").finish_non_exhaustive()
     }
 }
+
+/// Clones are equal.
+impl<S: Source> PartialEq for Driver<S> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

@@ -88,6 +88,9 @@ pub trait Operation: Unpin {
     /// Whether it is expected to take long, so that its waiter should neither spin nor drive.
     const PATIENT: bool = false;
 
+    /// Whether its task has other work to get to, so that each of its turns should be one poll.
+    const POLLS_ONCE: bool = false;
+
     /// Whether [`Self::cancel`] must run even if the operation was never attempted.
     const STARTS_AT_ONCE: bool = false;
 

@@ -11,6 +11,10 @@ impl Reactor {
     pub(super) fn watch(&self, _fd: &OwnedFd, _cx: &mut Context<'_>) -> bool {
         false
     }
+
+    pub(super) fn is_quiet(&self, _cx: &mut Context<'_>) -> bool {
+        false
+    }
 }
 
 pub(super) fn yield_task(cx: &mut Context<'_>) {

@@ -46,6 +46,17 @@ impl Reactor {
             }
         }
     }
+
+    /// Whether the current runtime is watching, has seen nothing since, and will wake this task.
+    pub(super) fn is_quiet(&self, cx: &mut Context<'_>) -> bool {
+        let runtime = Handle::try_current().ok().map(|handle| handle.id());
+        match self.0.try_lock().as_deref() {
+            Some(Some((known, Some(fd)))) if Some(*known) == runtime => {
+                fd.poll_read_ready(cx).is_pending()
+            }
+            _ => false,
+        }
+    }
 }
 
 /// Unlike waking ourselves, this lets the runtime's other tasks and its reactor run first.

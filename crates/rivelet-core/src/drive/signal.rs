@@ -42,12 +42,27 @@ impl Signal {
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket) {
-        if let Ok(at) = self
-            .sleepers
-            .binary_search_by_key(&ticket, |(ticket, _)| *ticket)
-        {
+        if let Some(at) = self.find(ticket) {
             defer::run(Job::DropWaker(self.sleepers.remove(at).1));
         }
+    }
+
+    /// Gives a sleeper its latest waker. Returns false if it has been notified.
+    pub(super) fn refresh(&mut self, ticket: Ticket, waker: &Waker) -> bool {
+        let Some(at) = self.find(ticket) else {
+            return false;
+        };
+        let known = &mut self.sleepers[at].1;
+        if !known.will_wake(waker) {
+            defer::run(Job::DropWaker(std::mem::replace(known, waker.clone())));
+        }
+        true
+    }
+
+    fn find(&self, ticket: Ticket) -> Option<usize> {
+        self.sleepers
+            .binary_search_by_key(&ticket, |(ticket, _)| *ticket)
+            .ok()
     }
 }
 

@@ -24,6 +24,8 @@ struct Waiter {
     phase: Phase,
     /// Its claim to the seat, and its place in the lists of sleepers.
     ticket: Ticket,
+    /// Whether it fell asleep on the descriptor.
+    watching: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -124,6 +126,23 @@ impl<O: Operation> Wait<O> {
         Poll::Pending
     }
 
+    /// Whether nothing has woken a sleeping waiter, whose task is then polling it on another's
+    /// account. If that made it spin again, two waiters in one task would keep each other awake.
+    #[cold]
+    fn sleeps_on(&mut self, cx: &mut Context<'_>) -> bool {
+        let shared = self.handle.driver().shared();
+        let Waiter {
+            ticket, watching, ..
+        } = self.waiter;
+        let mut state = shared.lock();
+        let undisturbed = (self.operation.signal(&self.handle, &mut state.source))
+            .is_some_and(|signal| signal.refresh(ticket, cx.waker()))
+            && (O::PATIENT || state.heirs.refresh(ticket, cx.waker()))
+            && (!watching || self.waiter.is_seated(&state));
+        drop(state);
+        undisturbed && (!watching || shared.reactor.is_quiet(cx))
+    }
+
     /// Attempts the operation, and drives for one turn if that is this waiter's part.
     #[inline]
     fn step(&mut self, output: &mut Option<O::Output>) -> Step {
@@ -156,7 +175,11 @@ impl<O: Operation> Wait<O> {
         }
 
         shared.note_poll(state);
-        let polls = state.source.polls_per_turn();
+        let polls = if O::POLLS_ONCE {
+            1
+        } else {
+            state.source.polls_per_turn()
+        };
         let progress = state.turn(polls, attempt);
         if output.is_some() {
             waiter.leave(shared, state);
@@ -238,11 +261,12 @@ impl<O: Operation> Wait<O> {
         *waiter = Waiter {
             phase: Phase::Asleep,
             ticket,
+            watching: matches!(sleep, Sleep::OnDescriptor(_)),
         };
         if let Some(signal) = operation.signal(handle, &mut state.source) {
             signal.add(ticket, waker);
         }
-        if matches!(sleep, Sleep::OnDescriptor(_)) {
+        if waiter.watching {
             state.seat = Some(ticket);
             shared.watched.store(true, Relaxed);
         } else if unattended {
@@ -298,6 +322,7 @@ impl Waiter {
                 *self = Self {
                     phase: Phase::Spinning(None),
                     ticket: state.tickets.advance(),
+                    watching: false,
                 }
             }
         }
@@ -328,6 +353,9 @@ impl<O: Operation> Future for Wait<O> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
         let this = self.get_mut();
+        if this.waiter.phase == Phase::Asleep && this.sleeps_on(cx) {
+            return Poll::Pending;
+        }
         let mut output = None;
         reactor::cooperate(cx, |cx| match this.step(&mut output) {
             Step::Done => output.map_or(Poll::Pending, Poll::Ready),
