@@ -4,4 +4,6 @@ mod defer;
 pub mod drive;
 mod memory;
 
-pub use memory::{Allocation, Buffer, Exposed, Frozen, NotHostMemory, Piece, Pool, Region};
+pub use memory::{
+    Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, Piece, Pool, Region,
+};

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use rivelet_core::{Buffer, Frozen, Piece, Pool, Region};
 
 #[test]
@@ -156,4 +156,37 @@ fn attachment_is_made_once_and_lives_as_long_as_the_memory() {
     assert_eq!([5000, 6000].map(|len| attach(&pool.take(len))), [1, 1]);
     drop(pool);
     assert_eq!(std::sync::Arc::strong_count(&mark), 1);
+}
+
+#[test]
+fn written_buffer_freezes_in_place_and_is_reused_without_its_old_bytes() {
+    let pool = Pool::new(1 << 20);
+    for len in [100, 8192, 8193, 300_000] {
+        let mut buffer = pool.buffer(len);
+        let address = buffer.as_ptr();
+        buffer.write_all(&vec![7; len]).unwrap();
+        let frozen = Buffer::from(buffer);
+        assert_eq!((frozen.as_ptr(), &frozen[..]), (address, &vec![7; len][..]));
+        drop(frozen);
+
+        let mut again = pool.buffer(len);
+        again.put_u8(1);
+        assert_eq!((again.as_ptr(), &again[..]), (address, &[1][..]));
+        assert_eq!(Buffer::from(again), [1]);
+    }
+}
+
+#[test]
+fn buffer_keeps_its_bytes_as_it_grows_past_the_pools_cap() {
+    let pool = Pool::new(64 << 10);
+    let (mut buffer, mut expected) = (pool.buffer(0), Vec::new());
+    for round in 0..700 {
+        for target in [&mut buffer as &mut dyn BufMut, &mut expected] {
+            target.put_bytes(round as u8, round);
+            target.put_u32(round as u32);
+        }
+    }
+    (buffer[0], expected[0]) = (9, 9);
+    assert_eq!(Buffer::from(buffer), expected);
+    assert!(pool.size() <= 64 << 10);
 }

@@ -3,6 +3,7 @@
 mod allocation;
 mod backing;
 mod buffer;
+mod buffer_mut;
 mod exposed;
 mod frozen;
 mod piece;
@@ -11,6 +12,7 @@ mod recycled;
 
 pub use allocation::Allocation;
 pub use buffer::Buffer;
+pub use buffer_mut::BufferMut;
 pub use exposed::Exposed;
 pub use frozen::Frozen;
 pub use piece::{Piece, Region};

@@ -3,7 +3,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::backing::{Backing, Storage};
-use super::{Exposed, Piece};
+use super::{BufferMut, Exposed, Piece};
 
 const SMALLEST_BLOCK: usize = 4096;
 
@@ -67,7 +67,14 @@ impl Pool {
         self.0.stock.lock().total
     }
 
-    fn block(&self, len: usize) -> (Piece, bool) {
+    /// An empty buffer with room for at least `capacity` bytes, which grows within this pool.
+    #[inline]
+    pub fn buffer(&self, capacity: usize) -> BufferMut {
+        BufferMut::new(self.clone(), capacity)
+    }
+
+    /// A piece of `len` bytes, and whether they are an earlier user's.
+    pub(super) fn block(&self, len: usize) -> (Piece, bool) {
         let size = len
             .max(SMALLEST_BLOCK)
             .checked_next_power_of_two()

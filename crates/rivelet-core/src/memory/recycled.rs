@@ -16,19 +16,26 @@ thread_local! {
 pub(super) struct Recycled(pub(super) Vec<u8>);
 
 impl Recycled {
-    /// `bytes` has at most [`LARGEST`] bytes.
-    pub(super) fn copy_of(bytes: &[u8]) -> Self {
+    /// No bytes, and room for `len`, which is at most [`LARGEST`].
+    #[inline]
+    pub(super) fn with_room(len: usize) -> Self {
         let shelf = CAPACITIES
             .iter()
-            .take_while(|&&capacity| capacity < bytes.len())
+            .take_while(|&&capacity| capacity < len)
             .count();
         let idle = SHELVES.try_with(|shelves| shelves.borrow_mut()[shelf].pop());
-        let mut copy = idle
-            .ok()
-            .flatten()
-            .unwrap_or_else(|| Vec::with_capacity(CAPACITIES[shelf]));
-        copy.extend_from_slice(bytes);
-        Self(copy)
+        Self(
+            idle.ok()
+                .flatten()
+                .unwrap_or_else(|| Vec::with_capacity(CAPACITIES[shelf])),
+        )
+    }
+
+    /// `bytes` has at most [`LARGEST`] bytes.
+    pub(super) fn copy_of(bytes: &[u8]) -> Self {
+        let mut copy = Self::with_room(bytes.len());
+        copy.0.extend_from_slice(bytes);
+        copy
     }
 }
 
