@@ -117,7 +117,7 @@ impl Builder {
         /// The most bytes held for peers that have stopped answering and could still touch them:
         /// 1 GiB by default. Past it new connections skip the fabrics.
         max_pinned(usize) => max_pinned;
-        /// The most bytes of large receive buffers that are kept for reuse: 64 MiB by default.
+        /// The most bytes of large buffers that are kept for reuse: 64 MiB by default.
         pool_size(usize) => pool_size;
     }
 

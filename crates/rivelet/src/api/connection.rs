@@ -1,8 +1,10 @@
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rivelet_blob::Incarnation;
+use rivelet_core::BufferMut;
 
 use super::engine::{Driver, Facts, PeerKey};
 use crate::proto::path::Path;
@@ -11,8 +13,10 @@ use crate::proto::settings::Limits;
 /// Ordered messages to and from one peer.
 ///
 /// Messages arrive once, whole and in order, or the connection fails. Clones are the same
-/// connection, and any number of tasks may wait on it. Dropping the last clone, and the last of its
-/// futures, closes it in the background; only [`Self::close`] tells whether that worked.
+/// connection, and compare equal. Any number of tasks may wait on it.
+///
+/// Dropping the last clone, and the last of its futures, closes it in the background; only
+/// [`Self::close`] tells whether that worked.
 #[derive(Clone)]
 pub struct Connection(pub(super) Handle);
 
@@ -57,6 +61,29 @@ impl Connection {
     /// The limits that the two sides agreed.
     pub fn limits(&self) -> Limits {
         self.0.facts.limits
+    }
+
+    /// An empty buffer from the endpoint's pool, to serialise a payload into and then send. It has
+    /// room for at least `capacity` bytes, and grows.
+    ///
+    /// A large payload leaves straight from it. A small one is copied into a frame, as any is.
+    #[inline]
+    pub fn buffer(&self, capacity: usize) -> BufferMut {
+        self.0.facts.pool.buffer(capacity)
+    }
+}
+
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Connection {}
+
+impl Hash for Connection {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
     }
 }
 

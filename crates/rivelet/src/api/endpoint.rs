@@ -18,14 +18,6 @@ use crate::proto::error::Error;
 #[derive(Clone)]
 pub struct Endpoint(pub(super) Arc<Inner>);
 
-/// An endpoint's counters.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct EndpointStats {
-    /// Datagrams on its RUDP sockets that were short, foreign, stale or lying.
-    pub dropped_datagrams: u64,
-}
-
 pub(super) struct Inner {
     pub(super) driver: Driver,
     pub(super) id: Incarnation,
@@ -61,13 +53,6 @@ impl Endpoint {
     /// This endpoint's incarnation, which its peers see as [`Connection::peer_id`](crate::Connection::peer_id).
     pub fn id(&self) -> Incarnation {
         self.0.id
-    }
-
-    /// A snapshot of its counters.
-    pub fn stats(&self) -> EndpointStats {
-        EndpointStats {
-            dropped_datagrams: self.0.driver.peek(Engine::dropped_datagrams),
-        }
     }
 
     /// Closes every listener and connection, and aborts those that have not closed after `timeout`.

@@ -1,9 +1,12 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use crossbeam_channel::Receiver;
+use futures_core::Stream;
 use rivelet_blob::{Address, DialPoint, DialProtocol, Incarnation};
 use rivelet_core::drive::{Operation, Signal, Wait};
 
@@ -224,6 +227,14 @@ impl Listener {
         Accept(Wait::new(self.0.clone(), Accepting))
     }
 
+    /// The connections that [`Self::accept`] would give, as a [`Stream`].
+    pub fn into_stream(self) -> Incoming {
+        Incoming {
+            next: self.accept(),
+            listener: self,
+        }
+    }
+
     /// What to give to peers. It names this incarnation, so that they can tell a restart.
     pub fn address(&self) -> &Address {
         &self.0.address
@@ -250,6 +261,31 @@ impl fmt::Debug for Listener {
 future! {
     /// The future of [`Listener::accept`].
     Accept(Accepting) -> Result<Option<Connection>, Error>
+}
+
+/// A listener's connections as a [`Stream`], which ends when the endpoint shuts down.
+#[derive(Debug)]
+#[must_use = "a stream does nothing unless it is polled"]
+pub struct Incoming {
+    listener: Listener,
+    next: Accept,
+}
+
+impl Incoming {
+    /// The listener.
+    pub fn listener(&self) -> &Listener {
+        &self.listener
+    }
+}
+
+impl Stream for Incoming {
+    type Item = Result<Connection, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let accepted = ready!(Pin::new(&mut self.next).poll(cx));
+        self.next = self.listener.accept();
+        Poll::Ready(accepted.transpose())
+    }
 }
 
 struct Accepting;

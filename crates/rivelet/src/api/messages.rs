@@ -67,7 +67,7 @@ impl Connection {
     /// future loses nothing.
     #[inline]
     pub fn recv(&self) -> Recv {
-        Recv(Wait::new(self.0.clone(), Receiving))
+        Recv(Wait::new(self.0.clone(), Receiving::<false>))
     }
 
     /// Like [`Self::recv`], but fails with [`ErrorKind::WouldBlock`] in place of waiting.
@@ -76,7 +76,7 @@ impl Connection {
         let received = self
             .0
             .driver
-            .try_now(|engine| Receiving.attempt(&self.0, engine));
+            .try_now(|engine| Receiving::<false>.attempt(&self.0, engine));
         received.unwrap_or_else(|| Err(NO_MESSAGE.clone()))
     }
 
@@ -117,7 +117,7 @@ future! {
 
 future! {
     /// The future of [`Connection::recv`].
-    Recv(Receiving) -> Result<Option<Message>, Error>
+    Recv(Receiving<false>) -> Result<Option<Message>, Error>
 }
 
 future! {
@@ -125,9 +125,9 @@ future! {
     Ping(Pinging) -> Result<Duration, Error>
 }
 
-struct Sending {
-    message: Message,
-    flush: bool,
+pub(super) struct Sending {
+    pub(super) message: Message,
+    pub(super) flush: bool,
 }
 
 impl Operation for Sending {
@@ -164,12 +164,13 @@ impl Operation for Flushing {
     }
 }
 
-struct Receiving;
+pub(super) struct Receiving<const IN_STREAM: bool>;
 
-impl Operation for Receiving {
+impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     type Source = Engine;
     type Handle = Handle;
     type Output = Result<Option<Message>, Error>;
+    const POLLS_ONCE: bool = IN_STREAM;
 
     #[inline(always)]
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
@@ -189,12 +190,13 @@ impl Operation for Pinging {
     type Output = Result<Duration, Error>;
 
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        engine.with_session(connection.key, |session| {
+        let rtt = engine.with_session(connection.key, |session| {
             let (number, sent) = *self
                 .0
                 .get_or_insert_with(|| (session.ping(), Instant::now()));
             Some(session.poll_pong(number)?.map(|()| sent.elapsed()))
-        })
+        })?;
+        Some(rtt.inspect(|&rtt| engine.note_rtt(connection.key, rtt)))
     }
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {

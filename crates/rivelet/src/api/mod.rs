@@ -38,16 +38,21 @@ macro_rules! future {
 }
 
 pub(crate) mod builder;
+pub(crate) mod byte_stream;
 pub(crate) mod closing;
 pub(crate) mod connect;
 pub(crate) mod connection;
 pub(crate) mod endpoint;
 mod engine;
 mod environment;
+mod halves;
+pub(crate) mod inbox;
 pub(crate) mod lease;
 pub(crate) mod listener;
 pub(crate) mod memory;
+pub(crate) mod message_stream;
 pub(crate) mod messages;
+pub(crate) mod stats;
 pub(crate) mod target;
 pub(crate) mod transfer;
 

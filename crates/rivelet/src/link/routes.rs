@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::Routed;
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::handshake::Route;
-use crate::proto::path::{Skipped, Transport};
+use crate::proto::path::{Path, Skipped, Transport};
 
 const UCX: &str = "ucx";
 const UCX_ON_TCP: &str = "ucx-tcp";
@@ -115,6 +115,22 @@ impl Fabrics {
         }
     }
 
+    /// How many transports that this side prefers to the path's were skipped.
+    pub(crate) fn fallbacks(&self, path: &Path) -> usize {
+        let is_skipped = |transport| {
+            path.skipped
+                .iter()
+                .any(|skipped| skipped.transport == transport)
+        };
+        let preferred = self
+            .transports
+            .iter()
+            .take_while(|&&transport| transport != path.transport());
+        preferred
+            .filter(|&&transport| is_skipped(transport))
+            .count()
+    }
+
     /// Warns, once, of a connection that runs on a socket although this host has RDMA.
     pub(super) fn note_fallback(&mut self, skipped: &[Skipped]) {
         let is_fabric =
@@ -128,6 +144,14 @@ impl Fabrics {
             );
         }
     }
+}
+
+/// What the whole process has pinned for verbs.
+pub(crate) fn pinned_bytes() -> u64 {
+    #[cfg(feature = "verbs")]
+    return rivelet_verbs::pinned_bytes();
+    #[cfg(not(feature = "verbs"))]
+    0
 }
 
 /// Every RDMA port of this host, as `device:port`.

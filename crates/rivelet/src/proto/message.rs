@@ -1,5 +1,5 @@
 use bytes::Bytes;
-use rivelet_core::Buffer;
+use rivelet_core::{Buffer, BufferMut};
 
 /// What a connection carries in order: a tag, a short header and a payload, all opaque.
 ///
@@ -136,7 +136,7 @@ macro_rules! from_payload {
     )*};
 }
 
-from_payload!(Buffer, Bytes, Vec<u8>, String, &[u8], &str, [u8; N] where N, &[u8; N] where N);
+from_payload!(Buffer, BufferMut, Bytes, Vec<u8>, String, &[u8], &str, [u8; N] where N, &[u8; N] where N);
 
 /// What a failed connection knows of the messages that it had accepted.
 ///

@@ -12,3 +12,4 @@ pub(crate) mod session;
 pub(crate) mod settings;
 #[cfg(test)]
 mod tests;
+pub(crate) mod traffic;

@@ -1,5 +1,8 @@
 use std::time::Duration;
 
+use super::error::{Error, ErrorKind};
+use super::message::Message;
+
 /// The shortest liveness timeout. It bounds how often a peer can make us send heartbeats.
 pub(crate) const MIN_LIVENESS: Duration = Duration::from_millis(100);
 
@@ -14,6 +17,28 @@ pub struct Limits {
     pub window_bytes: usize,
     /// A sender waits while the peer's application has this many of its messages yet to receive.
     pub window_messages: usize,
+}
+
+impl Limits {
+    /// Returns the message's size, if the limits allow it.
+    #[inline]
+    pub(crate) fn check(&self, message: &Message) -> Result<usize, Error> {
+        let too_large = |what, size, limit| {
+            Error::new(
+                ErrorKind::TooLarge,
+                format!("a {what} of {size} bytes is over this connection's limit of {limit}"),
+            )
+        };
+        match (message.header.len(), message.size()) {
+            (len, _) if len > Message::MAX_HEADER => {
+                Err(too_large("header", len, Message::MAX_HEADER))
+            }
+            (_, size) if size > self.max_message => {
+                Err(too_large("message", size, self.max_message))
+            }
+            (_, size) => Ok(size),
+        }
+    }
 }
 
 impl Default for Limits {

@@ -4,10 +4,13 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
+use futures_executor::block_on;
+use futures_util::{AsyncWriteExt, SinkExt};
 use rivelet::{Connection, LeaseToken, Listener, Span};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::fixture::{Link, accept, eventually, numbered, pattern, recv};
+use crate::streams::LAST_WORDS;
 
 const ROLE: &str = "RIVELET_SUITE_ROLE";
 pub(crate) const LENT: usize = 24 << 20;
@@ -146,6 +149,21 @@ pub(crate) fn play_role_if_given() -> bool {
         "close-and-exit" => {
             (0..5000).for_each(|number| parent.send(numbered(number)).wait().unwrap());
             parent.close().wait().unwrap();
+            return true;
+        }
+        // These two never drop the connection, so only the half-close protects what they sent.
+        "close-sink-and-exit" => {
+            let sink = Box::leak(Box::new(parent.clone().into_message_stream()));
+            for chunk in pattern(1, LAST_WORDS).chunks(5000) {
+                block_on(sink.feed(chunk.into())).unwrap();
+            }
+            block_on(sink.close()).unwrap();
+            return true;
+        }
+        "close-bytes-and-exit" => {
+            let bytes = Box::leak(Box::new(parent.clone().into_byte_stream()));
+            block_on(bytes.write_all(&pattern(1, LAST_WORDS))).unwrap();
+            block_on(bytes.close()).unwrap();
             return true;
         }
         _ => panic!("unknown role {role}"),

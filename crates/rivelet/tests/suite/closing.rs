@@ -3,6 +3,7 @@
 use rivelet::{ErrorKind, LeaseEnd, Reason};
 
 use crate::child::Child;
+use crate::executor::Resolve;
 use crate::fixture::{
     Link, MOMENT, PATIENCE, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
 };
@@ -22,32 +23,35 @@ crate::tests! {
 fn close_delivers_both_sides_messages_and_its_reason(link: Link) {
     let pair = link.pair();
     for end in [&pair.near, &pair.far] {
-        (0..2000).for_each(|number| end.feed(numbered(number)).wait().unwrap());
+        (0..2000).for_each(|number| end.feed(numbered(number)).resolve().unwrap());
     }
-    pair.near.close_with(Reason::new(7, "done")).wait().unwrap();
-    assert_eq!(pair.far.closed().wait().unwrap(), Reason::new(7, "done"));
+    pair.near
+        .close_with(Reason::new(7, "done"))
+        .resolve()
+        .unwrap();
+    assert_eq!(pair.far.closed().resolve().unwrap(), Reason::new(7, "done"));
     for end in [&pair.near, &pair.far] {
         (0..2000).for_each(|number| assert_numbered(&recv(end), number));
-        assert!(end.recv().wait().unwrap().is_none());
+        assert!(end.recv().resolve().unwrap().is_none());
         assert_eq!(
-            end.send("late").wait().unwrap_err().kind(),
+            end.send("late").resolve().unwrap_err().kind(),
             ErrorKind::Closed
         );
-        assert_eq!(end.ping().wait().unwrap_err().kind(), ErrorKind::Closed);
+        assert_eq!(end.ping().resolve().unwrap_err().kind(), ErrorKind::Closed);
         let left = end.take_undelivered();
         assert_eq!((left.unconfirmed, left.unsent.len()), (0, 0));
-        end.close().wait().unwrap();
+        end.close().resolve().unwrap();
     }
 }
 
 fn finish_leaves_the_other_direction_open(link: Link) {
     let pair = link.pair();
-    pair.near.send("request").wait().unwrap();
-    pair.near.finish().wait().unwrap();
+    pair.near.send("request").resolve().unwrap();
+    pair.near.finish().resolve().unwrap();
     assert_eq!(
         pair.near
             .send("more")
-            .wait()
+            .resolve()
             .unwrap_err()
             .into_inner()
             .unwrap()
@@ -55,12 +59,12 @@ fn finish_leaves_the_other_direction_open(link: Link) {
         b"more"
     );
     assert_eq!(recv(&pair.far).payload(), b"request");
-    assert!(pair.far.recv().wait().unwrap().is_none());
+    assert!(pair.far.recv().resolve().unwrap().is_none());
     assert_alive(&pair.far, &pair.near);
     assert_eq!(
         pair.client
             .pull(pair.far.lend(vec![1u8]).unwrap().token())
-            .wait()
+            .resolve()
             .unwrap(),
         [1]
     );
@@ -71,9 +75,9 @@ fn both_sides_can_close_at_once(link: Link) {
     let pair = link.pair();
     for round in 0..20 {
         let (near, far) = connect(&pair.client, &pair.listener);
-        near.send(pattern(round, 500_000)).wait().unwrap();
+        near.send(pattern(round, 500_000)).resolve().unwrap();
         for close in [near.close(), far.close()] {
-            close.wait().unwrap();
+            close.resolve().unwrap();
         }
         assert!(recv(&far).payload() == pattern(round, 500_000));
     }
@@ -83,20 +87,24 @@ fn close_lets_transfers_finish(link: Link) {
     let pair = link.pair();
     let lease = pair.server.lend(pattern(1, 40 << 20)).unwrap();
     let pull = pair.client.pull(lease.token());
-    pair.far.close().wait().unwrap();
-    assert!(pull.wait().unwrap() == pattern(1, 40 << 20));
+    pair.far.close().resolve().unwrap();
+    assert!(pull.resolve().unwrap() == pattern(1, 40 << 20));
     assert_eq!(
-        pair.client.pull(lease.token()).wait().unwrap_err().kind(),
+        pair.client
+            .pull(lease.token())
+            .resolve()
+            .unwrap_err()
+            .kind(),
         ErrorKind::NotConnected
     );
 }
 
 fn dropping_the_last_handle_closes_in_the_background(link: Link) {
     let pair = link.pair();
-    (0..2000).for_each(|number| pair.near.feed(numbered(number)).wait().unwrap());
+    (0..2000).for_each(|number| pair.near.feed(numbered(number)).resolve().unwrap());
     drop((pair.near, pair.client));
     (0..2000).for_each(|number| assert_numbered(&recv(&pair.far), number));
-    assert_eq!(pair.far.closed().wait().unwrap(), Reason::default());
+    assert_eq!(pair.far.closed().resolve().unwrap(), Reason::default());
 }
 
 fn process_may_exit_right_after_close(link: Link) {
@@ -106,25 +114,25 @@ fn process_may_exit_right_after_close(link: Link) {
         (0..4000).for_each(|number| assert_numbered(&recv(&far), number));
         assert!(child.succeeds());
         (4000..5000).for_each(|number| assert_numbered(&recv(&far), number));
-        assert!(far.recv().wait().unwrap().is_none());
-        far.closed().wait().unwrap();
+        assert!(far.recv().resolve().unwrap().is_none());
+        far.closed().resolve().unwrap();
     }
 }
 
 fn abort_fails_both_sides_with_its_reason(link: Link) {
     let pair = link.pair();
-    pair.near.send("before").wait().unwrap();
-    pair.near.ping().wait().unwrap();
+    pair.near.send("before").resolve().unwrap();
+    pair.near.ping().resolve().unwrap();
     pair.near.abort(Reason::new(9, "enough"));
     assert_eq!(recv(&pair.far).payload(), b"before");
     for end in [&pair.near, &pair.far] {
-        let error = end.recv().wait().unwrap_err();
+        let error = end.recv().resolve().unwrap_err();
         assert_eq!(
             (error.kind(), error.reason()),
             (ErrorKind::Aborted, Some(&Reason::new(9, "enough")))
         );
         assert_eq!(
-            std::io::Error::from(end.close().wait().unwrap_err()).kind(),
+            std::io::Error::from(end.close().resolve().unwrap_err()).kind(),
             std::io::ErrorKind::ConnectionAborted
         );
     }
@@ -133,17 +141,17 @@ fn abort_fails_both_sides_with_its_reason(link: Link) {
 fn shutdown_drains_and_reports(link: Link) {
     let pair = link.pair();
     let lease = pair.server.lend(vec![0u8]).unwrap();
-    (0..2000).for_each(|number| pair.far.feed(numbered(number)).wait().unwrap());
+    (0..2000).for_each(|number| pair.far.feed(numbered(number)).resolve().unwrap());
     let accepting = pair.listener.accept();
-    let report = pair.server.shutdown(PATIENCE).wait();
+    let report = pair.server.shutdown(PATIENCE).resolve();
     assert_eq!((report.closed, report.failed, report.leases), (1, 0, 1));
-    assert!(accepting.wait().unwrap().is_none());
-    assert_eq!(lease.ended().wait(), LeaseEnd::Withdrawn);
+    assert!(accepting.resolve().unwrap().is_none());
+    assert_eq!(lease.ended().resolve(), LeaseEnd::Withdrawn);
     (0..2000).for_each(|number| assert_numbered(&recv(&pair.near), number));
     assert_eq!(
         pair.server
             .connect(pair.near.local_addr())
-            .wait()
+            .resolve()
             .unwrap_err()
             .kind(),
         ErrorKind::Closed
@@ -166,8 +174,8 @@ fn shutdown_gives_up_on_a_stopped_peer(link: Link) {
     let server = link.endpoint();
     let (child, far) = Child::client(link, "idle", &listen(&server));
     child.stop();
-    far.send("unconfirmed").wait().unwrap();
-    let report = server.shutdown(MOMENT).wait();
+    far.send("unconfirmed").resolve().unwrap();
+    let report = server.shutdown(MOMENT).resolve();
     assert_eq!(
         (report.closed, report.failed, report.undelivered.unconfirmed),
         (0, 1, 1)

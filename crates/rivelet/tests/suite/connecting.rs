@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rivelet::{Address, DialPoint, Endpoint, ErrorKind, ListenOptions, Reason, Transport};
 
+use crate::executor::Resolve;
 use crate::fixture::{Link, MOMENT, accept, assert_alive, connect, listen, pattern, recv};
 
 crate::tests! {
@@ -104,7 +105,7 @@ fn no_shared_transport_says_what_was_skipped(link: Link) {
     let error = link
         .endpoint()
         .connect(listener.address())
-        .wait()
+        .resolve()
         .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NoRoute);
     let reason = format!(
@@ -128,7 +129,7 @@ fn hellos_travel_and_a_filter_can_refuse(link: Link) {
         }
     });
     let listener = server.listen_with("127.0.0.1:0", options).unwrap();
-    let dial = |hello: &[u8]| client.connect(listener.address()).hello(hello).wait();
+    let dial = |hello: &[u8]| client.connect(listener.address()).hello(hello).resolve();
 
     let error = dial(b"foe").unwrap_err();
     assert_eq!(
@@ -167,7 +168,7 @@ fn every_dial_point_is_tried(link: Link) {
         .endpoint()
         .connect(listener.address())
         .timeout(Duration::from_secs(6))
-        .wait()
+        .resolve()
         .unwrap();
     assert_eq!(near.peer_addr(), listener.local_addr());
 }
@@ -177,7 +178,7 @@ fn host_names_are_resolved(link: Link) {
     let near = link
         .endpoint()
         .connect(format!("LocalHost:{}", listener.local_addr().port()))
-        .wait()
+        .resolve()
         .unwrap();
     assert_alive(&near, &accept(&listener));
 }
@@ -188,7 +189,7 @@ fn ipv6_works(link: Link) {
         &link.endpoint().listen("[::1]:0").unwrap(),
     );
     assert!(near.peer_addr().is_ipv6() && near.local_addr() == far.peer_addr());
-    near.send(pattern(1, 1 << 20)).wait().unwrap();
+    near.send(pattern(1, 1 << 20)).resolve().unwrap();
     assert!(recv(&far).payload() == pattern(1, 1 << 20));
 }
 
@@ -221,7 +222,7 @@ fn bad_targets_say_what_is_wrong(link: Link) {
         ("no-port".to_owned(), ErrorKind::Invalid, "is not HOST:PORT"),
     ];
     for (target, kind, words) in cases {
-        let error = client.connect(target).wait().unwrap_err();
+        let error = client.connect(target).resolve().unwrap_err();
         assert!(
             error.kind() == kind && error.to_string().contains(words),
             "{error:?}"
@@ -232,24 +233,28 @@ fn bad_targets_say_what_is_wrong(link: Link) {
 fn silent_listener_times_out(link: Link) {
     let (silent, _sockets) = silent_port();
     let client = link.endpoint();
-    let error = client.connect(silent).timeout(MOMENT).wait().unwrap_err();
+    let error = client
+        .connect(silent)
+        .timeout(MOMENT)
+        .resolve()
+        .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     // An attempt that is dropped leaves nothing for a shutdown to wait for.
     assert!(client.connect(silent).wait_timeout(MOMENT).is_none());
-    assert_eq!(client.shutdown(Duration::MAX).wait().failed, 0);
+    assert_eq!(client.shutdown(Duration::MAX).resolve().failed, 0);
 }
 
 fn dropped_listener_closes_the_port_but_not_connections(link: Link) {
     let pair = link.pair();
     let address = pair.listener.address().clone();
-    let never_accepted = pair.client.connect(&address).wait().unwrap();
+    let never_accepted = pair.client.connect(&address).resolve().unwrap();
     drop(pair.listener);
     assert_eq!(
-        never_accepted.closed().wait().unwrap_err().kind(),
+        never_accepted.closed().resolve().unwrap_err().kind(),
         ErrorKind::Aborted
     );
     // Another test may have taken the port since.
-    let refusal = pair.client.connect(&address).timeout(4 * MOMENT).wait();
+    let refusal = pair.client.connect(&address).timeout(4 * MOMENT).resolve();
     assert!(refusal.is_err());
     assert_alive(&pair.near, &pair.far);
 }
@@ -262,8 +267,8 @@ fn limits_refuse_connections_until_there_is_room(link: Link) {
         .build()
         .unwrap();
     let (client, listener) = (link.endpoint(), listen(&server));
-    let refusal = || client.connect(listener.address()).wait().unwrap_err();
-    let first = client.connect(listener.address()).wait().unwrap();
+    let refusal = || client.connect(listener.address()).resolve().unwrap_err();
+    let first = client.connect(listener.address()).resolve().unwrap();
     assert!(
         refusal()
             .to_string()
@@ -271,8 +276,8 @@ fn limits_refuse_connections_until_there_is_room(link: Link) {
     );
     let (far, _second) = (accept(&listener), connect(&client, &listener));
     assert_eq!(refusal().kind(), ErrorKind::Limit);
-    first.close().wait().unwrap();
-    far.closed().wait().unwrap();
+    first.close().resolve().unwrap();
+    far.closed().resolve().unwrap();
     let (near, far) = connect(&client, &listener);
     assert_alive(&near, &far);
 }

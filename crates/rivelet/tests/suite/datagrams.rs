@@ -6,6 +6,7 @@ use std::time::Duration;
 use rivelet::{Endpoint, ErrorKind, Transport};
 
 use crate::child::Child;
+use crate::executor::Resolve;
 use crate::fixture::{Link, MOMENT, assert_alive, connect, eventually, listen, pattern, recv};
 
 crate::tests! {
@@ -15,6 +16,7 @@ crate::tests! {
     stray_datagrams_are_counted_and_draw_nothing_larger,
     port_can_be_listened_on_again_while_its_connections_live,
     handshake_on_udp_can_lead_to_a_fabric,
+    resends_and_round_trips_are_counted,
 }
 
 fn many_peers_share_one_socket(link: Link) {
@@ -25,7 +27,7 @@ fn many_peers_share_one_socket(link: Link) {
             (near.local_addr(), near.peer_addr()),
             (pairs[0].0.local_addr(), listener.local_addr())
         );
-        near.send(pattern(seed, 100_000)).wait().unwrap();
+        near.send(pattern(seed, 100_000)).resolve().unwrap();
     }
     assert!(
         (0..)
@@ -47,10 +49,10 @@ fn killed_client_gets_back_in_from_the_same_port(link: Link) {
     let (_second, new) = Child::client(link, &format!("from-{}", old.peer_addr()), &listener);
     assert_eq!(new.peer_addr(), old.peer_addr());
     assert_eq!(
-        old.ping().wait().unwrap_err().kind(),
+        old.ping().resolve().unwrap_err().kind(),
         ErrorKind::Disconnected
     );
-    new.ping().wait().unwrap();
+    new.ping().resolve().unwrap();
 }
 
 fn waiting_sender_notices_a_death_without_heartbeats(link: Link) {
@@ -63,11 +65,11 @@ fn waiting_sender_notices_a_death_without_heartbeats(link: Link) {
             .unwrap(),
     );
     let (mut child, far) = Child::client(link, "idle", &listener);
-    far.send("unread").wait().unwrap();
+    far.send("unread").resolve().unwrap();
     let mut waiting = far.send("no credit");
     assert!(waiting.wait_timeout(MOMENT).is_none());
     child.kill();
-    let error = waiting.wait().unwrap_err();
+    let error = waiting.resolve().unwrap_err();
     assert!(
         error
             .to_string()
@@ -120,14 +122,14 @@ fn port_can_be_listened_on_again_while_its_connections_live(link: Link) {
     let (address, (near, far)) = (listener.local_addr(), connect(&client, &listener));
     drop(listener);
     assert_eq!(
-        client.connect(address).wait().unwrap_err().kind(),
+        client.connect(address).resolve().unwrap_err().kind(),
         ErrorKind::Unreachable
     );
     // A child that another test is starting holds a copy of the TCP socket for a moment.
     eventually(|| {
         server
             .listen(address)
-            .is_ok_and(|again| connect(&client, &again).0.ping().wait().is_ok())
+            .is_ok_and(|again| connect(&client, &again).0.ping().resolve().is_ok())
     });
     assert_alive(&near, &far);
 }
@@ -148,8 +150,25 @@ fn handshake_on_udp_can_lead_to_a_fabric(link: Link) {
             link.transport
         }
     );
-    near.send(pattern(1, 1 << 20)).wait().unwrap();
-    near.close().wait().unwrap();
+    near.send(pattern(1, 1 << 20)).resolve().unwrap();
+    near.close().resolve().unwrap();
     assert!(recv(&far).payload() == pattern(1, 1 << 20));
-    far.closed().wait().unwrap();
+    far.closed().resolve().unwrap();
+}
+
+fn resends_and_round_trips_are_counted(link: Link) {
+    let endpoint = link
+        .builder()
+        .liveness_timeout(Duration::MAX)
+        .build()
+        .unwrap();
+    let listener = listen(&endpoint);
+    let (child, far) = Child::client(link, "idle", &listener);
+    eventually(|| far.stats().rtt.is_some());
+    child.stop();
+    let before = far.stats().traffic.resent_bytes;
+    far.send("unacknowledged").resolve().unwrap();
+    eventually(|| far.stats().traffic.resent_bytes > before);
+    far.abort(Default::default());
+    assert!(endpoint.stats().traffic.resent_bytes > before);
 }

@@ -10,6 +10,7 @@ use rivelet::{
 };
 
 use crate::child::{Child, LENT};
+use crate::executor::Resolve;
 use crate::fixture::{
     Link, MOMENT, PATIENCE, assert_alive, assert_numbered, connect, eventually, listen, numbered,
     pattern, recv,
@@ -48,13 +49,13 @@ fn killed_peer_fails_every_waiting_call_and_no_other_connection(link: Link) {
     while doomed.try_send(pattern(1, 100_000)).is_ok() {}
     thread::scope(|scope| {
         let calls = [
-            scope.spawn(|| doomed.recv().wait().unwrap_err()),
-            scope.spawn(|| doomed.send("no credit").wait().unwrap_err().into()),
-            scope.spawn(|| doomed.ping().wait().unwrap_err()),
-            scope.spawn(|| doomed.closed().wait().unwrap_err()),
+            scope.spawn(|| doomed.recv().resolve().unwrap_err()),
+            scope.spawn(|| doomed.send("no credit").resolve().unwrap_err().into()),
+            scope.spawn(|| doomed.ping().resolve().unwrap_err()),
+            scope.spawn(|| doomed.closed().resolve().unwrap_err()),
             scope.spawn({
                 let pull = server.pull(&token);
-                || pull.wait().unwrap_err()
+                || pull.resolve().unwrap_err()
             }),
         ];
         thread::sleep(MOMENT);
@@ -64,7 +65,7 @@ fn killed_peer_fails_every_waiting_call_and_no_other_connection(link: Link) {
             .for_each(|call| assert_eq!(call.join().unwrap().kind(), ErrorKind::Disconnected));
     });
     assert_eq!(
-        doomed.close().wait().unwrap_err().kind(),
+        doomed.close().resolve().unwrap_err().kind(),
         ErrorKind::Disconnected
     );
     assert_alive(&near, &far);
@@ -80,7 +81,7 @@ fn killed_sender_leaves_a_whole_prefix_and_an_error(link: Link) {
                 child.kill();
             }
             far.recv()
-                .wait()
+                .resolve()
                 .map(|message| assert_numbered(&message.unwrap(), number))
                 .err()
         });
@@ -104,7 +105,7 @@ fn killed_owner_fails_transfers_and_gives_memory_back(link: Link) {
                 .is_none()
         );
         child.kill();
-        let failure = transfer.wait().unwrap_err();
+        let failure = transfer.resolve().unwrap_err();
         assert_eq!(failure.kind(), ErrorKind::Disconnected, "{failure}");
         assert_eq!(failure.into_inner().unwrap().len(), LENT);
     }
@@ -120,10 +121,10 @@ fn killed_borrower_lets_the_lease_be_reclaimed(link: Link) {
             far.lend_mut(pattern(1, LENT))
         }
         .unwrap();
-        far.send(lease.token().to_bytes()).wait().unwrap();
+        far.send(lease.token().to_bytes()).resolve().unwrap();
         recv(&far);
         child.kill();
-        let memory = lease.reclaim(PATIENCE).wait().unwrap();
+        let memory = lease.reclaim(PATIENCE).resolve().unwrap();
         assert!(memory == pattern(if role == "pull" { 1 } else { 2 }, LENT));
     }
 }
@@ -133,12 +134,12 @@ fn stopped_peer_times_out_and_unsent_messages_come_back(link: Link) {
     let (child, far) = Child::client(link, "idle", &listener);
     child.stop();
     // No link holds this much, so the messages behind it never leave.
-    far.send(numbered(0)).wait().unwrap();
+    far.send(numbered(0)).resolve().unwrap();
     let large = (0..600).fold(rivelet::Message::default().with_id(1), |message, _| {
         message.with_part(vec![0u8; 100_000])
     });
-    far.send(large).wait().unwrap();
-    let refused = far.send(numbered(2)).wait().unwrap_err();
+    far.send(large).resolve().unwrap();
+    let refused = far.send(numbered(2)).resolve().unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::TimedOut);
     assert_numbered(&refused.into_inner().unwrap(), 2);
     let left = far.take_undelivered();
@@ -153,14 +154,17 @@ fn stopped_borrower_never_reads_reused_memory(link: Link) {
     let (_server, listener) = server(link, SHORT_LIVENESS);
     let (mut child, far) = Child::client(link, "pull", &listener);
     let lease = far.lend(pattern(1, LENT)).unwrap();
-    far.send(lease.token().to_bytes()).wait().unwrap();
+    far.send(lease.token().to_bytes()).resolve().unwrap();
     recv(&far);
     recv(&far);
     child.stop();
-    assert_eq!(far.closed().wait().unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(
+        far.closed().resolve().unwrap_err().kind(),
+        ErrorKind::TimedOut
+    );
 
     // Either the peer can reach nothing and the memory comes back, or it stays lent until it cannot.
-    let mut memory = match lease.reclaim(MOMENT).wait() {
+    let mut memory = match lease.reclaim(MOMENT).resolve() {
         Ok(memory) => memory,
         Err(failure) => {
             assert_eq!(failure.kind(), ErrorKind::TimedOut);
@@ -169,7 +173,7 @@ fn stopped_borrower_never_reads_reused_memory(link: Link) {
                 .into_inner()
                 .unwrap()
                 .reclaim(PATIENCE)
-                .wait()
+                .resolve()
                 .unwrap()
         }
     };
@@ -179,21 +183,20 @@ fn stopped_borrower_never_reads_reused_memory(link: Link) {
 }
 
 fn memory_parked_for_a_silent_peer_is_limited(link: Link) {
-    let (client, listener) = (
-        link.endpoint(),
-        listen(&link.builder().max_pinned(1000).build().unwrap()),
-    );
+    let server = link.builder().max_pinned(1000).build().unwrap();
+    let (client, listener) = (link.endpoint(), listen(&server));
     let (mut child, far) = Child::client(link, "idle", &listener);
     child.stop();
-    far.send(pattern(1, 100_000)).wait().unwrap();
+    far.send(pattern(1, 100_000)).resolve().unwrap();
     far.abort(Reason::default());
 
     // Only on a fabric can a peer still reach what was sent to it.
-    let refusal = client.connect(listener.address()).wait().err();
+    let refusal = client.connect(listener.address()).resolve().err();
     assert_eq!(refusal.is_some(), link.transport == Transport::Ucx);
+    assert_eq!(refusal.is_some(), server.stats().parked_bytes >= 100_000);
     assert!(refusal.is_none_or(|error| error.to_string().ends_with("the pinned limit is 1000")));
     child.kill();
-    eventually(|| client.connect(listener.address()).wait().is_ok());
+    eventually(|| client.connect(listener.address()).resolve().is_ok());
 }
 
 fn idle_connection_outlasts_the_liveness_timeout(link: Link) {
@@ -201,17 +204,17 @@ fn idle_connection_outlasts_the_liveness_timeout(link: Link) {
     let (_server, listener) = server(link, SHORT_LIVENESS);
     let (_child, far) = Child::client(link, "idle", &listener);
     assert!(far.closed().wait_timeout(2 * SHORT_LIVENESS).is_none());
-    far.ping().wait().unwrap();
+    far.ping().resolve().unwrap();
 }
 
 fn restarted_listener_is_told_from_the_old_one(link: Link) {
     // An address of its own keeps other tests from taking the port in between.
     let (mut first, old) = Child::server(link, "127.0.0.99:0");
     let client = link.endpoint();
-    let near = client.connect(&old).wait().unwrap();
+    let near = client.connect(&old).resolve().unwrap();
     first.kill();
     assert_eq!(
-        near.recv().wait().unwrap_err().kind(),
+        near.recv().resolve().unwrap_err().kind(),
         ErrorKind::Disconnected
     );
 
@@ -219,13 +222,13 @@ fn restarted_listener_is_told_from_the_old_one(link: Link) {
         link,
         &old.parse::<Address>().unwrap().dial_points()[0].to_string(),
     );
-    let error = client.connect(&old).wait().unwrap_err();
+    let error = client.connect(&old).resolve().unwrap_err();
     assert!(
         error.kind() == ErrorKind::Restarted && error.to_string().contains("has restarted"),
         "{error}"
     );
     assert_ne!(
-        client.connect(&new).wait().unwrap().peer_id(),
+        client.connect(&new).resolve().unwrap().peer_id(),
         near.peer_id()
     );
 }

@@ -1,11 +1,9 @@
 //! The same calls as futures.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::Duration;
 
+use futures_executor::block_on;
 use rivelet::{Connection, Endpoint, Error, Lease, LeaseToken, Listener, future};
 
 use crate::fixture::{Link, PATIENCE, assert_numbered, listen, numbered, pattern};
@@ -25,6 +23,9 @@ fn handles_and_futures_can_be_shared_and_stored(link: Link) {
         shared::<Listener>,
         shared::<Connection>,
         shared::<Error>,
+        shared::<rivelet::Inbox>,
+        stored::<rivelet::MessageStream>,
+        stored::<rivelet::ByteStream>,
         stored::<Lease<Vec<u8>>>,
     );
     let _ = (
@@ -67,27 +68,6 @@ async fn call(client: Endpoint, listener: Listener) -> Result<(), Error> {
     server.send(lease.token().to_bytes()).await?;
     assert!(server.recv().await?.unwrap().payload() == lease.reclaim(PATIENCE).await?);
     server.close().await
-}
-
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Unpark(Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    let (mut future, waker) = (
-        pin!(future),
-        Waker::from(Arc::new(Unpark(thread::current()))),
-    );
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => thread::park(),
-        }
-    }
 }
 
 fn futures_run_on_a_bare_executor(link: Link) {

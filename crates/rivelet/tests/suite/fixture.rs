@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use rivelet::{Builder, Connection, Endpoint, Listener, Message, Transport};
 
+use crate::executor::Resolve;
+
 /// Far longer than anything should take. Only a hang reaches it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 /// Long enough to see that something is not happening.
@@ -66,22 +68,22 @@ pub(crate) fn listen(endpoint: &Endpoint) -> Listener {
 }
 
 pub(crate) fn accept(listener: &Listener) -> Connection {
-    listener.accept().wait().unwrap().unwrap()
+    listener.accept().resolve().unwrap().unwrap()
 }
 
 pub(crate) fn connect(client: &Endpoint, listener: &Listener) -> (Connection, Connection) {
     (
-        client.connect(listener.address()).wait().unwrap(),
+        client.connect(listener.address()).resolve().unwrap(),
         accept(listener),
     )
 }
 
 pub(crate) fn recv(connection: &Connection) -> Message {
-    connection.recv().wait().unwrap().unwrap()
+    connection.recv().resolve().unwrap().unwrap()
 }
 
 pub(crate) fn assert_alive(from: &Connection, to: &Connection) {
-    from.send("alive").wait().unwrap();
+    from.send("alive").resolve().unwrap();
     assert_eq!(recv(to).payload(), b"alive");
 }
 

@@ -4,21 +4,28 @@ mod child;
 mod closing;
 mod connecting;
 mod dead_peers;
+mod executor;
 mod executors;
 mod fixture;
+mod inbox;
 mod leases;
 mod messages;
 mod raw_verbs;
 mod runner;
+mod stats;
 mod strangers;
+mod streams;
 mod verbs;
 
 use crate::runner::{Test, tests};
 
 fn main() -> std::process::ExitCode {
-    runner::run(&[(
-        rivelet::Transport::Verbs,
-        true,
-        &[verbs::TESTS, raw_verbs::TESTS].concat(),
-    )])
+    runner::run(
+        &[(
+            rivelet::Transport::Verbs,
+            true,
+            &[verbs::TESTS, raw_verbs::TESTS].concat(),
+        )],
+        &[],
+    )
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use rivelet::{ErrorKind, Frozen, LeaseEnd, LeaseToken, Piece, Region, Span};
 
+use crate::executor::Resolve;
 use crate::fixture::{Link, MOMENT, PATIENCE, assert_alive, connect, eventually, pattern, recv};
 
 crate::tests! {
@@ -39,10 +40,10 @@ fn whole_leases_of_every_size_are_pulled(link: Link) {
         let address = bytes.as_ptr();
         let lease = pair.server.lend(bytes).unwrap();
         assert!(
-            pair.client.pull(lease.token()).wait().unwrap() == pattern(1, len),
+            pair.client.pull(lease.token()).resolve().unwrap() == pattern(1, len),
             "{len}"
         );
-        let reclaimed = lease.reclaim(PATIENCE).wait().unwrap();
+        let reclaimed = lease.reclaim(PATIENCE).resolve().unwrap();
         assert_eq!(reclaimed.as_ptr(), address);
     }
 }
@@ -87,7 +88,7 @@ fn spans_cross_the_pieces_of_both_sides(link: Link) {
                 Region::new(local_bytes.clone()).split(local_piece),
                 listed(),
             )
-            .wait()
+            .resolve()
             .unwrap();
         spans.iter().for_each(|&(remote, local, len)| {
             local_bytes[local..][..len].copy_from_slice(&remote_bytes[remote..][..len])
@@ -96,7 +97,7 @@ fn spans_cross_the_pieces_of_both_sides(link: Link) {
 
         let lease = pair
             .server
-            .lend_mut(lease.reclaim(PATIENCE).wait().unwrap())
+            .lend_mut(lease.reclaim(PATIENCE).resolve().unwrap())
             .unwrap();
         let source = pattern(3, LEN);
         pair.client
@@ -105,13 +106,13 @@ fn spans_cross_the_pieces_of_both_sides(link: Link) {
                 Region::new(source.clone()).split(local_piece),
                 listed(),
             )
-            .wait()
+            .resolve()
             .unwrap();
         spans.iter().for_each(|&(remote, local, len)| {
             remote_bytes[remote..][..len].copy_from_slice(&source[local..][..len])
         });
-        assert!(pair.client.pull(lease.token()).wait().unwrap() == remote_bytes);
-        assert!(joined(&lease.reclaim(PATIENCE).wait().unwrap()) == remote_bytes);
+        assert!(pair.client.pull(lease.token()).resolve().unwrap() == remote_bytes);
+        assert!(joined(&lease.reclaim(PATIENCE).resolve().unwrap()) == remote_bytes);
     }
 }
 
@@ -126,10 +127,10 @@ fn lease_of_100_000_pieces_is_one_run(link: Link) {
     let pulled = pair
         .client
         .pull_into(lease.token(), vec![0u8; bytes.len()], backwards)
-        .wait()
+        .resolve()
         .unwrap();
     assert!(pulled.chunks(64).eq(bytes.chunks(64).rev()));
-    assert_eq!(lease.reclaim(PATIENCE).wait().unwrap().len(), 100_000);
+    assert_eq!(lease.reclaim(PATIENCE).resolve().unwrap().len(), 100_000);
 }
 
 fn finished_push_is_visible_before_a_later_message(link: Link) {
@@ -139,9 +140,9 @@ fn finished_push_is_visible_before_a_later_message(link: Link) {
         let len = 1 + 20_000 * round as usize;
         pair.client
             .push_from(lease.token(), Bytes::from(pattern(round, len)), whole(len))
-            .wait()
+            .resolve()
             .unwrap();
-        pair.near.send("pushed").wait().unwrap();
+        pair.near.send("pushed").resolve().unwrap();
         recv(&pair.far);
         let mut seen = vec![0; len];
         lease.copy_out(0, &mut seen).unwrap();
@@ -171,7 +172,7 @@ fn owner_checks_what_a_forged_token_claims(link: Link) {
         let refused = pair
             .client
             .pull_into(&token, vec![0u8; 60_000], [span])
-            .wait()
+            .resolve()
             .unwrap_err();
         assert_eq!(
             (refused.kind(), refused.into_inner().unwrap()),
@@ -182,20 +183,20 @@ fn owner_checks_what_a_forged_token_claims(link: Link) {
         assert_eq!(
             pair.client
                 .push_from(&token, vec![0u8; len], whole(len))
-                .wait()
+                .resolve()
                 .unwrap_err()
                 .kind(),
             ErrorKind::Denied
         );
     }
     assert_eq!(
-        pair.client.pull(&token).wait().unwrap_err().kind(),
+        pair.client.pull(&token).resolve().unwrap_err().kind(),
         ErrorKind::TooLarge
     );
 
     let lease = pair
         .server
-        .lend_mut(lease.reclaim(PATIENCE).wait().unwrap())
+        .lend_mut(lease.reclaim(PATIENCE).resolve().unwrap())
         .unwrap();
     let refused = pair
         .client
@@ -204,9 +205,11 @@ fn owner_checks_what_a_forged_token_claims(link: Link) {
             vec![0u8; 60_000],
             [Span::new(40_001, 0, 60_000)],
         )
-        .wait();
+        .resolve();
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::OutOfRange);
-    assert!(joined(&[lease.reclaim(PATIENCE).wait().unwrap(), neighbour]) == pattern(1, 200_000));
+    assert!(
+        joined(&[lease.reclaim(PATIENCE).resolve().unwrap(), neighbour]) == pattern(1, 200_000)
+    );
     assert_alive(&pair.near, &pair.far);
 }
 
@@ -216,7 +219,7 @@ fn bad_spans_are_refused_before_anything_moves(link: Link) {
     let push = |spans: &[(u64, u64, u64)]| {
         pair.client
             .push_from(lease.token(), vec![1u8; 4], spans.to_vec())
-            .wait()
+            .resolve()
             .unwrap_err()
     };
     assert_eq!(
@@ -233,7 +236,7 @@ fn bad_spans_are_refused_before_anything_moves(link: Link) {
         pair.server.lend(vec![0u8]).unwrap_err().kind(),
         ErrorKind::Limit
     );
-    assert_eq!(lease.reclaim(PATIENCE).wait().unwrap(), [0; 10]);
+    assert_eq!(lease.reclaim(PATIENCE).resolve().unwrap(), [0; 10]);
 }
 
 fn stale_token_fails_that_one_call(link: Link) {
@@ -248,17 +251,17 @@ fn stale_token_fails_that_one_call(link: Link) {
             .clone();
         let beside = pair.client.pull(live.token());
         assert_eq!(
-            pair.client.pull(&stale).wait().unwrap_err().kind(),
+            pair.client.pull(&stale).resolve().unwrap_err().kind(),
             ErrorKind::LeaseEnded
         );
         let refused = pair
             .client
             .push_from(&stale, pattern(3, len), whole(len))
-            .wait()
+            .resolve()
             .unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::LeaseEnded);
         assert!(refused.into_inner().unwrap() == pattern(3, len));
-        assert!(beside.wait().unwrap() == pattern(1, 5 << 20));
+        assert!(beside.resolve().unwrap() == pattern(1, 5 << 20));
     }
 }
 
@@ -269,16 +272,16 @@ fn token_travels_and_outlives_a_reconnect(link: Link) {
     let third = link.endpoint();
     for _ in 0..2 {
         assert_eq!(
-            third.pull(&token).wait().unwrap_err().kind(),
+            third.pull(&token).resolve().unwrap_err().kind(),
             ErrorKind::NotConnected
         );
         let (near, _far) = connect(&third, &pair.listener);
-        assert!(third.pull(&token).wait().unwrap() == pattern(1, 100_000));
+        assert!(third.pull(&token).resolve().unwrap() == pattern(1, 100_000));
         assert_eq!(
-            third.release(&token).wait().unwrap_err().kind(),
+            third.release(&token).resolve().unwrap_err().kind(),
             ErrorKind::Denied
         );
-        near.close().wait().unwrap();
+        near.close().resolve().unwrap();
     }
 }
 
@@ -288,23 +291,27 @@ fn lease_to_one_peer_is_that_peers_alone(link: Link) {
     let third = link.endpoint();
     let _other = connect(&third, &pair.listener);
     assert_eq!(
-        third.pull(lease.token()).wait().unwrap_err().kind(),
+        third.pull(lease.token()).resolve().unwrap_err().kind(),
         ErrorKind::Denied
     );
     assert_eq!(
-        third.release(lease.token()).wait().unwrap_err().kind(),
+        third.release(lease.token()).resolve().unwrap_err().kind(),
         ErrorKind::Denied
     );
 
-    pair.near.close().wait().unwrap();
+    pair.near.close().resolve().unwrap();
     let _again = connect(&pair.client, &pair.listener);
-    assert_eq!(pair.client.pull(lease.token()).wait().unwrap(), [1]);
+    assert_eq!(pair.client.pull(lease.token()).resolve().unwrap(), [1]);
     let mut ended = lease.ended();
     assert_eq!(ended.wait_timeout(MOMENT), None);
-    pair.client.release(lease.token()).wait().unwrap();
-    assert_eq!(ended.wait(), LeaseEnd::Released);
+    pair.client.release(lease.token()).resolve().unwrap();
+    assert_eq!(ended.resolve(), LeaseEnd::Released);
     assert_eq!(
-        pair.client.pull(lease.token()).wait().unwrap_err().kind(),
+        pair.client
+            .pull(lease.token())
+            .resolve()
+            .unwrap_err()
+            .kind(),
         ErrorKind::LeaseEnded
     );
 }
@@ -315,7 +322,7 @@ fn lease_expires_unless_it_is_renewed(link: Link) {
     renewed.expire_after(Duration::from_secs(1)).unwrap();
     renewed.expire_after(Duration::MAX).unwrap();
     forgotten.expire_after(Duration::from_secs(1)).unwrap();
-    assert_eq!(forgotten.ended().wait(), LeaseEnd::Expired);
+    assert_eq!(forgotten.ended().resolve(), LeaseEnd::Expired);
     assert_eq!(
         forgotten.expire_after(PATIENCE).unwrap_err().kind(),
         ErrorKind::LeaseEnded
@@ -323,13 +330,13 @@ fn lease_expires_unless_it_is_renewed(link: Link) {
     assert_eq!(
         pair.client
             .pull(forgotten.token())
-            .wait()
+            .resolve()
             .unwrap_err()
             .kind(),
         ErrorKind::LeaseEnded
     );
-    assert_eq!(pair.client.pull(renewed.token()).wait().unwrap(), [1]);
-    assert_eq!(forgotten.reclaim(Duration::ZERO).wait().unwrap(), [1]);
+    assert_eq!(pair.client.pull(renewed.token()).resolve().unwrap(), [1]);
+    assert_eq!(forgotten.reclaim(Duration::ZERO).resolve().unwrap(), [1]);
 }
 
 fn pull_across_the_end_gets_original_bytes_or_an_error(link: Link) {
@@ -340,9 +347,9 @@ fn pull_across_the_end_gets_original_bytes_or_an_error(link: Link) {
         let lease = pair.server.lend(memory).unwrap();
         let mut pull = pair.client.pull(lease.token());
         let early = pull.wait_timeout(Duration::from_micros(round * round * 5));
-        memory = lease.reclaim(PATIENCE).wait().unwrap();
+        memory = lease.reclaim(PATIENCE).resolve().unwrap();
         memory.fill(2);
-        match early.unwrap_or_else(|| pull.wait()) {
+        match early.unwrap_or_else(|| pull.resolve()) {
             Ok(bytes) => assert!(!bytes.contains(&2) && !bytes.contains(&0)),
             Err(error) => assert_eq!(error.kind(), ErrorKind::LeaseEnded),
         }
@@ -369,8 +376,8 @@ fn dropped_and_leaked_transfers_are_harmless(link: Link) {
         pair.client
             .pull_into(lease.token(), vec![0u8; 1 << 20], whole(1 << 20)),
     );
-    assert!(pair.client.pull(lease.token()).wait().unwrap() == pattern(1, 8 << 20));
-    pair.near.close().wait().unwrap();
+    assert!(pair.client.pull(lease.token()).resolve().unwrap() == pattern(1, 8 << 20));
+    pair.near.close().resolve().unwrap();
 }
 
 fn one_frozen_piece_is_lent_many_times(link: Link) {
@@ -382,11 +389,11 @@ fn one_frozen_piece_is_lent_many_times(link: Link) {
             .lend(vec![shared.slice(50..), shared.slice(..50)])
             .unwrap(),
     );
-    assert!(pair.client.pull(here.token()).wait().unwrap() == pattern(1, 100_000));
-    assert!(pair.server.pull(there.token()).wait().unwrap()[99_950..] == pattern(1, 50));
+    assert!(pair.client.pull(here.token()).resolve().unwrap() == pattern(1, 100_000));
+    assert!(pair.server.pull(there.token()).resolve().unwrap()[99_950..] == pattern(1, 50));
     drop((
-        here.reclaim(PATIENCE).wait().unwrap(),
-        there.reclaim(PATIENCE).wait().unwrap(),
+        here.reclaim(PATIENCE).resolve().unwrap(),
+        there.reclaim(PATIENCE).resolve().unwrap(),
     ));
     assert!(shared.thaw().is_ok());
 }

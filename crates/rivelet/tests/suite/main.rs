@@ -5,12 +5,16 @@ mod closing;
 mod connecting;
 mod datagrams;
 mod dead_peers;
+mod executor;
 mod executors;
 mod fixture;
+mod inbox;
 mod leases;
 mod messages;
 mod runner;
+mod stats;
 mod strangers;
+mod streams;
 
 use rivelet::Transport;
 
@@ -18,9 +22,12 @@ use crate::runner::{Test, tests};
 
 fn main() -> std::process::ExitCode {
     // A new fabric is one more line here: whether it is built, and the tests that are its alone.
-    runner::run(&[
-        (Transport::Tcp, true, &[]),
-        (Transport::Ucx, cfg!(feature = "ucx"), &[]),
-        (Transport::Rudp, true, datagrams::TESTS),
-    ])
+    runner::run(
+        &[
+            (Transport::Tcp, true, &[]),
+            (Transport::Ucx, cfg!(feature = "ucx"), &[]),
+            (Transport::Rudp, true, datagrams::TESTS),
+        ],
+        &executor::NAMES,
+    )
 }

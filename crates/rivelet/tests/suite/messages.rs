@@ -5,6 +5,7 @@ use std::thread;
 use bytes::Bytes;
 use rivelet::{Buffer, ErrorKind, Message, Span};
 
+use crate::executor::Resolve;
 use crate::fixture::{
     Link, MOMENT, assert_alive, assert_numbered, eventually, numbered, pattern, recv,
 };
@@ -55,7 +56,7 @@ fn messages_of_every_size_arrive_whole(link: Link) {
                         .with_tag(tag)
                         .with_id(9),
                 )
-                .wait()
+                .resolve()
                 .unwrap();
             let message = recv(&pair.far);
             assert_eq!(
@@ -81,7 +82,7 @@ fn parts_arrive_as_one_payload(link: Link) {
             .cloned()
             .fold(Message::default(), Message::with_part);
         assert!(message.clone().into_payload() == parts.concat());
-        pair.near.send(message).wait().unwrap();
+        pair.near.send(message).resolve().unwrap();
         assert!(recv(&pair.far).payload() == parts.concat());
     }
 }
@@ -96,24 +97,24 @@ fn many_messages_arrive_once_and_in_order(link: Link) {
                 } else {
                     pair.near.feed(numbered(number))
                 };
-                send.wait().unwrap();
+                send.resolve().unwrap();
             }
-            pair.near.flush().wait().unwrap();
-            pair.near.finish().wait().unwrap();
+            pair.near.flush().resolve().unwrap();
+            pair.near.finish().resolve().unwrap();
         });
         (0..60_000).for_each(|number| assert_numbered(&recv(&pair.far), number));
-        assert!(pair.far.recv().wait().unwrap().is_none());
+        assert!(pair.far.recv().resolve().unwrap().is_none());
     });
 }
 
 fn sent_and_fed_messages_need_no_further_call(link: Link) {
     let pair = link.pair();
     // More than any link takes at once, with nobody receiving yet.
-    (0..3000).for_each(|number| pair.near.send(numbered(number)).wait().unwrap());
-    pair.near.send(pattern(1, 30 << 20)).wait().unwrap();
+    (0..3000).for_each(|number| pair.near.send(numbered(number)).resolve().unwrap());
+    pair.near.send(pattern(1, 30 << 20)).resolve().unwrap();
     (0..3000).for_each(|number| assert_numbered(&recv(&pair.far), number));
     assert!(recv(&pair.far).payload() == pattern(1, 30 << 20));
-    pair.near.feed("fed").wait().unwrap();
+    pair.near.feed("fed").resolve().unwrap();
     assert_eq!(recv(&pair.far).payload(), b"fed");
 }
 
@@ -122,7 +123,7 @@ fn message_over_the_limit_is_given_back(link: Link) {
     let refused = pair
         .near
         .send(Message::new("h", pattern(1, 10_000)).with_id(7))
-        .wait()
+        .resolve()
         .unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::TooLarge);
     assert_eq!(
@@ -159,7 +160,7 @@ fn slow_receiver_holds_the_sender_back(link: Link) {
         let mut waiting = pair.near.send(refused.into_inner().unwrap());
         assert!(waiting.wait_timeout(MOMENT).is_none());
         (0..fit).for_each(|number| assert_eq!(recv(&pair.far).payload(), vec![number; len]));
-        waiting.wait().unwrap();
+        waiting.resolve().unwrap();
         eventually(|| {
             pair.far
                 .try_recv()
@@ -176,7 +177,7 @@ fn largest_message_passes_a_small_window(link: Link) {
             .max_message(3 << 20)
     });
     for len in [1, 3 << 20, 3 << 20, 1] {
-        pair.near.send(pattern(1, len)).wait().unwrap();
+        pair.near.send(pattern(1, len)).resolve().unwrap();
         assert!(recv(&pair.far).payload() == pattern(1, len));
     }
 }
@@ -186,7 +187,7 @@ fn two_senders_that_also_receive_never_deadlock(link: Link) {
     let payload = Buffer::from(pattern(1, 3 << 20));
     thread::scope(|scope| {
         for end in [&pair.near, &pair.far] {
-            scope.spawn(|| (0..40).for_each(|_| end.send(payload.clone()).wait().unwrap()));
+            scope.spawn(|| (0..40).for_each(|_| end.send(payload.clone()).resolve().unwrap()));
             scope.spawn(|| (0..40).for_each(|_| assert!(payload == recv(end).payload())));
         }
     });
@@ -221,7 +222,7 @@ fn dropped_futures_lose_and_repeat_nothing(link: Link) {
 fn held_messages_never_stall_the_link(link: Link) {
     let pair = link.pair_with(|builder| builder.pool_size(1 << 20));
     let held = Vec::from_iter((0..100).map(|seed| {
-        pair.near.send(pattern(seed, 200_000)).wait().unwrap();
+        pair.near.send(pattern(seed, 200_000)).resolve().unwrap();
         recv(&pair.far)
     }));
     assert!(
@@ -236,18 +237,18 @@ fn control_and_bulk_flow_while_nobody_reads(link: Link) {
     for end in [&pair.near, &pair.far] {
         while end.try_send(pattern(1, 300_000)).is_ok() {}
     }
-    pair.near.ping().wait().unwrap();
+    pair.near.ping().resolve().unwrap();
     let lease = pair.server.lend_mut(pattern(2, 10 << 20)).unwrap();
-    assert!(pair.client.pull(lease.token()).wait().unwrap() == pattern(2, 10 << 20));
+    assert!(pair.client.pull(lease.token()).resolve().unwrap() == pattern(2, 10 << 20));
     pair.client
         .push_from(
             lease.token(),
             pattern(3, 10 << 20),
             [Span::new(0, 0, 10 << 20)],
         )
-        .wait()
+        .resolve()
         .unwrap();
-    assert!(lease.reclaim(crate::fixture::PATIENCE).wait().unwrap() == pattern(3, 10 << 20));
+    assert!(lease.reclaim(crate::fixture::PATIENCE).resolve().unwrap() == pattern(3, 10 << 20));
 }
 
 fn small_message_passes_a_large_transfer(link: Link) {
@@ -265,7 +266,7 @@ fn small_message_passes_a_large_transfer(link: Link) {
     assert_eq!(
         pair.client
             .pull(pair.server.lend(vec![5u8]).unwrap().token())
-            .wait()
+            .resolve()
             .unwrap(),
         [5]
     );
@@ -277,7 +278,7 @@ fn many_threads_share_one_connection(link: Link) {
     let mut seen = thread::scope(|scope| {
         let take = || {
             Vec::from_iter(
-                std::iter::from_fn(|| pair.far.recv().wait().unwrap())
+                std::iter::from_fn(|| pair.far.recv().resolve().unwrap())
                     .map(|message| u64::from_le_bytes(message.header().try_into().unwrap())),
             )
         };
@@ -285,13 +286,13 @@ fn many_threads_share_one_connection(link: Link) {
         let near = &pair.near;
         let senders = [0, 1, 2, 3].map(|lane| {
             scope.spawn(move || {
-                (0..1000).for_each(|n| near.send(numbered(lane * 1000 + n)).wait().unwrap())
+                (0..1000).for_each(|n| near.send(numbered(lane * 1000 + n)).resolve().unwrap())
             })
         });
         senders
             .into_iter()
             .for_each(|sender| sender.join().unwrap());
-        pair.near.close().wait().unwrap();
+        pair.near.close().resolve().unwrap();
         receivers.map(|receiver| receiver.join().unwrap()).concat()
     });
     seen.sort_unstable();

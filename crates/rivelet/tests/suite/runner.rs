@@ -1,12 +1,15 @@
 //! Runs every test on each of some links.
 
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Failed, Trial};
 use rivelet::Transport;
 
 use crate::fixture::{Link, within_time};
-use crate::{child, closing, connecting, dead_peers, executors, leases, messages, strangers};
+use crate::{
+    child, closing, connecting, dead_peers, executor, executors, inbox, leases, messages, stats,
+    strangers, streams,
+};
 
 pub(crate) type Test = (&'static str, fn(Link));
 
@@ -21,6 +24,9 @@ pub(crate) use tests;
 const SHARED: &[&[Test]] = &[
     connecting::TESTS,
     messages::TESTS,
+    streams::TESTS,
+    inbox::TESTS,
+    stats::TESTS,
     closing::TESTS,
     leases::TESTS,
     dead_peers::TESTS,
@@ -28,25 +34,48 @@ const SHARED: &[&[Test]] = &[
     executors::TESTS,
 ];
 
-/// Each link comes with whether it is built, and the tests that are its alone.
-pub(crate) fn run(links: &[(Transport, bool, &[Test])]) -> ExitCode {
+/// Each link comes with whether it is built, and the tests that are its alone. Every test runs once
+/// with blocking calls, and again on each of `executors`.
+pub(crate) fn run(links: &[(Transport, bool, &[Test])], executors: &[&'static str]) -> ExitCode {
     if child::play_role_if_given() {
         return ExitCode::SUCCESS;
     }
     let mut trials = Vec::new();
     for &(transport, is_built, own) in links {
+        let kind = if is_built {
+            ""
+        } else {
+            "SKIPPED: its feature is off"
+        };
+        let mut add =
+            |trial: Trial| trials.push(trial.with_kind(kind).with_ignored_flag(!is_built));
         for (name, test) in [&SHARED.concat(), own].concat() {
-            let trial = Trial::test(format!("{transport}::{name}"), move || {
+            let name = format!("{transport}::{name}");
+            add(Trial::test(&name, move || {
                 within_time(move || test(Link { transport }));
                 Ok(())
-            });
-            let kind = if is_built {
-                ""
-            } else {
-                "SKIPPED: its feature is off"
-            };
-            trials.push(trial.with_kind(kind).with_ignored_flag(!is_built));
+            }));
+            for &executor in executors {
+                let name = name.clone();
+                add(Trial::test(format!("on-{executor}::{name}"), move || {
+                    run_on(executor, &name)
+                }));
+            }
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+/// An executor is chosen for a whole process, so that the threads of a test share it.
+fn run_on(executor: &str, test: &str) -> Result<(), Failed> {
+    let mut command = Command::new(std::env::current_exe()?);
+    let output = command
+        .args(["--exact", test])
+        .env(executor::VARIABLE, executor)
+        .output()?;
+    let report = String::from_utf8([output.stdout, output.stderr].concat())?;
+    match output.status.success() && report.contains(" 1 passed") {
+        true => Ok(()),
+        false => Err(report.into()),
+    }
 }

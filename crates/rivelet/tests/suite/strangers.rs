@@ -6,6 +6,7 @@ use std::thread;
 
 use rivelet::{Error, ErrorKind, Transport};
 
+use crate::executor::Resolve;
 use crate::fixture::{Link, MOMENT, assert_alive, connect, listen};
 
 crate::tests! {
@@ -27,7 +28,7 @@ fn dial(link: Link, serve: impl FnOnce(TcpStream) + Send) -> Error {
             .unwrap();
         client
             .connect(port.local_addr().unwrap())
-            .wait()
+            .resolve()
             .unwrap_err()
     })
 }

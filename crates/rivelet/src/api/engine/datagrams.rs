@@ -178,7 +178,7 @@ impl Datagrams {
 }
 
 impl Engine {
-    pub(in crate::api) fn dropped_datagrams(&self) -> u64 {
+    pub(super) fn dropped_datagrams(&self) -> u64 {
         self.datagrams.dropped
     }
 

@@ -51,6 +51,7 @@ impl Engine {
     /// Takes down the links of a session that has ended.
     pub(super) fn wind_up(&mut self, key: PeerKey) {
         let open = self.peers[key].open();
+        open.read_link_counters();
         let Some(wire) = open.wire.take() else { return };
         let notice = open.session.wind_up(&mut self.leases);
         let remains = wire.close(Some(&notice), &self.poller);
@@ -154,6 +155,7 @@ impl Engine {
         for port in Vec::from_iter(self.ports.iter().map(|entry| entry.0)) {
             self.close_port(port);
         }
+        self.wake_inboxes();
         let error = self.check_running().expect_err("the shutdown has begun");
         self.each_peer(|engine, key| match engine.peers[key].phase {
             Phase::Open(_) => engine.with_session(key, |session| {

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use rivelet_blob::Incarnation;
 
+use super::counting::Meter;
 use super::peer::{Open, Origin, Phase};
 use super::{Engine, Facts, PeerKey, random};
 use crate::link::Dialled;
@@ -143,6 +144,7 @@ impl Engine {
             Err(error) => {
                 // A connection that says nothing is a health probe, and no news.
                 if port.is_some() && setup.wire.has_heard() {
+                    self.totals.refused.count(error.kind());
                     tracing::warn!(
                         "handshake with {} failed: {error}",
                         setup.wire.addresses().1
@@ -166,6 +168,7 @@ impl Engine {
         let wire = setup.wire;
         let (local_addr, peer_addr) = wire.addresses();
         tracing::debug!("connected with {peer_addr} over {path}");
+        self.totals.fallbacks += u64::from(self.fabrics.fallbacks(&path) > 0);
         let facts = Arc::new(Facts {
             peer,
             hello,
@@ -173,6 +176,7 @@ impl Engine {
             peer_addr,
             limits: terms.limits,
             path,
+            pool: self.pool.clone(),
         });
         let session = Session::new(Instant::now(), peer, terms, wire.shape(), self.pool.clone());
         self.set_peer_timer(key, session.poll_timeout());
@@ -183,6 +187,7 @@ impl Engine {
             transfers: Vec::new(),
             flushing: false,
             backlog: 0,
+            meter: Meter::default(),
         };
         self.peers[key].phase = Phase::Open(Box::new(open));
         self.by_peer.entry(peer).or_default().push(key);

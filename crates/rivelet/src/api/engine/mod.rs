@@ -4,10 +4,12 @@
 //! and is looked at only when the poller reports it.
 
 mod accepting;
+mod counting;
 mod datagrams;
 mod dialling;
 mod ending;
 mod greeting;
+mod inboxes;
 mod lending;
 mod peer;
 mod traffic;
@@ -24,10 +26,12 @@ use slab::Slab;
 
 use self::accepting::Port;
 pub(super) use self::accepting::{Admission, Candidate, Gate};
+use self::counting::Totals;
 use self::datagrams::Datagrams;
 pub(super) use self::dialling::Dial;
 pub use self::ending::ShutdownReport;
 use self::ending::{Closing, Leftover};
+use self::inboxes::Rota;
 use self::lending::LeaseWatch;
 pub(super) use self::peer::{Facts, PeerKey};
 use self::peer::{Look, Peer};
@@ -104,6 +108,8 @@ pub(super) struct Engine {
     leftovers: Slab<Leftover>,
     leases: Leases,
     lease_watches: HashMap<LeaseId, LeaseWatch>,
+    inboxes: Slab<Rota>,
+    totals: Totals,
     closing: Option<Closing>,
 
     frame: Vec<u8>,
@@ -143,6 +149,8 @@ impl Engine {
             leftovers: Slab::new(),
             leases: Leases::default(),
             lease_watches: HashMap::new(),
+            inboxes: Slab::new(),
+            totals: Totals::default(),
             closing: None,
             frame: Vec::with_capacity(MAX_FRAME),
             ready: Vec::new(),

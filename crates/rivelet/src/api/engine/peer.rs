@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rivelet_blob::Incarnation;
+use rivelet_core::Pool;
 use rivelet_core::drive::Signal;
 
+use super::counting::Meter;
 use super::dialling::Dial;
+use super::inboxes::Member;
 use super::{Engine, Timer};
 use crate::link::Armed;
 use crate::link::poller::Poller;
@@ -30,6 +33,7 @@ pub(in crate::api) struct Facts {
     pub(in crate::api) peer_addr: SocketAddr,
     pub(in crate::api) limits: Limits,
     pub(in crate::api) path: Path,
+    pub(in crate::api) pool: Pool,
 }
 
 /// How hard to look for a peer's work.
@@ -70,6 +74,7 @@ pub(super) struct Open {
     pub(super) flushing: bool,
     /// Sends that found the link without room.
     pub(super) backlog: u32,
+    pub(super) meter: Meter,
 }
 
 pub(super) struct Peer {
@@ -88,6 +93,7 @@ pub(super) struct Peer {
     /// The shared socket that its dialled link is on, if that is RUDP.
     pub(super) udp: Option<usize>,
     pub(super) timer: Option<Instant>,
+    pub(super) member: Option<Member>,
     pub(super) readable: Signal,
     pub(super) writable: Signal,
     pub(super) other: Signal,
@@ -105,6 +111,7 @@ impl Peer {
             dialled_ready: false,
             udp: None,
             timer: None,
+            member: None,
             readable: Signal::default(),
             writable: Signal::default(),
             other: Signal::default(),
@@ -225,11 +232,15 @@ impl Engine {
             writable,
             other,
         } = peer.open().session.take_changes();
-        if readable {
-            peer.readable.notify();
-        }
         if writable {
             peer.writable.notify();
+            peer.open().end_stall_if_over();
+        }
+        if readable {
+            peer.readable.notify();
+            if peer.member.is_some() {
+                self.give_turn(key);
+            }
         }
         if other {
             self.settle_rest(key);
@@ -263,7 +274,9 @@ impl Engine {
         if over && !peer.held {
             self.timers.set(Timer::Peer(key), &mut peer.timer, None);
             self.chill(key);
-            self.peers.remove(key);
+            if let Phase::Open(open) = &mut self.peers.remove(key).phase {
+                self.totals.departed.add(open.traffic());
+            }
         }
     }
 

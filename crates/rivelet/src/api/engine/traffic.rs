@@ -69,7 +69,7 @@ impl Engine {
             link,
         ) {
             (None, _) => {
-                self.touch(key);
+                self.touch(key).open().begin_stall();
                 return Ok(false);
             }
             (Some(Accepted::Framed), Some(wire)) => {
@@ -95,6 +95,18 @@ impl Engine {
         // Last, so that it delays no message.
         self.touch(key);
         Ok(true)
+    }
+
+    /// Whether a message would be accepted now, or never will be. `None` while there is no credit.
+    #[inline]
+    pub(in crate::api) fn credit(&mut self, key: PeerKey) -> Option<Result<(), Error>> {
+        match self.session(key).can_send() {
+            Ok(false) => {
+                self.touch(key).open().begin_stall();
+                None
+            }
+            credit => Some(credit.map(drop)),
+        }
     }
 
     /// The next message, a clean end or the failure. Credit goes out first, so that the message is moved only once.

@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rivelet_rudp::{Config, Connection, ConnectionError, Identity, Request};
+use rivelet_rudp::{Config, Connection, ConnectionError, Identity, Request, Stats};
 
 use self::socket::UdpSocket;
 use super::{Armed, Dialled, Link, canonical, unreachable_error};
@@ -79,6 +79,10 @@ impl RudpLink {
 
     pub(crate) fn mailbox(&self) -> Mailbox {
         self.mailbox
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.connection.stats()
     }
 
     /// `None` if the datagram bears another connection's tag; else whether it was taken.

@@ -50,6 +50,11 @@ impl Inbox {
         self.progress.received
     }
 
+    /// How many messages the application has taken, and their bytes.
+    pub(super) fn taken(&self) -> (u64, u64) {
+        (self.progress.taken, self.progress.taken_bytes)
+    }
+
     /// Whether every message that has begun is whole.
     #[inline]
     pub(super) fn is_whole(&self) -> bool {

@@ -32,6 +32,7 @@ pub(crate) use super::record::Stage;
 use super::record::{self, FRAME_HEAD, Notice, Outcome, Record};
 use super::run::Held;
 use super::settings::Terms;
+use super::traffic::Traffic;
 
 /// What waiters may want to look at again.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -149,7 +150,7 @@ impl Session {
         message: &mut Message,
         frame: Option<&mut Vec<u8>>,
     ) -> Result<Option<Accepted>, Error> {
-        let size = self.outbox.check(message)?;
+        let size = self.outbox.limits().check(message)?;
         if !self.can_send()? {
             return Ok(None);
         }
@@ -274,6 +275,21 @@ impl Session {
     #[inline]
     pub(crate) fn end(&self) -> Option<&Result<(), Error>> {
         self.end.as_ref()
+    }
+
+    /// The counters that need no clock and no link.
+    pub(crate) fn traffic(&self) -> Traffic {
+        let (messages_sent, bytes_sent) = self.outbox.accepted();
+        let (messages_received, bytes_received) = self.inbox.taken();
+        Traffic {
+            messages_sent,
+            bytes_sent,
+            messages_received,
+            bytes_received,
+            transfer_bytes_sent: self.bodies.transferred_out,
+            transfer_bytes_received: self.bodies.transferred_in,
+            ..Traffic::default()
+        }
     }
 
     pub(crate) fn peer_reason(&self) -> &Reason {

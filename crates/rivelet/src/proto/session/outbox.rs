@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::packer::{Packer, Purpose};
-use crate::proto::error::{Error, ErrorKind};
+use crate::proto::error::Error;
 use crate::proto::message::{Message, Undelivered};
 use crate::proto::port::MAX_FRAME;
 use crate::proto::record::{self, Credit, Data, FRAME_HEAD, MESSAGE_HEAD, RECORD_HEAD, Record};
@@ -84,24 +84,14 @@ impl Outbox {
             && self.accepted_bytes - self.peer.taken_bytes < self.limits.window_bytes as u64
     }
 
-    /// Returns the message's size, if the limits allow it.
     #[inline]
-    pub(super) fn check(&self, message: &Message) -> Result<usize, Error> {
-        let too_large = |what, size, limit| {
-            Error::new(
-                ErrorKind::TooLarge,
-                format!("a {what} of {size} bytes is over this connection's limit of {limit}"),
-            )
-        };
-        match (message.header.len(), message.size()) {
-            (len, _) if len > Message::MAX_HEADER => {
-                Err(too_large("header", len, Message::MAX_HEADER))
-            }
-            (_, size) if size > self.limits.max_message => {
-                Err(too_large("message", size, self.limits.max_message))
-            }
-            (_, size) => Ok(size),
-        }
+    pub(super) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// How many messages it has accepted, and their bytes.
+    pub(super) fn accepted(&self) -> (u64, u64) {
+        (self.accepted, self.accepted_bytes)
     }
 
     /// Copies a small message, and takes a large one.

@@ -47,6 +47,9 @@ pub(super) struct Bodies {
     purposes: Slab<Purpose>,
     outgoing: usize,
     pub(super) placements: VecDeque<Placement>,
+    /// The bytes of pulls and pushes so far, in bodies or not.
+    pub(super) transferred_in: u64,
+    pub(super) transferred_out: u64,
 }
 
 /// Data that has arrived in a frame, or waits to be fetched.
@@ -81,6 +84,9 @@ impl Bodies {
         targets: impl IntoIterator<Item = Exposed>,
         purpose: Purpose,
     ) -> Result<bool, Error> {
+        if !matches!(purpose, Purpose::MessageIn(_)) {
+            self.transferred_in += data.len() as u64;
+        }
         match data {
             Arrival::Inline(bytes) => Ok(scatter(bytes, targets).map(|()| true)?),
             Arrival::Body(body) => {
@@ -164,6 +170,9 @@ impl Packer<'_> {
         purpose: Purpose,
         record: impl for<'d> FnOnce(Data<'d>) -> Record<'d>,
     ) -> Result<(), Error> {
+        if !matches!(purpose, Purpose::MessageOut) {
+            self.bodies.transferred_out += bytes.len() as u64;
+        }
         if as_body {
             self.put(record(Data::Body(bytes.len())));
             self.bodies.outgoing += 1;
