@@ -9,6 +9,7 @@
 mod bench;
 mod ci;
 mod demo;
+mod interop;
 mod lab;
 mod layering;
 mod process;
@@ -36,6 +37,8 @@ enum Task {
         #[arg(long, value_name = "NAME")]
         device: Option<String>,
     },
+    /// Try rivelet with UCX 1.22, velo and a C program, and its UCX binding under Valgrind
+    Interop(interop::Args),
     /// Measure rivelet beside ucx_perftest, and print the ratios
     Bench(bench::Args),
 }
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
             Task::Ci => ci::run(),
             Task::Lab { command } => lab::open(&command),
             Task::RdmaTests { device } => lab::test(device.as_deref()),
+            Task::Interop(args) => interop::run(&args),
             Task::Bench(args) => bench::run(&args),
         });
     result.map_or_else(

@@ -3,6 +3,8 @@
 //! A blob has no checksum, and UCX aborts the process on a damaged worker address. Decoding checks
 //! the blob's own fields and cannot vouch for the address inside it.
 
+use std::collections::BTreeMap;
+
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -17,8 +19,11 @@ pub const DEFAULT_EAGER_MAX: u32 = 1 << 20;
 /// The largest eager limit that a pair may use.
 pub const MAX_EAGER_MAX: u32 = 16 << 20;
 
-/// The longest encoded blob that is read.
+/// The longest encoded blob, or `WorkerAddress` around one, that is read.
 pub const MAX_BLOB_LEN: usize = 64 << 10;
+
+/// A `WorkerAddress` is a map from each transport's name to its bytes, as an array of integers.
+const TRANSPORT_KEY: &str = "ucx";
 
 /// The version of velo's protocol. Peers of different versions cannot talk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -153,9 +158,6 @@ impl Blob {
 
     /// Reads a blob of one of the versions that the caller speaks.
     pub fn decode_as(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
-        if bytes.len() > MAX_BLOB_LEN {
-            return Err(BlobError::TooLong(bytes.len()));
-        }
         // Another version may have other fields, so its number is judged before they are.
         let LeadingVersion(found) = read_all(bytes)?;
         let Some(&version) = spoken.iter().find(|version| version.number() == found) else {
@@ -172,6 +174,21 @@ impl Blob {
             eager_max: wire.eager_max,
             ..blob
         })
+    }
+
+    /// The bytes of a velo `WorkerAddress` whose one transport is this blob.
+    pub fn to_worker_address(&self) -> Vec<u8> {
+        rmp_serde::to_vec(&BTreeMap::from([(TRANSPORT_KEY, self.encode())]))
+            .expect("text and integers always encode")
+    }
+
+    /// Reads the blob in a velo `WorkerAddress`, which may also name other transports.
+    pub fn from_worker_address(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
+        let transports: BTreeMap<String, Vec<u8>> = read_all(bytes)?;
+        Self::decode_as(
+            transports.get(TRANSPORT_KEY).ok_or(BlobError::NoUcx)?,
+            spoken,
+        )
     }
 
     /// The protocol version that the worker speaks.
@@ -208,6 +225,9 @@ impl Blob {
 fn read_all<T: for<'de> Deserialize<'de>>(mut bytes: &[u8]) -> Result<T, BlobError> {
     use rmp_serde::decode::Error::{InvalidDataRead, InvalidMarkerRead};
 
+    if bytes.len() > MAX_BLOB_LEN {
+        return Err(BlobError::TooLong(bytes.len()));
+    }
     let mut input = rmp_serde::Deserializer::new(&mut bytes);
     input.set_max_depth(8);
     match T::deserialize(&mut input) {
@@ -261,6 +281,11 @@ pub enum BlobError {
     /// There is no worker address.
     #[error("the velo blob's worker address is empty")]
     EmptyAddress,
+    /// A `WorkerAddress` names only other transports.
+    #[error(
+        "the velo address has no `ucx` transport; build the peer with velo's `ucx` feature and add it"
+    )]
+    NoUcx,
     /// The eager limit is too high.
     #[error("an eager limit of {0} bytes is over velo's largest, {MAX_EAGER_MAX}")]
     EagerMax(u32),

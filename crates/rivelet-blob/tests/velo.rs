@@ -22,6 +22,23 @@ fn golden_blob_in_both_directions() {
 }
 
 #[test]
+fn worker_address_holds_the_blob_as_integers() {
+    let ucx =
+        "a3756378 dc0016 cc95 01 cccd5645 ccce00100000 ccceccdeccadccbeccef ccc405 0102030405";
+    let read = |hex: &str| Blob::from_worker_address(&bytes(hex), Version::ALL);
+    assert_eq!(
+        blob(0xdead_beef).to_worker_address(),
+        bytes(&format!("81 {ucx}"))
+    );
+    assert_eq!(
+        read(&format!("82 a3746370 9107 {ucx}")),
+        Ok(blob(0xdead_beef))
+    );
+    assert_eq!(read("81 a3746370 9107"), Err(BlobError::NoUcx));
+    assert_eq!(read("81 a3756378 ddffffffff 01"), Err(BlobError::Cut));
+}
+
+#[test]
 fn reader_refuses_versions_that_it_does_not_speak() {
     let second = blob(1).with_version(Version::V2).encode();
     assert_eq!(

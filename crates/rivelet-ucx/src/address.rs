@@ -1,13 +1,17 @@
-use std::fmt;
 use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
+use std::{fmt, fs};
 
 use rivelet_blob::{Envelope, FormatError, Problem};
+use rustix::process::Pid;
 
-const ENVELOPE: Envelope = Envelope::new("UCX worker address", *b"RVLW", 1);
+use crate::Error;
+
+const ENVELOPE: Envelope = Envelope::new("UCX worker address", *b"RVLW", 2);
 
 /// A release of UCX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Version([u8; 3]);
+pub struct Version(pub(crate) [u8; 3]);
 
 impl Version {
     /// The release that this process runs.
@@ -18,9 +22,18 @@ impl Version {
         Self([major, minor, patch].map(|part| part as u8))
     }
 
-    /// Releases that differ in more than the patch level can crash each other.
-    pub(crate) fn can_talk_to(self, other: Self) -> bool {
-        self.0[..2] == other.0[..2]
+    /// Whether it has the protocols that are the default from 1.16 on, which differ in what they can do.
+    pub(crate) fn has_new_protocols(self) -> bool {
+        self >= Self([1, 16, 0])
+    }
+
+    /// Checks a peer's release. Those that differ in more than the patch level can crash each other.
+    pub(crate) fn check_peer(self) -> Result<(), Error> {
+        let ours = Self::current();
+        if ours.0[..2] != self.0[..2] {
+            return Err(Error::Version { ours, theirs: self });
+        }
+        Ok(())
     }
 }
 
@@ -31,19 +44,64 @@ impl fmt::Display for Version {
     }
 }
 
+/// The process that a worker is in. It is all zeros if that is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Process {
+    pid: u32,
+    /// The inode of the namespace in which `pid` means it.
+    namespace: u64,
+}
+
+impl Process {
+    pub(crate) fn current() -> Self {
+        fs::metadata("/proc/self/ns/pid").map_or(Self::default(), |namespace| Self {
+            pid: std::process::id(),
+            namespace: namespace.ino(),
+        })
+    }
+
+    /// Supposing that it is on this host: its id as this process sees it, unless it is this process.
+    pub(crate) fn other_pid(self) -> Option<Pid> {
+        let ours = Self::current();
+        Pid::from_raw(self.pid.try_into().ok()?)
+            .filter(|_| self.namespace == ours.namespace && self.pid != ours.pid)
+    }
+}
+
 /// How to reach a worker.
 ///
 /// UCX aborts the process on a damaged address, so the bytes of this one carry a checksum, along
-/// with UCX's version and the message ids that the worker takes. The checksum catches accidents,
-/// not forgery: take addresses only from peers that you trust.
+/// with UCX's version, the worker's process and the message ids that it takes. The checksum catches
+/// accidents, not forgery: take addresses only from peers that you trust.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WorkerAddress {
     pub(crate) version: Version,
     pub(crate) ids: RangeInclusive<u16>,
+    pub(crate) process: Process,
     pub(crate) packed: Vec<u8>,
 }
 
 impl WorkerAddress {
+    /// Adopts the address that UCX packed for a worker of another program.
+    ///
+    /// # Safety
+    ///
+    /// `packed` must be a whole, undamaged address from this release of UCX, and its worker must
+    /// have a handler for each active message id in `ids`.
+    pub unsafe fn from_raw(packed: Vec<u8>, ids: RangeInclusive<u16>) -> Self {
+        Self {
+            version: Version::current(),
+            process: Process::default(),
+            ids,
+            packed,
+        }
+    }
+
+    /// The address as UCX packed it, for a program that does not use this crate.
+    pub fn as_raw(&self) -> &[u8] {
+        &self.packed
+    }
+
     /// The release of UCX that the worker runs.
     pub fn version(&self) -> Version {
         self.version
@@ -52,7 +110,21 @@ impl WorkerAddress {
     /// The form to send to a peer.
     pub fn to_bytes(&self) -> Vec<u8> {
         let [first, last] = [self.ids.start(), self.ids.end()].map(|id| id.to_le_bytes());
-        ENVELOPE.seal(&[&self.version.0[..], &first, &last, &self.packed].concat())
+        let (pid, namespace) = (
+            self.process.pid.to_le_bytes(),
+            self.process.namespace.to_le_bytes(),
+        );
+        ENVELOPE.seal(
+            &[
+                &self.version.0[..],
+                &first,
+                &last,
+                &pid,
+                &namespace,
+                &self.packed,
+            ]
+            .concat(),
+        )
     }
 
     /// Reads what [`Self::to_bytes`] wrote.
@@ -63,11 +135,17 @@ impl WorkerAddress {
     fn from_body(body: &[u8]) -> Option<Self> {
         let (version, rest) = body.split_first_chunk()?;
         let (first, rest) = rest.split_first_chunk()?;
-        let (last, packed) = rest.split_first_chunk()?;
+        let (last, rest) = rest.split_first_chunk()?;
+        let (pid, rest) = rest.split_first_chunk()?;
+        let (namespace, packed) = rest.split_first_chunk()?;
         let ids = u16::from_le_bytes(*first)..=u16::from_le_bytes(*last);
         (!packed.is_empty()).then(|| Self {
             version: Version(*version),
             ids,
+            process: Process {
+                pid: u32::from_le_bytes(*pid),
+                namespace: u64::from_le_bytes(*namespace),
+            },
             packed: packed.to_vec(),
         })
     }
@@ -85,6 +163,7 @@ mod tests {
         let address = WorkerAddress {
             version: Version([1, 99, 0]),
             ids: 0..=0,
+            process: Process::default(),
             packed: vec![0xff; 9],
         };
         let error = worker

@@ -1,6 +1,10 @@
 use std::ffi::CStr;
 use std::{fmt, io};
 
+use rivelet_blob::Incarnation;
+use rivelet_blob::velo::BlobError;
+use rivelet_core::NotHostMemory;
+
 use crate::{Version, sys};
 
 /// A UCX status code, `ucs_status_t`.
@@ -12,12 +16,15 @@ impl Status {
     pub(crate) const OK: Self = Self(0);
     pub(crate) const IN_PROGRESS: Self = Self(1);
     pub(crate) const NO_RESOURCE: Self = Self(-2);
+    pub(crate) const TRUNCATED: Self = Self(-9);
     pub(crate) const BUSY: Self = Self(-15);
 
     /// No transport reaches the peer.
     pub const UNREACHABLE: Self = Self(-6);
     /// The request was ended from this side.
     pub const CANCELED: Self = Self(-16);
+    /// The listener refused the connection.
+    pub const REJECTED: Self = Self(-23);
     /// The peer closed the connection, or died.
     pub const CONNECTION_RESET: Self = Self(-25);
     /// The peer stopped answering.
@@ -118,12 +125,99 @@ pub enum Error {
         /// The data's length.
         data: usize,
     },
-    /// The endpoint or offer is not one that this worker still has.
+    /// A message, a mapping or a wait for part of a stream is too long.
+    #[error("{len} bytes are over {what} of {limit}")]
+    #[non_exhaustive]
+    TooLong {
+        /// Its length.
+        len: usize,
+        /// Which limit it is over.
+        what: &'static str,
+        /// The longest that is allowed.
+        limit: usize,
+    },
+    /// The worker has as many unfinished requests as it may.
+    #[error("the worker has {0} unfinished requests, which is its limit; wait for some to finish")]
+    TooManyRequests(usize),
+    /// The context was built without what the call needs.
+    #[error("this call needs a context that was built with `ContextBuilder::{0}`")]
+    Feature(&'static str),
+    /// A range is not inside mapped memory.
+    #[error("{len} bytes at offset {offset} are outside the {size} bytes that are mapped")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// Where the range starts.
+        offset: usize,
+        /// Its length.
+        len: usize,
+        /// The memory's length.
+        size: usize,
+    },
+    /// The word of an atomic operation is not aligned.
+    #[error("an atomic operation on {width} bytes cannot use the remote address {address:#x}")]
+    #[non_exhaustive]
+    Misaligned {
+        /// The word's address in the peer.
+        address: u64,
+        /// Its length, which the address must be a multiple of.
+        width: usize,
+    },
+    /// This release of UCX has no atomic operations together with peer error handling.
+    #[error("UCX {0} has atomic operations only on endpoints with `ErrorHandling::None`")]
+    NoAtomics(Version),
+    /// The memory is not the processor's to read or write.
+    #[error(transparent)]
+    NotHostMemory(#[from] NotHostMemory),
+    /// A velo blob was refused.
+    #[error(transparent)]
+    Blob(#[from] BlobError),
+    /// A velo blob is that of a worker which has since been replaced.
+    #[error("the velo worker of incarnation {0} is dead; fetch the peer's current blob")]
+    DeadIncarnation(Incarnation),
+    /// The system refused a thread, a descriptor or random bytes.
+    #[error("cannot {doing}: {detail}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        doing: &'static str,
+        /// The system's error.
+        detail: String,
+    },
+    /// The endpoint, offer or other handle is not one that this worker still has.
     #[error("the {0} is closed, or belongs to another worker")]
     Stale(&'static str),
 }
 
 impl Error {
+    #[inline]
+    pub(crate) fn check_header(header: &[u8], limit: usize) -> Result<(), Self> {
+        match header.len() {
+            len if len > limit => Err(Self::HeaderTooLong { len, limit }),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_len(len: usize, what: &'static str, limit: usize) -> Result<(), Self> {
+        if len > limit {
+            return Err(Self::TooLong { len, what, limit });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_range(offset: usize, len: usize, size: usize) -> Result<(), Self> {
+        if offset.checked_add(len).is_none_or(|end| end > size) {
+            return Err(Self::OutOfRange { offset, len, size });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn system(doing: &'static str, error: impl fmt::Display) -> Self {
+        Self::System {
+            doing,
+            detail: error.to_string(),
+        }
+    }
+
     /// UCX's code, if the failure came from UCX.
     pub fn status(&self) -> Option<Status> {
         match self {
@@ -139,7 +233,9 @@ impl From<Error> for io::Error {
             Some(Status::UNREACHABLE) => io::ErrorKind::HostUnreachable,
             Some(Status::CONNECTION_RESET) => io::ErrorKind::ConnectionReset,
             Some(Status::ENDPOINT_TIMEOUT) => io::ErrorKind::TimedOut,
+            Some(Status::REJECTED) => io::ErrorKind::ConnectionRefused,
             Some(_) => io::ErrorKind::Other,
+            None if matches!(error, Error::System { .. }) => io::ErrorKind::Other,
             None => io::ErrorKind::InvalidInput,
         };
         Self::new(kind, error)

@@ -2,13 +2,26 @@
 
 mod address;
 mod context;
+mod engine;
 mod error;
+mod handles;
+mod key;
 mod lane;
+mod memory;
 mod sys;
+pub mod velo;
 mod worker;
 
 pub use address::{Version, WorkerAddress};
 pub use context::{Context, ContextBuilder};
 pub use error::{Error, Status};
+pub use handles::{
+    AsyncWorker, AsyncWorkerBuilder, Atomic, Body, Canceller, Claim, ConnectionRequest, Endpoint,
+    EndpointOptions, Listener, Message, Received, RemoteMemory, Request, Target, Word,
+};
+pub use key::MemoryKey;
 pub use lane::Lane;
-pub use worker::{EndpointId, Event, Offer, Parked, Posted, Protocol, Worker};
+pub use memory::Memory;
+pub use worker::{
+    EndpointId, ErrorHandling, Event, Offer, Outgoing, Parked, Posted, Protocol, Worker,
+};

@@ -20,12 +20,23 @@ fn no_signal_handler_is_installed() {
 }
 
 #[test]
-fn ucx_is_linked_statically_and_once() {
+fn chosen_ucx_is_loaded_and_no_other() {
     let _worker = Worker::new(&Context::builder().build().unwrap(), 0..=0).unwrap();
-    assert_eq!(Version::current().to_string(), "1.12.1");
-    assert!(
-        !fs::read_to_string("/proc/self/maps")
-            .unwrap()
-            .contains("/libuc")
-    );
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let mut loaded = maps.lines().filter(|line| line.contains("/libuc"));
+    let version = Version::current().to_string();
+    if cfg!(system_ucx) {
+        let folder =
+            fs::canonicalize(option_env!("RIVELET_UCX_SYSTEM").unwrap_or_default()).unwrap();
+        assert!(maps.contains("/libucp.so"));
+        assert!(
+            loaded.all(|line| line.contains(folder.to_str().unwrap())),
+            "{maps}"
+        );
+    } else {
+        assert_eq!((&*version, loaded.next()), ("1.12.1", None));
+    }
+    if let Ok(expected) = std::env::var("RIVELET_TEST_UCX_VERSION") {
+        assert_eq!(version, expected);
+    }
 }

@@ -1,4 +1,4 @@
-//! Links UCX statically, so that a program runs without its build directory.
+//! Links the bundled UCX statically, so that a program runs without its build directory.
 
 // Its stubs load libibverbs and librdmacm on first use, so a program starts without them.
 use rdma_mummy_sys as _;

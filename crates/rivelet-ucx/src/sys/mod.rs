@@ -1,8 +1,12 @@
 //! The C side: linking, start-up, and the declarations that `ucx1-sys` lacks or gets wrong.
 
 mod exit;
+#[cfg(system_ucx)]
+mod installed;
+#[cfg(not(system_ucx))]
 mod link;
 mod log;
+#[cfg(not(system_ucx))]
 mod mlx5;
 
 use std::ffi::{c_char, c_uint, c_void};
@@ -10,8 +14,10 @@ use std::ptr::NonNull;
 use std::sync::Once;
 
 use ucx1_sys::{
-    ucp_am_handler_param_t, ucp_config_t, ucp_context_h, ucp_ep_h, ucp_ep_params_t, ucp_params_t,
-    ucp_worker_attr_t, ucp_worker_h, ucp_worker_params_t,
+    size_t, ucp_am_handler_param_t, ucp_config_t, ucp_conn_request_attr_t, ucp_conn_request_h,
+    ucp_context_attr_t, ucp_context_h, ucp_ep_h, ucp_ep_params_t, ucp_listener_attr_t,
+    ucp_listener_h, ucp_listener_params_t, ucp_mem_attr_t, ucp_mem_h, ucp_mem_map_params_t,
+    ucp_params_t, ucp_rkey_h, ucp_worker_attr_t, ucp_worker_h, ucp_worker_params_t,
 };
 
 pub(crate) use self::exit::{hold_exit, is_exiting};
@@ -38,6 +44,10 @@ unsafe extern "C" {
         config: *const ucp_config_t,
         context: *mut ucp_context_h,
     ) -> Status;
+    pub(crate) fn ucp_context_query(
+        context: ucp_context_h,
+        attributes: *mut ucp_context_attr_t,
+    ) -> Status;
     pub(crate) fn ucp_worker_create(
         context: ucp_context_h,
         params: *const ucp_worker_params_t,
@@ -58,6 +68,44 @@ unsafe extern "C" {
         params: *const ucp_ep_params_t,
         endpoint: *mut ucp_ep_h,
     ) -> Status;
+    pub(crate) fn ucp_worker_fence(worker: ucp_worker_h) -> Status;
+    pub(crate) fn ucp_request_check_status(request: *mut c_void) -> Status;
+    pub(crate) fn ucp_listener_create(
+        worker: ucp_worker_h,
+        params: *const ucp_listener_params_t,
+        listener: *mut ucp_listener_h,
+    ) -> Status;
+    pub(crate) fn ucp_listener_query(
+        listener: ucp_listener_h,
+        attributes: *mut ucp_listener_attr_t,
+    ) -> Status;
+    pub(crate) fn ucp_listener_reject(
+        listener: ucp_listener_h,
+        request: ucp_conn_request_h,
+    ) -> Status;
+    pub(crate) fn ucp_conn_request_query(
+        request: ucp_conn_request_h,
+        attributes: *mut ucp_conn_request_attr_t,
+    ) -> Status;
+    pub(crate) fn ucp_mem_map(
+        context: ucp_context_h,
+        params: *const ucp_mem_map_params_t,
+        memory: *mut ucp_mem_h,
+    ) -> Status;
+    pub(crate) fn ucp_mem_query(memory: ucp_mem_h, attributes: *mut ucp_mem_attr_t) -> Status;
+    pub(crate) fn ucp_mem_unmap(context: ucp_context_h, memory: ucp_mem_h) -> Status;
+    pub(crate) fn ucp_rkey_pack(
+        context: ucp_context_h,
+        memory: ucp_mem_h,
+        packed: *mut *mut c_void,
+        len: *mut size_t,
+    ) -> Status;
+    pub(crate) fn ucp_ep_rkey_unpack(
+        endpoint: ucp_ep_h,
+        packed: *const c_void,
+        key: *mut ucp_rkey_h,
+    ) -> Status;
+    pub(crate) fn ucs_async_remove_handler(fd: i32, wait: i32) -> Status;
     pub(crate) safe fn ucs_status_string(status: Status) -> *const c_char;
     fn ucs_global_opts_set_value(key: *const c_char, value: *const c_char) -> Status;
 }
@@ -68,10 +116,12 @@ pub(crate) fn initialise() {
     ONCE.call_once(|| {
         log::install();
         exit::install();
-        // All modules are linked in. Left alone, UCX would load a second copy of itself from the
-        // build directory.
-        // SAFETY: both are C strings, and no context exists yet to read the options.
-        unsafe { ucs_global_opts_set_value(c"MODULES".as_ptr(), c"none".as_ptr()) };
+        if !cfg!(system_ucx) {
+            // All modules are linked in. Left alone, UCX would load a second copy of itself from
+            // the build directory.
+            // SAFETY: both are C strings, and no context exists yet to read the options.
+            unsafe { ucs_global_opts_set_value(c"MODULES".as_ptr(), c"none".as_ptr()) };
+        }
     });
 }
 
@@ -111,5 +161,12 @@ params!(
     ucp_worker_attr_t,
     ucp_am_handler_param_t,
     ucp_ep_params_t,
-    ucx1_sys::ucp_request_param_t
+    ucp_conn_request_attr_t,
+    ucp_listener_attr_t,
+    ucp_listener_params_t,
+    ucp_mem_attr_t,
+    ucp_mem_map_params_t,
+    ucx1_sys::ucp_request_param_t,
+    ucp_context_attr_t,
+    ucx1_sys::ucp_tag_recv_info_t
 );

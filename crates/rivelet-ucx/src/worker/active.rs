@@ -1,13 +1,13 @@
 //! Active messages.
 
 use rivelet_core::{Buffer, Exposed};
-use ucx1_sys::{
-    ucp_dt_iov_t, ucp_dt_type, ucp_ep_h, ucp_op_attr_t, ucp_request_param_t, ucp_send_am_flags,
-};
+use ucx1_sys::{ucp_ep_h, ucp_op_attr_t, ucp_request_param_t, ucp_send_am_flags};
 
-use super::request::Held;
+use super::completion::Verb;
+use super::held::Held;
+use super::request::Requests;
 use super::table::Key;
-use super::{EndpointId, Posted, Worker};
+use super::{EndpointId, Outcome, Posted, Started, Worker};
 use crate::sys::{self, Params};
 use crate::{Error, Status};
 
@@ -23,6 +23,55 @@ pub enum Protocol {
     /// When the receiver has named a buffer, straight into it. It arrives as
     /// [`Event::Offer`](crate::Event::Offer).
     Rendezvous,
+}
+
+impl Protocol {
+    #[inline]
+    pub(super) fn flags(self) -> u32 {
+        match self {
+            Self::Auto => 0,
+            Self::Eager => ucp_send_am_flags::UCP_AM_SEND_FLAG_EAGER.0,
+            Self::Rendezvous => ucp_send_am_flags::UCP_AM_SEND_FLAG_RNDV.0,
+        }
+    }
+}
+
+/// An active message to send.
+#[derive(Clone, Debug)]
+pub struct Outgoing {
+    id: u16,
+    header: Buffer,
+    data: Buffer,
+    protocol: Protocol,
+    wants_reply: bool,
+}
+
+impl Outgoing {
+    /// A message for the peer's handler of `id`.
+    pub fn new(id: u16, header: impl Into<Buffer>, data: impl Into<Buffer>) -> Self {
+        Self {
+            id,
+            header: header.into(),
+            data: data.into(),
+            protocol: Protocol::Auto,
+            wants_reply: false,
+        }
+    }
+
+    /// Chooses how the data travels.
+    #[must_use]
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        Self { protocol, ..self }
+    }
+
+    /// Sets UCX's reply flag, which tells the receiver which of its endpoints leads back here.
+    #[must_use]
+    pub fn wants_reply(self, wants_reply: bool) -> Self {
+        Self {
+            wants_reply,
+            ..self
+        }
+    }
 }
 
 /// The data of a rendezvous message, which is still with its sender.
@@ -51,12 +100,7 @@ impl Worker {
         if !endpoint.ids.contains(&id) {
             return Err(Error::MessageId(id));
         }
-        if header.len() > self.max_header {
-            return Err(Error::HeaderTooLong {
-                len: header.len(),
-                limit: self.max_header,
-            });
-        }
+        Error::check_header(header, self.max_header)?;
         Ok(endpoint.raw)
     }
 
@@ -95,24 +139,38 @@ impl Worker {
         token: u64,
     ) -> Result<Posted, Error> {
         let raw = self.route(endpoint, id, &header)?;
-        self.requests.post(
-            self.inbox.as_ptr(),
-            token,
-            Held::Send { header, data },
-            |held, params| {
-                let Held::Send { header, data } = held else {
-                    unreachable!("it was posted as a send")
-                };
-                params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS as u32;
-                params.flags = match protocol {
-                    Protocol::Auto => 0,
-                    Protocol::Eager => ucp_send_am_flags::UCP_AM_SEND_FLAG_EAGER.0,
-                    Protocol::Rendezvous => ucp_send_am_flags::UCP_AM_SEND_FLAG_RNDV.0,
-                };
-                // SAFETY: the endpoint is live, and the slot owns both buffers until the request ends.
-                unsafe { send(raw, id, header, data, params) }
-            },
-        )
+        // SAFETY: the endpoint is live.
+        unsafe {
+            self.requests
+                .send_message(raw, id, header, data, protocol.flags(), token)
+        }
+        .map(Posted::from)
+    }
+
+    /// Like [`Self::send`], and can tell the receiver which endpoint leads back here.
+    pub(crate) fn send_message(
+        &mut self,
+        endpoint: EndpointId,
+        message: Outgoing,
+        token: u64,
+    ) -> Result<Started, Error> {
+        let Outgoing {
+            id,
+            header,
+            data,
+            protocol,
+            wants_reply,
+        } = message;
+        let raw = self.route(endpoint, id, &header)?;
+        let mut flags = protocol.flags();
+        if wants_reply {
+            flags |= ucp_send_am_flags::UCP_AM_SEND_FLAG_REPLY.0;
+        }
+        // SAFETY: the endpoint is live.
+        unsafe {
+            self.requests
+                .send_message(raw, id, header, data, flags, token)
+        }
     }
 
     /// Fetches an offer's data into `targets`, which must add up to its size. One target is filled
@@ -123,6 +181,15 @@ impl Worker {
         targets: Vec<Exposed>,
         token: u64,
     ) -> Result<Posted, Error> {
+        self.fetch(offer, targets, token).map(Posted::from)
+    }
+
+    pub(crate) fn fetch(
+        &mut self,
+        offer: Offer,
+        targets: Vec<Exposed>,
+        token: u64,
+    ) -> Result<Started, Error> {
         let (descriptor, len) = *self
             .inbox
             .offered
@@ -138,42 +205,24 @@ impl Worker {
         }
         if len == 0 {
             self.decline(offer);
-            return Ok(Posted::Done);
+            return Ok(Started::Done(Outcome::default()));
         }
         self.inbox.offered.borrow_mut().remove(offer.key);
 
-        let entry = |target: &Exposed| ucp_dt_iov_t {
-            buffer: target.as_raw().as_ptr().cast(),
-            length: target.len() as _,
-        };
-        let vector = if targets.len() > 1 {
-            targets.iter().map(entry).collect()
-        } else {
-            Vec::new()
-        };
         let worker = self.raw;
         self.requests.post(
-            self.inbox.as_ptr(),
             token,
-            Held::Receive { targets, vector },
+            Verb::Receive,
+            Held::scatter(targets),
             |held, params| {
-                let Held::Receive { targets, vector } = held else {
-                    unreachable!("it was posted as a receive")
-                };
-                let (start, count) = if let [target] = &targets[..] {
-                    (target.as_raw().as_ptr().cast(), len)
-                } else {
-                    params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE as u32;
-                    params.datatype = ucp_dt_type::UCP_DATATYPE_IOV as _;
-                    (vector.as_ptr().cast_mut().cast(), vector.len())
-                };
-                // SAFETY: the descriptor is used once, and the slot owns the targets and their list until the request ends.
+                let (start, count) = held.describe(params);
+                // SAFETY: the descriptor is used once, and the slot owns the targets until the request ends.
                 unsafe {
                     ucx1_sys::ucp_am_recv_data_nbx(
                         worker,
                         descriptor.as_ptr(),
                         start,
-                        count as _,
+                        count,
                         params,
                     )
                 }
@@ -188,6 +237,37 @@ impl Worker {
             // SAFETY: the descriptor is this worker's, and has left the table so that it is used once.
             unsafe { ucx1_sys::ucp_am_data_release(self.raw, descriptor.as_ptr()) };
         }
+    }
+}
+
+impl Requests {
+    /// # Safety
+    ///
+    /// `endpoint` must be a live endpoint of this worker.
+    #[inline]
+    pub(super) unsafe fn send_message(
+        &mut self,
+        endpoint: ucp_ep_h,
+        id: u16,
+        header: Buffer,
+        data: Buffer,
+        flags: u32,
+        token: u64,
+    ) -> Result<Started, Error> {
+        self.post(
+            token,
+            Verb::Send,
+            Held::Message { header, data },
+            |held, params| {
+                let Held::Message { header, data } = held else {
+                    unreachable!("it was posted as a message")
+                };
+                params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS as u32;
+                params.flags = flags;
+                // SAFETY: the endpoint is live, and the slot owns both buffers until the request ends.
+                unsafe { send(endpoint, id, header, data, params) }
+            },
+        )
     }
 }
 

@@ -1,20 +1,24 @@
-//! Making, describing and closing endpoints.
+//! Making and describing endpoints.
 
 use std::mem;
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
+use std::rc::Rc;
 
+use socket2::SockAddr;
 use ucx1_sys::{
-    ucp_ep_close_flags_t, ucp_ep_h, ucp_ep_params_field, ucp_ep_params_t, ucp_err_handler_cb_t,
-    ucp_err_handling_mode_t, ucp_op_attr_t, ucp_request_param_t,
+    ucp_ep_h, ucp_ep_params_field, ucp_ep_params_flags_field, ucp_ep_params_t,
+    ucp_err_handler_cb_t, ucp_err_handling_mode_t,
 };
 
-use super::Worker;
 use super::inbox::{Inbox, Notice};
+use super::socket::borrow_socket;
+use super::stream::Tap;
 use super::table::Key;
+use super::{Caller, Worker};
 use crate::error::set_up;
 use crate::sys::{self, Params};
-use crate::{Error, Lane, Status, Version, WorkerAddress};
+use crate::{Error, Lane, Status, WorkerAddress};
 
 /// A worker's connection to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,65 +28,108 @@ pub(super) struct Endpoint {
     pub(super) raw: ucp_ep_h,
     /// The message ids that the peer takes. UCX 1.12 reads out of bounds on receiving another.
     pub(super) ids: RangeInclusive<u16>,
+    pub(super) error_handling: ErrorHandling,
     pub(super) failure: Option<Status>,
+    pub(super) tap: Option<Rc<Tap>>,
+    /// Whether a key has been unpacked on it.
+    pub(super) reaches_memory: bool,
+}
+
+/// What UCX promises when a peer fails. Both ends of a connection must choose the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorHandling {
+    /// The endpoint's operations fail.
+    #[default]
+    Peer,
+    /// Nothing: operations may hang, and UCX may abort the process. In return it can use more
+    /// transports. UCX cannot close such an endpoint by force, so its sends may still arrive.
+    None,
+}
+
+/// Whom an endpoint leads to.
+#[derive(Clone, Copy)]
+pub(crate) enum Peer<'a> {
+    Worker(&'a WorkerAddress),
+    Listener(&'a SockAddr),
+    Caller(&'a Caller),
+}
+
+/// How an endpoint is made.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Style {
+    pub(crate) error_handling: ErrorHandling,
+    pub(crate) no_loopback: bool,
+    pub(crate) sends_client_id: bool,
 }
 
 impl Worker {
     /// Connects to another worker. The peer's failure is reported as [`Event::Failed`](crate::Event::Failed),
     /// though on shared memory only after many seconds.
     pub fn connect(&mut self, address: &WorkerAddress) -> Result<EndpointId, Error> {
-        use ucp_ep_params_field as Field;
+        self.open(Peer::Worker(address), Style::default())
+    }
 
-        let ours = Version::current();
-        if !ours.can_talk_to(address.version) {
-            return Err(Error::Version {
-                ours,
-                theirs: address.version,
-            });
-        }
+    pub(crate) fn open(&mut self, peer: Peer<'_>, style: Style) -> Result<EndpointId, Error> {
+        use ucp_ep_params_field as Field;
+        use ucp_ep_params_flags_field as Flag;
+
         type Callback = unsafe extern "C" fn(*const Inbox, ucp_ep_h, Status);
         let mut params = ucp_ep_params_t::empty();
-        params.field_mask = (Field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-            | Field::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-            | Field::UCP_EP_PARAM_FIELD_ERR_HANDLER)
-            .0
-            .into();
-        params.address = address.packed.as_ptr().cast();
-        params.err_mode = ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_PEER;
+        let mut fields = Field::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+            | Field::UCP_EP_PARAM_FIELD_ERR_HANDLER
+            | Field::UCP_EP_PARAM_FIELD_FLAGS;
+        params.err_mode = match style.error_handling {
+            ErrorHandling::Peer => ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_PEER,
+            ErrorHandling::None => ucp_err_handling_mode_t::UCP_ERR_HANDLING_MODE_NONE,
+        };
         // SAFETY: the two signatures differ only in a pointer type and in how a status is spelt.
         params.err_handler.cb =
             unsafe { mem::transmute::<Callback, ucp_err_handler_cb_t>(on_failure) };
         params.err_handler.arg = self.inbox.as_ptr().cast_mut().cast();
+        if style.no_loopback {
+            params.flags |= Flag::UCP_EP_PARAMS_FLAGS_NO_LOOPBACK.0;
+        }
+
+        let mut ids = 0..=u16::MAX;
+        match peer {
+            Peer::Worker(address) => {
+                address.version.check_peer()?;
+                fields |= Field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+                params.address = address.packed.as_ptr().cast();
+                ids = address.ids.clone();
+            }
+            Peer::Listener(socket) => {
+                self.expect_strangers()?;
+                fields |= Field::UCP_EP_PARAM_FIELD_SOCK_ADDR;
+                params.sockaddr = borrow_socket(socket);
+                params.flags |= Flag::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER.0;
+                if style.sends_client_id {
+                    params.flags |= Flag::UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID.0;
+                }
+            }
+            Peer::Caller(caller) => {
+                fields |= Field::UCP_EP_PARAM_FIELD_CONN_REQUEST;
+                params.conn_request = self.take_call(caller)?.1;
+            }
+        }
+        params.field_mask = fields.0.into();
         let mut raw = null_mut();
-        // SAFETY: the address passed its checksum and version check, and the inbox outlives the worker.
+        // SAFETY: a worker address has passed its checksum and version check, a connection request
+        // is used once, and the inbox outlives the worker.
         set_up("connect", || unsafe {
             sys::ucp_ep_create(self.raw, &params, &mut raw)
         })?;
-        Ok(EndpointId(self.endpoints.insert(Endpoint {
+        let id = EndpointId(self.endpoints.insert(Endpoint {
             raw,
-            ids: address.ids.clone(),
+            ids,
+            error_handling: style.error_handling,
             failure: None,
-        })))
-    }
-
-    /// Closes an endpoint at once. Its unfinished requests fail. Closing it again does nothing.
-    pub fn close(&mut self, endpoint: EndpointId) {
-        let Some(endpoint) = self.endpoints.remove(endpoint.0) else {
-            return;
-        };
-        let Some(_running) = sys::hold_exit() else {
-            return;
-        };
-        self.inbox.forget_failures_of(endpoint.raw);
-        let mut params = ucp_request_param_t::empty();
-        params.op_attr_mask = ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS as u32;
-        params.flags = ucp_ep_close_flags_t::UCP_EP_CLOSE_FLAG_FORCE.0;
-        // SAFETY: the endpoint is live, and has left the table so that it is not used again.
-        let closing = unsafe { ucx1_sys::ucp_ep_close_nbx(endpoint.raw, &params) };
-        if let Ok(Some(request)) = sys::classify(closing) {
-            // SAFETY: the request holds no buffer, so it can finish unobserved.
-            unsafe { ucx1_sys::ucp_request_free(request.as_ptr()) };
-        }
+            tap: None,
+            reaches_memory: false,
+        }));
+        self.endpoint_ids.insert(raw, id);
+        Ok(id)
     }
 
     /// The lanes that UCX really chose for an endpoint.
@@ -107,12 +154,9 @@ impl Worker {
     }
 
     pub(super) fn mark_failed(&mut self, raw: ucp_ep_h, status: Status) -> Option<EndpointId> {
-        let (key, endpoint) = self
-            .endpoints
-            .iter_mut()
-            .find(|(_, endpoint)| endpoint.raw == raw)?;
-        endpoint.failure = Some(status);
-        Some(EndpointId(key))
+        let id = *self.endpoint_ids.get(&raw)?;
+        self.endpoints.get_mut(id.0)?.failure = Some(status);
+        Some(id)
     }
 }
 

@@ -1,28 +1,52 @@
 //! A worker, and all that is done through one.
 
 mod active;
+mod closing;
+mod completion;
 mod endpoint;
+mod happening;
+mod held;
 mod inbox;
+mod listener;
+mod ports;
+mod remote;
 mod request;
+mod socket;
+mod stream;
 mod table;
+mod tagged;
 
+use std::collections::HashMap;
+use std::ffi::c_void;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
 use std::ptr::null_mut;
+use std::rc::Rc;
 use std::{fmt, slice};
 
+use rivelet_core::drive::Arm;
 use ucx1_sys::{
-    ucp_worker_attr_field, ucp_worker_attr_t, ucp_worker_h, ucp_worker_params_field,
+    ucp_ep_h, ucp_worker_attr_field, ucp_worker_attr_t, ucp_worker_h, ucp_worker_params_field,
     ucp_worker_params_t, ucs_thread_mode_t,
 };
 
-pub use self::active::{Offer, Protocol};
+pub use self::active::{Offer, Outgoing, Protocol};
+pub(crate) use self::completion::Outcome;
 use self::endpoint::Endpoint;
-pub use self::endpoint::EndpointId;
-use self::inbox::Notice;
+pub use self::endpoint::{EndpointId, ErrorHandling};
+pub(crate) use self::endpoint::{Peer, Style};
+pub(crate) use self::happening::{Happening, Sender};
+use self::listener::Listener;
+pub(crate) use self::listener::{Caller, ListenerId};
+use self::remote::UnpackedKey;
+pub(crate) use self::remote::{AtomicOp, KeyId, Opcode};
 use self::request::Requests;
 pub use self::request::{Parked, Posted};
-use self::table::Table;
+pub(crate) use self::request::{RequestId, Started};
+pub(crate) use self::table::{Key, Table};
+pub(crate) use self::tagged::MatchId;
+use crate::address::Process;
 use crate::error::set_up;
 use crate::sys::{self, Params};
 use crate::{Context, Error, Status, Version, WorkerAddress};
@@ -81,8 +105,17 @@ pub struct Worker {
     fd: RawFd,
     ids: RangeInclusive<u16>,
     max_header: usize,
-    inbox: inbox::Pinned,
+    inbox: ports::Pinned,
     endpoints: Table<Endpoint>,
+    endpoint_ids: HashMap<ucp_ep_h, EndpointId>,
+    listeners: Table<Listener>,
+    /// Tagged messages that a probe has taken out of UCX's queue.
+    matches: Table<NonNull<c_void>>,
+    keys: Table<Rc<UnpackedKey>>,
+    /// Closes that could not be forced, and that nobody waits for.
+    draining: Vec<NonNull<c_void>>,
+    /// How often arming has failed since the worker last did anything.
+    refusals: u8,
     requests: Requests,
     context: Context,
 }
@@ -91,16 +124,28 @@ pub struct Worker {
 // it, and the pointers that it holds lead only to its own state.
 unsafe impl Send for Worker {}
 
-/// How many times an ending worker polls for its cancelled requests. Some never complete.
-const FINAL_POLLS: usize = 1000;
+/// UCX refuses to arm both when it has work and when a send waits for room. Only the second lasts.
+const REFUSALS_BEFORE_STALL: u8 = 8;
 
 impl Worker {
     /// Makes a worker that takes active messages with the given `ids`.
     pub fn new(context: &Context, ids: RangeInclusive<u16>) -> Result<Self, Error> {
+        Self::with_client_id(context, ids, 0)
+    }
+
+    pub(crate) fn with_client_id(
+        context: &Context,
+        ids: RangeInclusive<u16>,
+        client_id: u64,
+    ) -> Result<Self, Error> {
+        use ucp_worker_params_field as Field;
+
         let mut params = ucp_worker_params_t::empty();
-        params.field_mask = ucp_worker_params_field::UCP_WORKER_PARAM_FIELD_THREAD_MODE
+        params.field_mask = (Field::UCP_WORKER_PARAM_FIELD_THREAD_MODE
+            | Field::UCP_WORKER_PARAM_FIELD_CLIENT_ID)
             .0
             .into();
+        params.client_id = client_id;
         params.thread_mode = ucs_thread_mode_t::UCS_THREAD_MODE_SERIALIZED;
         let mut raw = null_mut();
         // SAFETY: the context is live and locked.
@@ -108,14 +153,21 @@ impl Worker {
             sys::ucp_worker_create(context.0.raw.lock().0, &params, &mut raw)
         })?;
 
+        let inbox = ports::Pinned::new(ids.clone());
         let mut worker = Self {
             raw,
             fd: -1,
-            inbox: inbox::Pinned::new(ids.clone()),
             ids,
             max_header: 0,
             endpoints: Table::default(),
-            requests: Requests::default(),
+            endpoint_ids: HashMap::new(),
+            listeners: Table::default(),
+            matches: Table::default(),
+            keys: Table::default(),
+            draining: Vec::new(),
+            refusals: 0,
+            requests: Requests::new(inbox.as_ptr(), context.0.peers_write),
+            inbox,
             context: context.clone(),
         };
         // SAFETY: the worker is live.
@@ -152,6 +204,7 @@ impl Worker {
         Ok(WorkerAddress {
             version: Version::current(),
             ids: self.ids.clone(),
+            process: Process::current(),
             packed,
         })
     }
@@ -168,45 +221,32 @@ impl Worker {
     /// loop notices a message sooner.
     #[inline]
     pub fn spin(&mut self, tries: u32, mut handle: impl FnMut(Event<'_>)) -> bool {
-        if sys::is_exiting() {
-            return false;
-        }
-        let raw = self.raw;
         // SAFETY: the worker is live, and `&mut self` keeps other threads out.
-        let step = |_| unsafe { ucx1_sys::ucp_worker_progress(raw) } > 0;
-        let happened = self.inbox.deliver_to(&mut handle, || (0..tries).any(step));
+        let mut happened = unsafe { self.inbox.progress(self.raw, tries, &mut handle) };
         if self.inbox.has_notices() {
             self.report_notices(&mut handle);
-            return true;
+            happened = true;
+        }
+        self.note_progress(happened)
+    }
+
+    #[inline]
+    fn note_progress(&mut self, happened: bool) -> bool {
+        if happened {
+            self.refusals = 0;
         }
         happened
     }
 
     fn report_notices(&mut self, handle: &mut dyn FnMut(Event<'_>)) {
-        while let Some(notice) = self.inbox.next_notice() {
-            match notice {
-                Notice::Message { id, header, data } => handle(Event::Message {
-                    id,
-                    header: &header,
-                    data: &data,
+        while let Some(happening) = self.next_happening(handle) {
+            match happening {
+                Happening::Completed { token, result } => handle(Event::Completed {
+                    token,
+                    result: result.map(drop),
                 }),
-                Notice::Offer { id, header, offer } => handle(Event::Offer {
-                    id,
-                    header: &header,
-                    offer,
-                }),
-                Notice::Completed { slot, status } => {
-                    let (token, result) = self.requests.complete(slot, status);
-                    handle(Event::Completed { token, result });
-                }
-                Notice::Failed { raw, status } => {
-                    if let Some(endpoint) = self.mark_failed(raw, status) {
-                        handle(Event::Failed {
-                            endpoint,
-                            error: status.into_error("reach the peer"),
-                        });
-                    }
-                }
+                Happening::Failed { endpoint, error } => handle(Event::Failed { endpoint, error }),
+                Happening::Streamed { .. } | Happening::Dialled { .. } => {}
             }
         }
     }
@@ -227,38 +267,24 @@ impl Worker {
         }
     }
 
-    /// Ends the worker as dropping it does, but keeps the buffers of unfinished sends.
-    ///
-    /// On shared memory nothing can stop a live peer from reading those. Hold the result until the
-    /// peer is dead or has destroyed its own worker, and it will read only the original bytes.
-    pub fn destroy(mut self) -> Parked {
-        self.tear_down()
+    /// Like [`Self::arm`], for the drive loop of `rivelet-core`: it tells a worker that has work
+    /// from one whose sends are waiting for room.
+    pub fn prepare_to_sleep(&mut self) -> Result<Arm, Error> {
+        self.refusals = if self.arm()? {
+            0
+        } else {
+            self.refusals.saturating_add(1)
+        };
+        Ok(match self.refusals {
+            0 => Arm::Sleep(None),
+            1..REFUSALS_BEFORE_STALL => Arm::Ready,
+            _ => Arm::Stalled,
+        })
     }
 
-    fn tear_down(&mut self) -> Parked {
-        // An exiting process keeps its worker, and with it every buffer.
-        let Some(_running) = sys::hold_exit().filter(|_| !self.raw.is_null()) else {
-            return Parked::default();
-        };
-        self.inbox.stop_taking_messages();
-        for endpoint in self.endpoints.keys() {
-            self.close(EndpointId(endpoint));
-        }
-        for offer in self.inbox.offers() {
-            self.decline(offer);
-        }
-        for _ in 0..FINAL_POLLS {
-            if !self.progress(|_| {}) && self.requests.is_empty() {
-                break;
-            }
-        }
-        self.requests.abandon();
-        let context = self.context.0.raw.lock();
-        // SAFETY: the context is locked, and the null below keeps the worker from being used again.
-        unsafe { ucx1_sys::ucp_worker_destroy(self.raw) };
-        drop(context);
-        self.raw = null_mut();
-        self.requests.take_parked(self.context.0.peers_write)
+    /// Frees the oldest buffers of failed requests, until at most `limit` bytes are parked.
+    pub(crate) fn trim_parked(&mut self, limit: usize) {
+        self.requests.trim_parked(limit);
     }
 }
 

@@ -6,12 +6,12 @@ use slab::Slab;
 
 /// Names an entry. No other entry of any table in the process ever has the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(crate) struct Key {
     index: usize,
     serial: u64,
 }
 
-pub(super) struct Table<T> {
+pub(crate) struct Table<T> {
     entries: Slab<(u64, T)>,
     next_serial: u64,
 }
@@ -28,7 +28,7 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    pub(super) fn insert(&mut self, value: T) -> Key {
+    pub(crate) fn insert(&mut self, value: T) -> Key {
         self.next_serial = self.next_serial.wrapping_add(1);
         Key {
             index: self.entries.insert((self.next_serial, value)),
@@ -37,19 +37,24 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    pub(super) fn get(&self, key: Key) -> Option<&T> {
+    pub(crate) fn get(&self, key: Key) -> Option<&T> {
         self.entries
             .get(key.index)
             .filter(|entry| entry.0 == key.serial)
             .map(|entry| &entry.1)
     }
 
-    pub(super) fn remove(&mut self, key: Key) -> Option<T> {
+    pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+        self.get(key)?;
+        Some(&mut self.entries[key.index].1)
+    }
+
+    pub(crate) fn remove(&mut self, key: Key) -> Option<T> {
         self.get(key)?;
         Some(self.entries.remove(key.index).1)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
         self.entries.iter_mut().map(|(index, (serial, value))| {
             (
                 Key {
@@ -61,7 +66,7 @@ impl<T> Table<T> {
         })
     }
 
-    pub(super) fn keys(&mut self) -> Vec<Key> {
+    pub(crate) fn keys(&mut self) -> Vec<Key> {
         self.iter_mut().map(|(key, _)| key).collect()
     }
 }

@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::Buffer;
+use rivelet_core::drive::Arm;
 use rivelet_ucx::{
     Context, EndpointId, Event, Offer, Posted, Protocol, Status, Worker, WorkerAddress,
 };
@@ -25,8 +26,6 @@ const FRAME: u64 = u64::MAX;
 /// Longer frames never go at once from borrowed bytes, so trying would be wasted.
 const MAX_BORROWED: usize = 256;
 const MAX_QUEUED: usize = 2;
-/// UCX refuses to arm both when it has work and when a send waits for room. Only the second lasts.
-const REFUSALS_BEFORE_STALL: u8 = 8;
 
 impl From<rivelet_ucx::Error> for Error {
     #[cold]
@@ -78,7 +77,6 @@ impl Contexts {
                 endpoint: None,
                 offers: Slab::new(),
                 queued: 0,
-                refusals: 0,
             }),
             params,
         ))
@@ -123,7 +121,6 @@ struct UcxLink {
     offers: Slab<Offer>,
     /// Frames without a body that wait in UCX.
     queued: usize,
-    refusals: u8,
 }
 
 impl UcxLink {
@@ -211,7 +208,6 @@ impl Link for UcxLink {
         if !progress {
             return Ok(false);
         }
-        self.refusals = 0;
         match failure {
             Some(error) => Err(error.into()),
             None if self.offers.is_empty() => Ok(true),
@@ -220,15 +216,10 @@ impl Link for UcxLink {
     }
 
     fn arm(&mut self) -> Result<Armed, Error> {
-        self.refusals = if self.worker.arm()? {
-            0
-        } else {
-            self.refusals.saturating_add(1)
-        };
-        Ok(match self.refusals {
-            0 => Armed::Readable,
-            1..REFUSALS_BEFORE_STALL => Armed::Ready,
-            _ => Armed::Stalled,
+        Ok(match self.worker.prepare_to_sleep()? {
+            Arm::Sleep(_) => Armed::Readable,
+            Arm::Ready => Armed::Ready,
+            Arm::Stalled => Armed::Stalled,
         })
     }
 }

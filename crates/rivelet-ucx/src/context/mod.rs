@@ -1,0 +1,198 @@
+mod settings;
+
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use ucx1_sys::{
+    ucp_context_attr_field, ucp_context_attr_t, ucp_context_h, ucp_feature, ucp_params_field,
+    ucp_params_t,
+};
+
+use crate::error::set_up;
+use crate::sys::{self, Params};
+use crate::{Error, Lane};
+
+/// The devices and settings that workers share. Clones are the same context.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    /// Locked while a worker is made or destroyed, which changes the context.
+    pub(crate) raw: Mutex<Raw>,
+    /// Whether a peer may be asked to write this process's memory itself, where destroying a
+    /// worker cannot stop it.
+    pub(crate) peers_write: bool,
+    /// How many bytes one of UCX's requests has.
+    pub(crate) request_size: usize,
+    /// Whether a peer may have a key to some of its memory.
+    pub(crate) has_packed_key: AtomicBool,
+    features: u32,
+}
+
+/// A part of UCP that a context has only if it is asked for.
+#[derive(Clone, Copy)]
+pub(crate) enum Feature {
+    Tags,
+    Streams,
+    RemoteMemory,
+}
+
+impl Feature {
+    fn bits(self) -> u32 {
+        match self {
+            Self::Tags => ucp_feature::UCP_FEATURE_TAG,
+            Self::Streams => ucp_feature::UCP_FEATURE_STREAM,
+            Self::RemoteMemory => {
+                ucp_feature::UCP_FEATURE_RMA
+                    | ucp_feature::UCP_FEATURE_AMO32
+                    | ucp_feature::UCP_FEATURE_AMO64
+            }
+        }
+        .0
+    }
+}
+
+pub(crate) struct Raw(pub(crate) ucp_context_h);
+
+// SAFETY: a context is not tied to a thread.
+unsafe impl Send for Raw {}
+
+impl Drop for Raw {
+    fn drop(&mut self) {
+        let Some(_running) = sys::hold_exit() else {
+            return;
+        };
+        // SAFETY: every worker and every mapping holds the context, so none is left.
+        unsafe { ucx1_sys::ucp_cleanup(self.0) };
+    }
+}
+
+impl Context {
+    /// A builder for a context on shared memory and every RDMA device, but not on TCP.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// Every transport and device that its workers can use.
+    pub fn lanes(&self) -> Vec<Lane> {
+        // SAFETY: the context is live and locked, and the stream is open.
+        Lane::from_report("resource", |stream| unsafe {
+            ucx1_sys::ucp_context_print_info(self.0.raw.lock().0, stream)
+        })
+    }
+
+    /// A release build of UCX does not check this itself.
+    pub(crate) fn require(&self, feature: Feature) -> Result<(), Error> {
+        if self.0.features & feature.bits() != 0 {
+            return Ok(());
+        }
+        Err(Error::Feature(match feature {
+            Feature::Tags => "tags",
+            Feature::Streams => "streams",
+            Feature::RemoteMemory => "remote_memory",
+        }))
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").finish_non_exhaustive()
+    }
+}
+
+/// Settings for a [`Context`]. A `UCX_*` variable in the environment wins over each of them.
+#[derive(Clone, Debug, Default)]
+pub struct ContextBuilder {
+    tcp_interface: Option<String>,
+    settings: Vec<(String, String)>,
+    features: u32,
+}
+
+impl ContextBuilder {
+    /// Uses UCX's TCP transport alone, listening only on `interface`.
+    #[must_use]
+    pub fn tcp(mut self, interface: &str) -> Self {
+        self.tcp_interface = Some(interface.to_owned());
+        self
+    }
+
+    /// Adds tagged messages. Active messages are always there.
+    #[must_use]
+    pub fn tags(self) -> Self {
+        self.with(Feature::Tags)
+    }
+
+    /// Adds streams.
+    #[must_use]
+    pub fn streams(self) -> Self {
+        self.with(Feature::Streams)
+    }
+
+    /// Adds put, get and atomic operations, both from this process and on it.
+    ///
+    /// # Safety
+    ///
+    /// Where UCX emulates these with messages, as on TCP, the target checks nothing: whoever can
+    /// reach one of this context's workers can read and write the whole process. Every such peer
+    /// must use only keys of this context's [`Memory`](crate::Memory), and stay inside their ranges.
+    /// It must also not die or force its endpoint closed while it has emulated operations
+    /// unfinished, because UCX can crash here when it cannot deliver the answers.
+    ///
+    /// A peer that uses this crate checks its ranges, and lets its operations finish when it drops
+    /// its endpoint or worker.
+    #[must_use]
+    pub unsafe fn remote_memory(self) -> Self {
+        self.with(Feature::RemoteMemory)
+    }
+
+    fn with(mut self, feature: Feature) -> Self {
+        self.features |= feature.bits();
+        self
+    }
+
+    /// Sets any key that `ucx_info -c` lists, without its `UCX_` prefix.
+    #[must_use]
+    pub fn set(mut self, key: &str, value: &str) -> Self {
+        self.settings.push((key.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Opens the devices.
+    pub fn build(&self) -> Result<Context, Error> {
+        sys::initialise();
+        let (config, peers_write) = self.configure()?;
+        let mut params = ucp_params_t::empty();
+        params.field_mask = (ucp_params_field::UCP_PARAM_FIELD_FEATURES
+            | ucp_params_field::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
+            .0
+            .into();
+        let always = ucp_feature::UCP_FEATURE_AM | ucp_feature::UCP_FEATURE_WAKEUP;
+        params.features = (always.0 | self.features).into();
+        params.mt_workers_shared = 1;
+        let mut raw = null_mut();
+        // SAFETY: the parameters and the configuration are valid for the call.
+        set_up("start", || unsafe {
+            sys::ucp_init_version(
+                ucx1_sys::UCP_API_MAJOR,
+                ucx1_sys::UCP_API_MINOR,
+                &params,
+                config.0,
+                &mut raw,
+            )
+        })?;
+        let mut found = ucp_context_attr_t::empty();
+        found.field_mask = ucp_context_attr_field::UCP_ATTR_FIELD_REQUEST_SIZE.0.into();
+        // SAFETY: the context is live, and the query cannot fail.
+        unsafe { sys::ucp_context_query(raw, &mut found) };
+        Ok(Context(Arc::new(Inner {
+            raw: Mutex::new(Raw(raw)),
+            peers_write,
+            request_size: found.request_size as usize,
+            has_packed_key: false.into(),
+            features: self.features,
+        })))
+    }
+}

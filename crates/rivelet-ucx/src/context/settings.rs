@@ -1,0 +1,202 @@
+//! Our defaults for UCX's settings, and how the caller's and the environment's replace them.
+
+use std::ffi::CString;
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+use std::{env, fs};
+
+use ucx1_sys::ucp_config_t;
+
+use super::ContextBuilder;
+use crate::error::set_up;
+use crate::{Error, Version, sys};
+
+/// Transports that are left out unless `TLS` names them. `sysv` lets pairs connect that fail
+/// later, `tcp` listens on every interface, and `self` cannot report a failure.
+const TRANSPORTS: &str = "^tcp,sysv,self";
+
+/// What keeps shared memory and its single-copy lane in use under peer error handling, in less of
+/// `/dev/shm` than UCX takes by itself. `MM_FIFO_SIZE` must stay at UCX's default, because a sender
+/// supposes that its peer's queue has the size of its own.
+const SHARED_MEMORY: [(&str, &str); 3] = [
+    ("MM_ERROR_HANDLING", "y"),
+    ("MEMORY_INVALIDATE", "y"),
+    ("MM_RX_BUFS_GROW", "80"),
+];
+
+/// Names for the transports that need an RDMA device.
+const RDMA: &[&str] = &[
+    "ib", "rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v",
+    "ud_verbs",
+];
+
+impl ContextBuilder {
+    /// Also returns whether the settings let a peer write a receive buffer itself.
+    pub(super) fn configure(&self) -> Result<(Config, bool), Error> {
+        let config = Config::from_environment()?;
+        let mut scheme = env::var("UCX_RNDV_SCHEME").unwrap_or_default();
+        for (key, value) in self
+            .all_settings()
+            .filter(|(key, _)| !is_in_environment(key))
+        {
+            config.set(key, value)?;
+            if key == "RNDV_SCHEME" {
+                value.clone_into(&mut scheme);
+            }
+        }
+        let is_read_only = ["get_zcopy", "am"]
+            .iter()
+            .any(|name| scheme.eq_ignore_ascii_case(name));
+        Ok((config, !is_read_only))
+    }
+
+    /// Whether the list of transports leaves any of `names` in.
+    fn may_use(&self, names: &[&str]) -> bool {
+        let from_environment = env::var("UCX_TLS").ok();
+        let set = self
+            .settings
+            .iter()
+            .rev()
+            .find(|setting| setting.0 == "TLS");
+        let list = from_environment.as_ref().or(set.map(|setting| &setting.1));
+        let list = list.map_or(self.default_transports(), String::as_str);
+        match list.strip_prefix('^') {
+            Some(left_out) => names
+                .iter()
+                .any(|name| left_out.split(',').all(|other| other != *name)),
+            None => list
+                .split(',')
+                .any(|name| name == "all" || names.contains(&name)),
+        }
+    }
+
+    fn default_transports(&self) -> &'static str {
+        if self.tcp_interface.is_some() {
+            "tcp"
+        } else {
+            TRANSPORTS
+        }
+    }
+
+    /// Later settings replace earlier ones.
+    fn all_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        let shared_memory = self.may_use(&["mm", "sm", "shm", "posix", "cma"]);
+        let rdma = self.may_use(RDMA) && rdma_devices().next().is_some();
+        let tcp = self.may_use(&["tcp"]);
+        let has_new_protocols = Version::current().has_new_protocols();
+        // The receiver reads, so that no peer ever holds the right to write here. TCP cannot read:
+        // there UCX 1.12 falls back to messages, and 1.22 to no rendezvous unless it is told.
+        let scheme = if has_new_protocols && !shared_memory && !rdma {
+            "am"
+        } else {
+            "get_zcopy"
+        };
+        let mut defaults = vec![("RNDV_SCHEME", scheme)];
+        // Without librdmacm, every worker would log an error while looking for it.
+        defaults.push(("SOCKADDR_TLS_PRIORITY", "tcp"));
+        // Otherwise a port cannot be listened on again for a minute.
+        defaults.push(("CM_REUSEADDR", "y"));
+        defaults.push(("TLS", self.default_transports()));
+        defaults.extend(
+            self.tcp_interface
+                .as_deref()
+                .map(|interface| ("NET_DEVICES", interface)),
+        );
+        // On shared memory 1.12's keepalive cannot notice a death. And its answer goes by descriptor
+        // number, so it can reach and crash a new worker that has taken an old one's descriptor.
+        if !(tcp || rdma || has_new_protocols) {
+            defaults.push(("KEEPALIVE_INTERVAL", "inf"));
+        }
+        // UCX warns of a key that no transport takes.
+        if shared_memory {
+            defaults.extend(SHARED_MEMORY);
+        }
+        if rdma && has_soft_roce() {
+            // UCX 1.12 filters out the datagrams with which it connects over Soft-RoCE.
+            defaults.push(("UD_ETH_DGID_CHECK", "n"));
+        }
+        defaults
+            .into_iter()
+            .chain(self.settings.iter().map(|(key, value)| (&**key, &**value)))
+    }
+}
+
+fn rdma_devices() -> impl Iterator<Item = PathBuf> {
+    let devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten();
+    devices.flatten().map(|device| device.path())
+}
+
+fn has_soft_roce() -> bool {
+    // Only a software device has a parent network interface.
+    rdma_devices().any(|device| device.join("parent").exists())
+}
+
+/// The environment can also give a transport's key under the name of that transport or its family.
+fn is_in_environment(key: &str) -> bool {
+    const FAMILIES: [&str; 11] = [
+        "",
+        "MM_",
+        "POSIX_",
+        "CMA_",
+        "IB_",
+        "UD_",
+        "UD_VERBS_",
+        "UD_MLX5_",
+        "CM_",
+        "TCP_CM_",
+        "RDMA_CM_",
+    ];
+    let bare = FAMILIES
+        .iter()
+        .rev()
+        .find_map(|family| key.strip_prefix(family))
+        .unwrap_or(key);
+    FAMILIES
+        .iter()
+        .any(|family| env::var_os(format!("UCX_{family}{bare}")).is_some())
+}
+
+pub(super) struct Config(pub(super) *mut ucp_config_t);
+
+impl Config {
+    fn from_environment() -> Result<Self, Error> {
+        let mut raw = null_mut();
+        // SAFETY: a null prefix and file name mean the defaults.
+        set_up("read its settings", || unsafe {
+            sys::ucp_config_read(null(), null(), &mut raw)
+        })?;
+        Ok(Self(raw))
+    }
+
+    /// UCX 1.12 takes two of the keys that rivelet sets only bare, and 1.22 only with a prefix.
+    fn set(&self, key: &str, value: &str) -> Result<(), Error> {
+        let is_taken = |prefix| {
+            let (Ok(key), Ok(value)) =
+                (CString::new(format!("{prefix}{key}")), CString::new(value))
+            else {
+                return false;
+            };
+            // SAFETY: the configuration is live, and UCX copies both strings.
+            set_up("", || unsafe {
+                sys::ucp_config_modify(self.0, key.as_ptr(), value.as_ptr())
+            })
+            .is_ok()
+        };
+        let prefix = match key {
+            "MEMORY_INVALIDATE" => Some("CMA_"),
+            "GID_INDEX" => Some("IB_"),
+            _ => None,
+        };
+        if is_taken("") || prefix.is_some_and(is_taken) {
+            return Ok(());
+        }
+        Err(Error::Setting(format!("{key}={value}")))
+    }
+}
+
+impl Drop for Config {
+    fn drop(&mut self) {
+        // SAFETY: a context keeps no pointer into the configuration that it was made from.
+        unsafe { ucx1_sys::ucp_config_release(self.0) };
+    }
+}

@@ -1,0 +1,228 @@
+//! Put, get, atomic operations, and what orders and completes them.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::{from_ref, null_mut};
+use std::rc::Rc;
+
+use rivelet_core::{Buffer, Exposed};
+pub(crate) use ucx1_sys::ucp_atomic_op_t as Opcode;
+use ucx1_sys::{ucp_ep_h, ucp_op_attr_t, ucp_request_param_t, ucp_rkey_h};
+
+use super::completion::Verb;
+use super::held::Held;
+use super::{EndpointId, Key, Started, Worker};
+use crate::context::Feature;
+use crate::error::set_up;
+use crate::{Error, ErrorHandling, MemoryKey, Version, sys};
+
+/// A peer's memory, as one endpoint reaches it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KeyId(Key);
+
+/// Shared by the worker's table and the requests that use it, which all let go before the worker
+/// is destroyed.
+pub(super) struct UnpackedKey {
+    raw: ucp_rkey_h,
+    endpoint: EndpointId,
+    address: u64,
+    size: usize,
+}
+
+impl Drop for UnpackedKey {
+    fn drop(&mut self) {
+        if let Some(_running) = sys::hold_exit() {
+            // SAFETY: the worker is live, and no request is left that uses the key.
+            unsafe { ucx1_sys::ucp_rkey_destroy(self.raw) };
+        }
+    }
+}
+
+/// An atomic operation, with its words laid out as [`Held::Atomic`] has them.
+pub(crate) struct AtomicOp {
+    pub(crate) opcode: Opcode,
+    pub(crate) width: usize,
+    /// For a compare-and-swap, the value that is expected.
+    pub(crate) operand: u64,
+    /// For a compare-and-swap, the new value.
+    pub(crate) swap: u64,
+}
+
+fn check_atomic(error_handling: ErrorHandling, address: u64, width: usize) -> Result<(), Error> {
+    if !address.is_multiple_of(width as u64) {
+        return Err(Error::Misaligned { address, width });
+    }
+    // The new protocols have none for this, and UCX would fail the whole endpoint.
+    let version = Version::current();
+    if error_handling == ErrorHandling::Peer && version.has_new_protocols() {
+        return Err(Error::NoAtomics(version));
+    }
+    Ok(())
+}
+
+impl Worker {
+    pub(crate) fn unpack(&mut self, endpoint: EndpointId, key: &MemoryKey) -> Result<KeyId, Error> {
+        self.context.require(Feature::RemoteMemory)?;
+        key.version.check_peer()?;
+        let (peer, mut raw) = (self.live(endpoint)?.raw, null_mut());
+        // SAFETY: the endpoint is live, and the key passed its checksum and version check.
+        set_up("unpack a key", || unsafe {
+            sys::ucp_ep_rkey_unpack(peer, key.as_raw().as_ptr().cast(), &mut raw)
+        })?;
+        if let Some(endpoint) = self.endpoints.get_mut(endpoint.0) {
+            endpoint.reaches_memory = true;
+        }
+        Ok(KeyId(self.keys.insert(Rc::new(UnpackedKey {
+            raw,
+            endpoint,
+            address: key.address(),
+            size: key.size(),
+        }))))
+    }
+
+    /// Destroys a key, once the requests that use it have ended.
+    pub(crate) fn forget_key(&mut self, key: KeyId) {
+        self.keys.remove(key.0);
+    }
+
+    /// Checks a range, and posts `call` with the endpoint, the remote address and the key.
+    fn access(
+        &mut self,
+        (key, offset): (KeyId, usize),
+        len: usize,
+        token: u64,
+        verb: Verb,
+        held: Held,
+        call: impl FnOnce(&Held, &mut ucp_request_param_t, ucp_ep_h, u64, ucp_rkey_h) -> *mut c_void,
+    ) -> Result<Started, Error> {
+        let key = self.keys.get(key.0).ok_or(Error::Stale("key"))?.clone();
+        Error::check_range(offset, len, key.size)?;
+        let address = key.address + offset as u64;
+        let endpoint = self.live(key.endpoint)?;
+        if verb == Verb::Atomic {
+            check_atomic(endpoint.error_handling, address, len)?;
+        }
+        let endpoint = endpoint.raw;
+        let started = self.requests.post(token, verb, held, |held, params| {
+            call(held, params, endpoint, address, key.raw)
+        })?;
+        self.requests.keep_key(started, key);
+        Ok(started)
+    }
+
+    pub(crate) fn put(
+        &mut self,
+        at: (KeyId, usize),
+        data: Buffer,
+        token: u64,
+    ) -> Result<Started, Error> {
+        self.access(
+            at,
+            data.len(),
+            token,
+            Verb::Put,
+            Held::Data(data),
+            |held, params, endpoint, address, key| {
+                let (start, count) = held.describe(params);
+                // SAFETY: the range is checked, and the slot owns the data and the key until the request ends.
+                unsafe { ucx1_sys::ucp_put_nbx(endpoint, start, count, address, key, params) }
+            },
+        )
+    }
+
+    pub(crate) fn get(
+        &mut self,
+        at: (KeyId, usize),
+        target: Exposed,
+        token: u64,
+    ) -> Result<Started, Error> {
+        self.access(
+            at,
+            target.len(),
+            token,
+            Verb::Get,
+            Held::scatter(vec![target]),
+            |held, params, endpoint, address, key| {
+                let (start, count) = held.describe(params);
+                // SAFETY: the range is checked, and the slot owns the target and the key until the request ends.
+                unsafe { ucx1_sys::ucp_get_nbx(endpoint, start, count, address, key, params) }
+            },
+        )
+    }
+
+    /// It always fetches. UCX reports one that does not as done while it still needs the key.
+    pub(crate) fn atomic(
+        &mut self,
+        at: (KeyId, usize),
+        op: &AtomicOp,
+        token: u64,
+    ) -> Result<Started, Error> {
+        let request_size = self.context.0.request_size;
+        let held = Held::Atomic {
+            operand: op.operand,
+            reply: Cell::new(op.swap),
+            request: vec![Cell::new(0); request_size.div_ceil(size_of::<u64>())].into(),
+        };
+        self.access(
+            at,
+            op.width,
+            token,
+            Verb::Atomic,
+            held,
+            |held, params, endpoint, address, key| {
+                let Held::Atomic {
+                    operand,
+                    reply,
+                    request,
+                } = held
+                else {
+                    unreachable!("it was posted as an atomic operation")
+                };
+                params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_DATATYPE as u32
+                    | ucp_op_attr_t::UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32
+                    | ucp_op_attr_t::UCP_OP_ATTR_FIELD_REQUEST as u32;
+                params.request = request
+                    .as_ptr()
+                    .cast_mut()
+                    .wrapping_byte_add(request_size)
+                    .cast();
+                params.datatype = ucx1_sys::ucp_dt_make_contig(op.width);
+                params.reply_buffer = reply.as_ptr().cast();
+                let operand = from_ref(operand).cast();
+                // SAFETY: the range is checked, and the slot owns both words and the key until the request ends.
+                unsafe {
+                    ucx1_sys::ucp_atomic_op_nbx(
+                        endpoint, op.opcode, operand, 1, address, key, params,
+                    )
+                }
+            },
+        )
+    }
+
+    pub(crate) fn fence(&mut self) -> Result<(), Error> {
+        // SAFETY: the worker is live.
+        unsafe { sys::ucp_worker_fence(self.raw) }.check("set a fence")
+    }
+
+    pub(crate) fn flush_endpoint(
+        &mut self,
+        endpoint: EndpointId,
+        token: u64,
+    ) -> Result<Started, Error> {
+        let raw = self.live(endpoint)?.raw;
+        // SAFETY: the endpoint is live.
+        self.requests
+            .post(token, Verb::Flush, Held::Nothing, |_, params| unsafe {
+                ucx1_sys::ucp_ep_flush_nbx(raw, params)
+            })
+    }
+
+    pub(crate) fn flush(&mut self, token: u64) -> Result<Started, Error> {
+        let raw = self.raw;
+        // SAFETY: the worker is live.
+        self.requests
+            .post(token, Verb::Flush, Held::Nothing, |_, params| unsafe {
+                ucx1_sys::ucp_worker_flush_nbx(raw, params)
+            })
+    }
+}

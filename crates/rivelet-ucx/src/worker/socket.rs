@@ -1,0 +1,51 @@
+//! Socket addresses as UCX spells them, and the socket behind a listener.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use socket2::{SockAddr, SockAddrStorage};
+use ucx1_sys::{sockaddr_storage, ucs_sock_addr_t};
+
+/// The result points into `socket`.
+pub(super) fn borrow_socket(socket: &SockAddr) -> ucs_sock_addr_t {
+    ucs_sock_addr_t {
+        addr: socket.as_ptr().cast(),
+        addrlen: socket.len(),
+    }
+}
+
+pub(super) fn read_socket(found: sockaddr_storage) -> Option<SocketAddr> {
+    let mut storage = SockAddrStorage::zeroed();
+    let len = storage.size_of();
+    // SAFETY: both are the system's `sockaddr_storage`, and UCX has left it empty or filled it in
+    // as its family says.
+    unsafe {
+        *storage.view_as() = found;
+        SockAddr::new(storage, len)
+    }
+    .as_socket()
+}
+
+/// This process's TCP socket that listens on `address`, which UCX does not tell.
+pub(super) fn find_listening(address: SocketAddr) -> Option<RawFd> {
+    let names = fs::read_dir("/proc/self/fd").ok()?.flatten();
+    let mut all = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    // SAFETY: both calls write only to the room that they are given. They change nothing about a
+    // descriptor, so it does no harm that most are other people's, and may be closed by now.
+    all.find(|&fd| unsafe {
+        let (mut is_listening, mut len) = (0i32, size_of::<i32>() as libc::socklen_t);
+        libc::getsockopt(
+            fd,
+            libc::SOL_SOCKET,
+            libc::SO_ACCEPTCONN,
+            (&raw mut is_listening).cast(),
+            &mut len,
+        );
+        let mut name: sockaddr_storage = std::mem::zeroed();
+        len = size_of_val(&name) as libc::socklen_t;
+        is_listening != 0
+            && libc::getsockname(fd, (&raw mut name).cast(), &mut len) == 0
+            && read_socket(name) == Some(address)
+    })
+}
