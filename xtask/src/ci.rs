@@ -33,6 +33,11 @@ pub(crate) fn run() -> Result<()> {
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
     step(&mut cargo("test --workspace --all-features --locked"))?;
+    for example in ["echo", "greeter", "block_store"] {
+        step(&mut cargo(&format!(
+            "run --example {example} --all-features --locked"
+        )))?;
+    }
 
     lab::test(None)?;
 
