@@ -186,7 +186,14 @@ fn public_with_sys_types(code: &str) -> impl Iterator<Item = &str> {
     let declarations = code
         .split("pub ")
         .skip(1)
-        .filter_map(|rest| rest.split(['{', ';']).next());
+        .filter_map(|rest| rest.split(['{', ';']).next())
+        // A constant's value is no part of its signature.
+        .map(|item| match item.split_once(" = ") {
+            Some((signature, _)) if item.starts_with("const ") && !item.contains("fn ") => {
+                signature
+            }
+            _ => item,
+        });
     declarations.filter(|item| {
         let is_foreign = |word: &str| {
             word.ends_with("_sys")
@@ -229,6 +236,15 @@ mod tests {
         assert_eq!(
             Vec::from_iter(public_with_sys_types(code)),
             ["fn a() -> ucp_ep_h "]
+        );
+    }
+
+    #[test]
+    fn constant_shows_its_type_and_not_its_value() {
+        let code = "pub const A: u32 = ibv_a; pub const B: ibv_b = 0; pub type C = ibv_c;";
+        assert_eq!(
+            Vec::from_iter(public_with_sys_types(code)),
+            ["const B: ibv_b", "type C = ibv_c"]
         );
     }
 
