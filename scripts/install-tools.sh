@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing of the named sets of tools: build, check, bench, lab.
+# Installs what is missing of the named sets of tools: build, check, bench, lab, valgrind.
 # It says what it installs, and asks first on a terminal. If it cannot install, it prints the list.
 set -euo pipefail
 
@@ -23,12 +23,13 @@ for set in "$@"; do
             wants_cargo_deny=true
             ;;
         bench) packages+=(iproute2 perftest) ;;
+        valgrind) packages+=(valgrind) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)
             packages+=("${for_vm[@]}" "${for_nfs[@]}" ibverbs-utils rdmacm-utils)
             ;;
-        *) fail "usage: $0 [build] [check] [bench] [lab]" ;;
+        *) fail "usage: $0 [build] [check] [bench] [lab] [valgrind]" ;;
     esac
 done
 

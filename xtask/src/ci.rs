@@ -13,6 +13,7 @@ pub(crate) fn run() -> Result<()> {
     let start = Instant::now();
     process::install("build check lab")?;
     step(&mut cargo("fmt --all --check"))?;
+    crate::interop::check_format_of_peers()?;
     let scripts = fs::read_dir("scripts")?
         .map(|entry| Ok(entry?.path()))
         .collect::<Result<Vec<PathBuf>>>()?;

@@ -1,5 +1,6 @@
 //! rivelet against other implementations, and its UCX binding under Valgrind.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -56,6 +57,17 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// Each peer is a workspace of its own, which `cargo fmt --all` does not reach.
+pub(crate) fn check_format_of_peers() -> Result<()> {
+    for peer in fs::read_dir(format!("{HARNESS}/peers"))? {
+        let manifest = peer?.path().join("Cargo.toml");
+        if manifest.exists() {
+            step(cargo("fmt --check --manifest-path").arg(manifest))?;
+        }
+    }
+    Ok(())
+}
+
 fn place(name: &str) -> PathBuf {
     process::root().join("target/interop").join(name)
 }
@@ -97,12 +109,19 @@ fn tests() -> Result<String> {
     Ok("the tests of rivelet-ucx, and the shared suite".to_owned())
 }
 
-fn velo(release: &str, protocol: u8) -> Result<String> {
-    let build = format!(
-        "build --locked --manifest-path {HARNESS}/peers/velo-{release}/Cargo.toml --target-dir"
-    );
+fn cargo_on_velo_peer(verb: &str, release: &str) -> Command {
+    let mut cargo = cargo(&format!(
+        "{verb} --locked --manifest-path {HARNESS}/peers/velo-{release}/Cargo.toml --target-dir"
+    ));
     // velo compiles its own UCX, which need not be fast.
-    step(cargo(&build).arg(place("velo")).env("CFLAGS", "-O0"))?;
+    cargo.arg(place("velo")).env("CFLAGS", "-O0");
+    cargo
+}
+
+fn velo(release: &str, protocol: u8) -> Result<String> {
+    step(&mut cargo_on_velo_peer("build", release))?;
+    // Clippy too needs velo's UCX to be compiled, which is too slow for `ci`.
+    step(cargo_on_velo_peer("clippy", release).args(["--", "--deny", "warnings"]))?;
     let program = place(&format!(
         "velo/debug/velo-peer-{}",
         release.replace('.', "-")
@@ -128,6 +147,7 @@ fn plain_ucp() -> Result<String> {
 }
 
 fn valgrind() -> Result<String> {
+    process::install("valgrind")?;
     let version = process::output(&mut command("valgrind", "--version"))?;
     let runner = format!(
         "target.'cfg(unix)'.runner = ['valgrind', '--quiet', '--error-exitcode=9', '--fair-sched=yes', \
