@@ -17,7 +17,7 @@ use ucx1_sys::{
 };
 
 use super::inbox::{Inbox, Notice};
-use super::socket::{borrow_socket, find_listening, read_socket};
+use super::socket::{all_listening, borrow_socket, read_socket};
 use super::{Key, Table, Worker};
 use crate::error::set_up;
 use crate::sys::{self, Params};
@@ -85,6 +85,8 @@ impl Worker {
         params.sockaddr = borrow_socket(&socket);
         params.conn_handler.cb = Some(on_request);
         params.conn_handler.arg = Rc::as_ptr(&door).cast_mut().cast();
+        // The RDMA connection manager has its own ports, so a socket on this one may be a stranger's.
+        let strangers = Vec::from_iter(all_listening());
         let mut raw = null_mut();
         // SAFETY: the worker is live, and the door stays for as long as polling can reach the listener.
         set_up("listen", || unsafe {
@@ -102,9 +104,11 @@ impl Worker {
         // SAFETY: the listener is live. A failure leaves the address empty.
         unsafe { sys::ucp_listener_query(raw, &mut found) };
         let address = read_socket(found.sockaddr).unwrap_or(address);
+        let socket =
+            all_listening().find(|socket| socket.address == address && !strangers.contains(socket));
         let key = self.listeners.insert(Listener {
             raw,
-            socket: find_listening(address),
+            socket: socket.map(|socket| socket.fd),
             is_open: true,
             door,
             callers: Table::default(),
@@ -183,13 +187,16 @@ impl Worker {
         waiting.extend(callers.iter_mut().map(|(_, request)| *request));
         drop(waiting);
         listener.trim_backlog();
-        match listener.socket {
-            // SAFETY: the socket is the listener's, which will not use it again once UCX's thread
-            // has stopped watching it.
-            Some(socket) => unsafe {
-                sys::ucs_async_remove_handler(socket, 1);
-                libc::close(socket);
-            },
+        // SAFETY: the call touches only UCX's table of descriptors, and fails for one that is not
+        // there: a socket that another thread bound just as the listener was made.
+        let unwatch = |&socket: &RawFd| unsafe { sys::ucs_async_remove_handler(socket, 1) };
+        match listener
+            .socket
+            .filter(|socket| unwatch(socket) == Status::OK)
+        {
+            // SAFETY: the socket is the listener's, which will not use it again now that UCX's
+            // thread has stopped watching it.
+            Some(socket) => _ = unsafe { libc::close(socket) },
             None => {
                 // SAFETY: the listener has no request left, and is not used again.
                 unsafe { ucx1_sys::ucp_listener_destroy(listener.raw) };

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 
 use socket2::{SockAddr, SockAddrStorage};
 use ucx1_sys::{sockaddr_storage, ucs_sock_addr_t};
@@ -27,13 +28,32 @@ pub(super) fn read_socket(found: sockaddr_storage) -> Option<SocketAddr> {
     .as_socket()
 }
 
-/// This process's TCP socket that listens on `address`, which UCX does not tell.
-pub(super) fn find_listening(address: SocketAddr) -> Option<RawFd> {
-    let names = fs::read_dir("/proc/self/fd").ok()?.flatten();
-    let mut all = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+/// A socket of this process that listens.
+#[derive(PartialEq)]
+pub(super) struct Listening {
+    pub(super) fd: RawFd,
+    pub(super) address: SocketAddr,
+    /// Names the socket's inode, which tells it from an earlier one that had the same descriptor.
+    link: PathBuf,
+}
+
+/// Every TCP socket on which this process listens. UCX does not tell which is a listener's.
+pub(super) fn all_listening() -> impl Iterator<Item = Listening> {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten();
+    entries.flatten().filter_map(|entry| {
+        let fd = entry.file_name().to_str()?.parse().ok()?;
+        Some(Listening {
+            fd,
+            address: listens_on(fd)?,
+            link: fs::read_link(entry.path()).ok()?,
+        })
+    })
+}
+
+fn listens_on(fd: RawFd) -> Option<SocketAddr> {
     // SAFETY: both calls write only to the room that they are given. They change nothing about a
     // descriptor, so it does no harm that most are other people's, and may be closed by now.
-    all.find(|&fd| unsafe {
+    unsafe {
         let (mut is_listening, mut len) = (0i32, size_of::<i32>() as libc::socklen_t);
         libc::getsockopt(
             fd,
@@ -44,8 +64,9 @@ pub(super) fn find_listening(address: SocketAddr) -> Option<RawFd> {
         );
         let mut name: sockaddr_storage = std::mem::zeroed();
         len = size_of_val(&name) as libc::socklen_t;
-        is_listening != 0
-            && libc::getsockname(fd, (&raw mut name).cast(), &mut len) == 0
-            && read_socket(name) == Some(address)
-    })
+        if is_listening == 0 || libc::getsockname(fd, (&raw mut name).cast(), &mut len) != 0 {
+            return None;
+        }
+        read_socket(name)
+    }
 }
