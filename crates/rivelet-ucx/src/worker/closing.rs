@@ -115,7 +115,8 @@ impl Worker {
         let deadline = Instant::now() + LINGER;
         let is_safe = loop {
             self.free_drained(false);
-            let is_late = Instant::now() >= deadline;
+            // Nothing is polled during the exit, so waiting would only hold that up.
+            let is_late = Instant::now() >= deadline || sys::is_exiting();
             if self.draining.is_empty() || is_late {
                 let is_safe = !self.may_owe_answers() || self.is_quiet();
                 if is_safe || is_late {
@@ -165,9 +166,11 @@ impl Worker {
             }
         }
         if !self.wind_down() {
-            tracing::warn!(
-                "leaked a UCX worker that may still owe answers to a peer which has stopped reading"
-            );
+            if !sys::is_exiting() {
+                tracing::warn!(
+                    "leaked a UCX worker that may still owe answers to a peer which has stopped reading"
+                );
+            }
             mem::forget((
                 self.context.clone(),
                 mem::replace(&mut self.inbox, Pinned::new(0..=0)),

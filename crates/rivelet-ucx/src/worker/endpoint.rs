@@ -18,7 +18,7 @@ use super::table::Key;
 use super::{Caller, Worker};
 use crate::error::set_up;
 use crate::sys::{self, Params};
-use crate::{Error, Lane, Status, WorkerAddress};
+use crate::{Error, Lane, Status, Version, WorkerAddress};
 
 /// A worker's connection to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,9 +33,15 @@ pub(super) struct Endpoint {
     pub(super) tap: Option<Rc<Tap>>,
     /// Whether a key has been unpacked on it.
     pub(super) reaches_memory: bool,
+    /// Whether each operation needs a newly unpacked key. The lanes of an endpoint that was made by
+    /// socket change while it connects, and UCX 1.22 crashes on a key from before the change.
+    pub(super) outdates_keys: bool,
 }
 
-/// What UCX promises when a peer fails. Both ends of a connection must choose the same.
+/// What UCX promises when a peer fails.
+///
+/// Both ends of a connection must choose the same. Accepting a caller that chose otherwise is an
+/// error, and when two workers connect to each other with different choices, UCX aborts the process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorHandling {
@@ -127,6 +133,8 @@ impl Worker {
             failure: None,
             tap: None,
             reaches_memory: false,
+            outdates_keys: !matches!(peer, Peer::Worker(_))
+                && Version::current().has_new_protocols(),
         }));
         self.endpoint_ids.insert(raw, id);
         Ok(id)

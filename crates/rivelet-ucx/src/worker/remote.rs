@@ -25,8 +25,7 @@ pub(crate) struct KeyId(Key);
 pub(super) struct UnpackedKey {
     raw: ucp_rkey_h,
     endpoint: EndpointId,
-    address: u64,
-    size: usize,
+    packed: Rc<MemoryKey>,
 }
 
 impl Drop for UnpackedKey {
@@ -64,20 +63,28 @@ impl Worker {
     pub(crate) fn unpack(&mut self, endpoint: EndpointId, key: &MemoryKey) -> Result<KeyId, Error> {
         self.context.require(Feature::RemoteMemory)?;
         key.version.check_peer()?;
-        let (peer, mut raw) = (self.live(endpoint)?.raw, null_mut());
-        // SAFETY: the endpoint is live, and the key passed its checksum and version check.
-        set_up("unpack a key", || unsafe {
-            sys::ucp_ep_rkey_unpack(peer, key.as_raw().as_ptr().cast(), &mut raw)
-        })?;
+        let key = self.unpack_checked(endpoint, Rc::new(key.clone()))?;
         if let Some(endpoint) = self.endpoints.get_mut(endpoint.0) {
             endpoint.reaches_memory = true;
         }
-        Ok(KeyId(self.keys.insert(Rc::new(UnpackedKey {
+        Ok(KeyId(self.keys.insert(key)))
+    }
+
+    fn unpack_checked(
+        &self,
+        endpoint: EndpointId,
+        packed: Rc<MemoryKey>,
+    ) -> Result<Rc<UnpackedKey>, Error> {
+        let (peer, mut raw) = (self.live(endpoint)?.raw, null_mut());
+        // SAFETY: the endpoint is live, and the key passed its checksum and version check.
+        set_up("unpack a key", || unsafe {
+            sys::ucp_ep_rkey_unpack(peer, packed.as_raw().as_ptr().cast(), &mut raw)
+        })?;
+        Ok(Rc::new(UnpackedKey {
             raw,
             endpoint,
-            address: key.address(),
-            size: key.size(),
-        }))))
+            packed,
+        }))
     }
 
     /// Destroys a key, once the requests that use it have ended.
@@ -95,12 +102,15 @@ impl Worker {
         held: Held,
         call: impl FnOnce(&Held, &mut ucp_request_param_t, ucp_ep_h, u64, ucp_rkey_h) -> *mut c_void,
     ) -> Result<Started, Error> {
-        let key = self.keys.get(key.0).ok_or(Error::Stale("key"))?.clone();
-        Error::check_range(offset, len, key.size)?;
-        let address = key.address + offset as u64;
+        let mut key = self.keys.get(key.0).ok_or(Error::Stale("key"))?.clone();
+        Error::check_range(offset, len, key.packed.size())?;
+        let address = key.packed.address() + offset as u64;
         let endpoint = self.live(key.endpoint)?;
         if verb == Verb::Atomic {
             check_atomic(endpoint.error_handling, address, len)?;
+        }
+        if endpoint.outdates_keys {
+            key = self.unpack_checked(key.endpoint, key.packed.clone())?;
         }
         let endpoint = endpoint.raw;
         let started = self.requests.post(token, verb, held, |held, params| {

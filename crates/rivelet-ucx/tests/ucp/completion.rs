@@ -16,6 +16,8 @@ enum Way {
     Tokio,
 }
 
+const WAYS: [Way; 4] = [Way::Blocking, Way::Callback, Way::PlainExecutor, Way::Tokio];
+
 impl Way {
     fn finish<T: Debug + Send + 'static>(self, request: Request<T>) -> T {
         match self {
@@ -40,14 +42,17 @@ impl Way {
 
 #[test]
 fn every_operation_finishes_in_every_way() {
-    for way in [Way::Blocking, Way::Callback, Way::PlainExecutor, Way::Tokio] {
+    for (way, context) in WAYS
+        .into_iter()
+        .flat_map(|way| [shared_memory, tcp].map(|context| (way, context)))
+    {
         let Pair {
             context,
             near,
             far,
             to_far,
             to_near,
-        } = Pair::for_atomics(tcp);
+        } = Pair::for_atomics(context);
         let data = pattern(LONG);
 
         let receive = far.recv_tagged(1, EXACT, vec![0; LONG]);
@@ -78,13 +83,19 @@ fn every_operation_finishes_in_every_way() {
             [0, 1, 2, 3]
         );
         way.finish(near.flush());
+        way.finish(to_far.close());
+    }
+}
 
+#[test]
+fn connection_request_arrives_in_every_way() {
+    let Pair { near, far, .. } = Pair::new(tcp);
+    for way in WAYS {
         let listener = far.listen(ANY_PORT).unwrap();
         let _caller = near
             .dial(listener.local_addr(), EndpointOptions::new())
             .unwrap();
         assert!(way.finish(listener.next_request()).peer_addr().is_some());
-        way.finish(to_far.close());
     }
 }
 

@@ -7,7 +7,7 @@ use rivelet_ucx::{Context, Endpoint, EndpointOptions, Error, ErrorHandling, Outg
 
 use crate::exchanges;
 use crate::support::{
-    EXACT, Finish, ID, LONG, Pair, greet, pattern, shared_memory, tcp, with_everything, worker,
+    EXACT, Finish, ID, LONG, Pair, greet, mixed, pattern, shared_memory, tcp, worker,
 };
 
 pub(crate) const ANY_PORT: SocketAddr =
@@ -57,7 +57,6 @@ fn worker_address_leads_over_the_contexts_transport() {
 
 #[test]
 fn socket_address_carries_every_kind_of_message() {
-    let mixed = || with_everything(Context::builder().tcp("lo").set("TLS", "tcp,posix,cma"));
     for pair in [tcp, mixed].map(dialled) {
         exchanges::tagged(&pair);
         exchanges::streams(&pair);

@@ -2,6 +2,7 @@
 
 mod completion;
 mod dropping;
+mod edges;
 mod endpoints;
 mod exchanges;
 mod failures;

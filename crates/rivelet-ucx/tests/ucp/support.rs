@@ -38,6 +38,10 @@ pub(crate) fn tcp() -> Context {
     with_everything(Context::builder().tcp("lo"))
 }
 
+pub(crate) fn mixed() -> Context {
+    with_everything(Context::builder().tcp("lo").set("TLS", "tcp,posix,cma"))
+}
+
 pub(crate) fn worker() -> AsyncWorkerBuilder {
     AsyncWorker::builder().message_ids(ID..=ID)
 }

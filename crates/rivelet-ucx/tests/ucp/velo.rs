@@ -57,8 +57,10 @@ fn pair_uses_the_smaller_eager_limit() {
     let builder = Transport::builder().version(Version::V2);
     let [small, large] =
         [100, 5000].map(|limit| builder.clone().eager_max(limit).build(&context).unwrap());
-    for (from, to) in [(&small, &large), (&large, &small)] {
-        let peer = register(from, to.blob()).unwrap();
+    // The two are the ends of one connection, so dropping either can fail the other.
+    let peers = [(&small, &large), (&large, &small)]
+        .map(|(from, to)| (register(from, to.blob()).unwrap(), to));
+    for (peer, to) in &peers {
         assert_eq!(
             peer.send(Kind::Event, &[0; 40], pattern(61))
                 .error()
