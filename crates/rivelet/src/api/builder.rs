@@ -5,6 +5,7 @@ use super::endpoint::Endpoint;
 use super::engine::Driver;
 use crate::link::routes::FabricSettings;
 use crate::proto::error::{Error, ErrorKind};
+use crate::proto::handshake::Secret;
 use crate::proto::path::Transport;
 use crate::proto::settings::{Limits, MIN_LIVENESS};
 
@@ -12,6 +13,8 @@ use crate::proto::settings::{Limits, MIN_LIVENESS};
 pub(super) struct Settings {
     pub(super) transports: Vec<Transport>,
     pub(super) fabric: FabricSettings,
+    /// `build` reports one that cannot be used.
+    pub(super) secret: Result<Option<Secret>, Error>,
     pub(super) limits: Limits,
     pub(super) spin: Duration,
     pub(super) liveness: Duration,
@@ -36,6 +39,7 @@ impl Default for Builder {
         Self(Settings {
             transports: Transport::AUTO.to_vec(),
             fabric: FabricSettings::default(),
+            secret: Ok(None),
             limits: Limits::default(),
             spin: Driver::DEFAULT_SPIN,
             liveness: Duration::from_secs(10),
@@ -104,7 +108,8 @@ impl Builder {
         window_messages(usize) => limits.window_messages;
         /// The number of live connections at which new ones are refused: 16,384 by default.
         max_connections(usize) => max_connections;
-        /// The most incoming handshakes at once: 256 by default. Past it the oldest silent one is dropped.
+        /// The most incoming handshakes at once: 256 by default. Past it one that has proved no
+        /// secret is dropped: the oldest from the host that has the most at one stage.
         max_handshakes(usize) => max_handshakes;
         /// The number of connections waiting for `accept` at which a listener refuses more: 1,024 by default.
         accept_backlog(usize) => accept_backlog;
@@ -124,6 +129,7 @@ impl Builder {
     /// Makes the endpoint and starts its background thread.
     pub fn build(mut self) -> Result<Endpoint, Error> {
         let settings = &mut self.0;
+        settings.secret.clone()?;
         let counts = [
             ("transports", settings.transports.len()),
             ("window_bytes", settings.limits.window_bytes),

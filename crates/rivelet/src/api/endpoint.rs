@@ -9,6 +9,7 @@ use rivelet_core::drive::{Operation, Signal, Wait};
 use super::builder::{Builder, Settings};
 use super::engine::{Driver, Engine};
 use super::{ShutdownReport, deadline_after};
+use crate::link::io_error;
 use crate::proto::error::Error;
 
 /// One process's place on the network: it listens, connects and lends memory.
@@ -41,7 +42,7 @@ impl Endpoint {
         let engine = Engine::new(settings.clone(), pool.clone())?;
         let id = engine.incarnation();
         let driver = Driver::spawn("rivelet", engine, settings.spin)
-            .map_err(|error| Error::io("start the background thread", error))?;
+            .map_err(|error| io_error("start the background thread", error))?;
         Ok(Self(Arc::new(Inner {
             driver,
             id,

@@ -1,5 +1,6 @@
 //! The builder's settings as environment variables.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 
 use super::builder::Builder;
@@ -19,10 +20,11 @@ fn duration(text: &str) -> Result<std::time::Duration, humantime::DurationError>
 /// Applies one variable, if it is set and not blank.
 fn apply<T, E: Display>(
     builder: Builder,
-    (name, text): (&str, Option<String>),
+    (name, text): (&str, Option<OsString>),
     parse: impl FnOnce(&str) -> Result<T, E>,
     set: impl FnOnce(Builder, T) -> Builder,
 ) -> Result<Builder, Error> {
+    let text = text.as_ref().map(|text| text.to_string_lossy());
     let Some(text) = text
         .as_deref()
         .map(str::trim)
@@ -43,13 +45,17 @@ impl Builder {
     /// Replaces each setting for which a variable is set. Its name is `RIVELET_` and the method's
     /// name in upper case, such as `RIVELET_TRANSPORTS=ucx,tcp`, `RIVELET_MAX_MESSAGE=16MiB` or
     /// `RIVELET_LIVENESS_TIMEOUT=30s`. Nothing reads these variables unless this is called.
+    ///
+    /// A blank variable counts as unset, except `RIVELET_SECRET` and `RIVELET_SECRET_FILE`: there it
+    /// is an error, so that a slip in a script opens nothing. Setting both is an error too.
     pub fn from_env(self) -> Result<Self, Error> {
-        self.with_variables(|name| {
-            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-        })
+        self.with_variables(|name| std::env::var_os(name))
     }
 
-    fn with_variables(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+    fn with_variables(
+        mut self,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, Error> {
         macro_rules! read {
             ($($parse:expr => $($setter:ident),+;)*) => {$($(
                 let name = format!("RIVELET_{}", stringify!($setter).to_ascii_uppercase());
@@ -63,6 +69,7 @@ impl Builder {
             size => max_message, window_bytes, max_pull, max_pinned, pool_size;
             str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_leases, max_spans;
         }
+        self = self.with_secret_of(variable("RIVELET_SECRET"), variable("RIVELET_SECRET_FILE"))?;
         let name = "RIVELET_DEVICE";
         apply(
             self,
@@ -70,6 +77,31 @@ impl Builder {
             str::parse::<String>,
             |builder, device| builder.device(&device),
         )
+    }
+
+    /// Unlike `apply`, it never puts a value in an error.
+    fn with_secret_of(
+        self,
+        secret: Option<OsString>,
+        file: Option<OsString>,
+    ) -> Result<Self, Error> {
+        match (secret, file) {
+            (None, None) => Ok(self),
+            (Some(secret), None) => {
+                let builder = self.secret(secret.as_encoded_bytes());
+                match &builder.0.secret {
+                    Ok(_) => Ok(builder),
+                    Err(error) => Err(error.context("cannot use RIVELET_SECRET")),
+                }
+            }
+            (None, Some(file)) => self
+                .secret_file(file.to_str().map_or(&*file, |path| path.trim().as_ref()))
+                .map_err(|error| error.context("RIVELET_SECRET_FILE")),
+            (Some(_), Some(_)) => Err(Error::new(
+                ErrorKind::Invalid,
+                "both RIVELET_SECRET and RIVELET_SECRET_FILE are set; unset one",
+            )),
+        }
     }
 }
 
@@ -84,7 +116,7 @@ mod tests {
             variables
                 .iter()
                 .find(|pair| pair.0 == name)
-                .map(|pair| pair.1.to_owned())
+                .map(|pair| pair.1.into())
         })
     }
 
@@ -120,6 +152,35 @@ mod tests {
                 .starts_with("cannot use RIVELET_SPIN=\"50\": time unit needed"),
             "{error}"
         );
+    }
+
+    #[test]
+    fn secret_that_cannot_be_used_is_an_error_that_does_not_show_it() {
+        let long = "hunter2".repeat(600);
+        let cases: [(&[_], _); 4] = [
+            (
+                &[("RIVELET_SECRET", "")],
+                "cannot use RIVELET_SECRET: the secret is empty",
+            ),
+            (
+                &[("RIVELET_SECRET", &long)],
+                "cannot use RIVELET_SECRET: the secret is over the limit of 4096 bytes",
+            ),
+            (
+                &[("RIVELET_SECRET_FILE", "")],
+                "RIVELET_SECRET_FILE: cannot read the secret file \"\": No such file or directory (os error 2)",
+            ),
+            (
+                &[
+                    ("RIVELET_SECRET", "hunter2"),
+                    ("RIVELET_SECRET_FILE", "file"),
+                ],
+                "both RIVELET_SECRET and RIVELET_SECRET_FILE are set; unset one",
+            ),
+        ];
+        for (variables, text) in cases {
+            assert_eq!(with(variables).unwrap_err().to_string(), text);
+        }
     }
 
     #[test]

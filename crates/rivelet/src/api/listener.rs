@@ -15,6 +15,7 @@ use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::engine::{Admission, Candidate, Driver, Engine, Gate};
 use super::target::resolve;
+use crate::link::io_error;
 use crate::link::tcp::TcpPort;
 use crate::proto::error::{Error, ErrorKind, Reason};
 use crate::proto::path::Transport;
@@ -81,6 +82,7 @@ impl ListenOptions {
     }
 
     /// Decides who is let in, before any fabric is set up. The dialler sees a refusal's reason.
+    /// If the endpoint has a secret, the filter sees only diallers that have proved it.
     ///
     /// It runs on whichever thread is driving the endpoint, so it must not block. A panic refuses.
     pub fn filter(
@@ -103,6 +105,8 @@ impl fmt::Debug for ListenOptions {
 impl Endpoint {
     /// Listens at `host:port`. Port 0 picks a free one. A host name is looked up on this thread.
     /// It takes TCP, and UDP on the same port if [`Transport::Rudp`] is allowed.
+    ///
+    /// Listening beyond loopback without a [secret](crate::Builder::secret) logs a warning.
     pub fn listen(&self, address: impl fmt::Display) -> Result<Listener, Error> {
         self.listen_with(address, ListenOptions::new())
     }
@@ -120,7 +124,7 @@ impl Endpoint {
         let with_rudp = self.0.settings.transports.contains(&Transport::Rudp);
         let open = |candidate| {
             let (socket, bound) = TcpPort::bind(candidate)
-                .map_err(|error| Error::io(format_args!("listen on {point}"), error))?;
+                .map_err(|error| io_error(format_args!("listen on {point}"), error))?;
             let mut points = advertised(bound, options.advertise.clone())?;
             if with_rudp {
                 points.truncate(Address::MAX_DIAL_POINTS / 2);
@@ -153,7 +157,14 @@ impl Endpoint {
         for candidate in resolve(&point)?.repeat(tries) {
             listener = listener.or_else(|_| open(candidate));
         }
-        listener
+        let listener = listener?;
+        let bound = listener.local_addr();
+        if !bound.ip().to_canonical().is_loopback() && matches!(self.0.settings.secret, Ok(None)) {
+            tracing::warn!(
+                "{bound} is open beyond loopback with no secret, so anyone who can reach it can connect"
+            );
+        }
+        Ok(listener)
     }
 }
 
@@ -182,8 +193,8 @@ fn advertised(bound: SocketAddr, given: Vec<DialPoint>) -> Result<Vec<DialPoint>
     if !bound.ip().is_unspecified() {
         return Ok(vec![bound.into()]);
     }
-    let interfaces = if_addrs::get_if_addrs()
-        .map_err(|error| Error::io("list the network interfaces", error))?;
+    let interfaces =
+        if_addrs::get_if_addrs().map_err(|error| io_error("list the network interfaces", error))?;
     let up = interfaces
         .iter()
         .filter(|interface| interface.is_oper_up() || interface.is_loopback());

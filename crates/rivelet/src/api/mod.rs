@@ -52,6 +52,7 @@ pub(crate) mod listener;
 pub(crate) mod memory;
 pub(crate) mod message_stream;
 pub(crate) mod messages;
+mod secret;
 pub(crate) mod stats;
 pub(crate) mod target;
 pub(crate) mod transfer;

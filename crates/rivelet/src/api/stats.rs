@@ -67,6 +67,8 @@ pub struct EndpointStats {
 pub struct RefusedHandshakes {
     /// The listener's filter refused, or the listener was closing.
     pub turned_away: u64,
+    /// The dialler's secret was not the listener's, or only one of them had any.
+    pub unauthenticated: u64,
     /// `max_connections`, `max_handshakes` or `accept_backlog` was reached.
     pub at_limit: u64,
     /// The dialler wanted an earlier incarnation.
@@ -87,6 +89,7 @@ impl RefusedHandshakes {
     pub(super) fn count(&mut self, cause: ErrorKind) {
         *match cause {
             ErrorKind::Refused => &mut self.turned_away,
+            ErrorKind::Unauthenticated => &mut self.unauthenticated,
             ErrorKind::Limit => &mut self.at_limit,
             ErrorKind::Restarted => &mut self.restarted,
             ErrorKind::Incompatible => &mut self.incompatible,

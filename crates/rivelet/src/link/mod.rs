@@ -12,9 +12,11 @@ mod ucx;
 mod verbs;
 pub(crate) mod wire;
 
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::{fmt, io};
+
+use rustix::io::Errno;
 
 use self::rudp::RudpLink;
 use crate::proto::error::{Error, ErrorKind};
@@ -118,9 +120,30 @@ fn poll_frames(link: &mut dyn Link) -> (Vec<Vec<u8>>, Result<bool, Error>) {
     (frames.0, result)
 }
 
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NFILE)
+    )
+}
+
+/// The error for a call that makes a descriptor.
+pub(crate) fn io_error(doing: impl fmt::Display, error: impl Into<io::Error>) -> Error {
+    match error.into() {
+        error if Errno::from_io_error(&error) == Some(Errno::MFILE) => Error::new(
+            ErrorKind::Io,
+            format!("cannot {doing}: {error}; raise the limit with `ulimit -n`"),
+        ),
+        error => Error::io(doing, error),
+    }
+}
+
 /// The error for a dial that failed.
 pub(crate) fn unreachable_error(error: &io::Error) -> Error {
     let text = match error.kind() {
+        _ if let Some(errno @ (Errno::MFILE | Errno::NFILE)) = Errno::from_io_error(error) => {
+            return io_error("open a socket", errno);
+        }
         io::ErrorKind::ConnectionRefused => {
             "connection refused; is the server running, and listening there?".to_owned()
         }

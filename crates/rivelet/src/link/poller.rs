@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
+use super::io_error;
 use crate::proto::error::Error;
 
 /// Whose descriptor is ready. An event can outlive its owner, so a key may be stale or reused.
@@ -56,7 +57,7 @@ impl Poller {
     pub(crate) fn new() -> Result<Self, Error> {
         epoll::create(CreateFlags::CLOEXEC)
             .map(Self)
-            .map_err(|error| Error::io("make an epoll set", error))
+            .map_err(|error| io_error("make an epoll set", error))
     }
 
     pub(crate) fn add(&self, fd: BorrowedFd<'_>, token: Token) -> Result<(), Error> {

@@ -45,6 +45,8 @@ pub enum ErrorKind {
     OutOfRange,
     /// The operating system refused something.
     Io,
+    /// The two sides have different secrets, or only one has any.
+    Unauthenticated,
 }
 
 /// Why a call failed. It prints as one line, in which any text from a peer is escaped.
@@ -141,7 +143,7 @@ impl From<Error> for io::Error {
             ErrorKind::Closed => Io::BrokenPipe,
             ErrorKind::NotConnected => Io::NotConnected,
             ErrorKind::LeaseEnded => Io::NotFound,
-            ErrorKind::Denied => Io::PermissionDenied,
+            ErrorKind::Denied | ErrorKind::Unauthenticated => Io::PermissionDenied,
             ErrorKind::Fabric | ErrorKind::Io => Io::Other,
         };
         Self::new(kind, error)

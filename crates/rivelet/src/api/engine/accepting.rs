@@ -12,9 +12,9 @@ use rivelet_core::drive::{Signal, after_unlock};
 
 use super::peer::{Origin, Peer, Phase};
 use super::{Engine, Facts, PeerKey, Timer};
-use crate::link::Dialled;
 use crate::link::poller::Token;
 use crate::link::tcp::TcpPort;
+use crate::link::{Dialled, io_error, is_out_of_descriptors};
 use crate::proto::error::{Error, ErrorKind, Reason};
 use crate::proto::handshake::Handshake;
 
@@ -122,9 +122,10 @@ impl Engine {
     }
 
     pub(super) fn accept_sockets(&mut self, key: usize) {
-        for _ in 0..ACCEPTS_PER_POLL {
-            let port = &mut self.ports[key];
-            let Some(socket) = &port.socket else { return };
+        for round in 0..ACCEPTS_PER_POLL {
+            let Some(socket) = &self.ports[key].socket else {
+                return;
+            };
             match socket.accept() {
                 Ok(link) => self.greet(key, Box::new(link)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
@@ -133,16 +134,25 @@ impl Engine {
                         error.kind(),
                         io::ErrorKind::ConnectionAborted | io::ErrorKind::NotConnected
                     ) => {}
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    self.poller.remove(socket.as_fd());
-                    return self.timers.set(
-                        Timer::Listener(key),
-                        &mut port.resting_until,
-                        Some(Instant::now() + REST),
-                    );
-                }
+                // Without a descriptor it fails even if nobody waits. The poller will say if one does.
+                Err(_) if round > 0 => return,
+                Err(error) if is_out_of_descriptors(&error) && self.free_descriptors() => return,
+                Err(error) => return self.rest_port(key, error),
             }
+        }
+    }
+
+    fn rest_port(&mut self, key: usize, error: io::Error) {
+        self.warnings.warn(
+            "the listener waits",
+            &io_error("accept a connection", error),
+        );
+        let port = &mut self.ports[key];
+        if let Some(socket) = &port.socket {
+            self.poller.remove(socket.as_fd());
+            let until = Some(Instant::now() + REST);
+            self.timers
+                .set(Timer::Listener(key), &mut port.resting_until, until);
         }
     }
 
@@ -161,21 +171,6 @@ impl Engine {
     }
 
     pub(super) fn greet(&mut self, port: usize, link: Box<dyn Dialled>) {
-        let limit = self.settings.max_handshakes;
-        if self.handshakes.len() >= limit {
-            // Turning the newcomer away would let silent strangers keep every real client out.
-            let mut oldest_first = self.handshakes.iter().map(|entry| entry.1);
-            let is_silent = |&key: &PeerKey| matches!(&self.peers[key].phase, Phase::Greeting(setup) if !setup.handshake.has_heard());
-            if let Some(victim) = oldest_first.clone().find(is_silent).or(oldest_first.next()) {
-                self.refuse(
-                    victim,
-                    Error::new(
-                        ErrorKind::Limit,
-                        format!("the listener has reached its limit of {limit} handshakes"),
-                    ),
-                );
-            }
-        }
         let at = Instant::now();
         let key = self.peers.insert(Peer::new(Origin::Accepted {
             port,
@@ -189,9 +184,12 @@ impl Engine {
         match self.begin_greeting(key, link, None, hello, |local| {
             Handshake::listen(at, timeout, local)
         }) {
-            Ok(()) => _ = self.handshakes.insert((at, key)),
+            Ok(()) => {
+                self.handshakes.insert((at, key));
+                self.limit_handshakes();
+            }
             Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
+                self.warnings.warn("cannot accept a connection", &error);
                 self.remove_if_unused(key);
             }
         }

@@ -13,7 +13,7 @@ use super::{Engine, random, unlist};
 use crate::link::poller::{Poller, Token};
 use crate::link::rudp::socket::{Datagram, Received, UdpSocket};
 use crate::link::rudp::{Mailbox, RudpLink};
-use crate::link::unreachable_error;
+use crate::link::{io_error, unreachable_error};
 use crate::proto::error::{Error, ErrorKind};
 
 const READS_PER_POLL: usize = 4;
@@ -44,7 +44,7 @@ pub(super) struct Datagrams {
 impl Datagrams {
     fn bind(&mut self, address: SocketAddr, poller: &Poller) -> Result<usize, Error> {
         let socket = UdpSocket::bind(address)
-            .map_err(|error| Error::io(format_args!("bind the UDP port {address}"), error))?;
+            .map_err(|error| io_error(format_args!("bind the UDP port {address}"), error))?;
         poller.add(socket.as_fd(), Token::Datagrams(self.sockets.vacant_key()))?;
         let shared = Shared {
             socket: Arc::new(socket),

@@ -21,6 +21,7 @@ pub(super) struct Leftover {
     pub(super) remains: Remains,
     /// Leases whose memory is among what is parked.
     grants: Vec<LeaseId>,
+    had_session: bool,
     /// Nothing that has parked memory is given up on.
     give_up: Option<Instant>,
     timer: Option<Instant>,
@@ -72,7 +73,7 @@ impl Engine {
             report.undelivered.unsent.extend(left.unsent);
         }
 
-        self.keep_leftover(remains, grants);
+        self.keep_leftover(remains, Some(grants));
         self.set_peer_timer(key, None);
         self.chill(key);
         self.connections -= 1;
@@ -80,7 +81,9 @@ impl Engine {
         self.end_shutdown_if_drained();
     }
 
-    pub(super) fn keep_leftover(&mut self, remains: Remains, mut grants: Vec<LeaseId>) {
+    /// A handshake that failed has no `grants`.
+    pub(super) fn keep_leftover(&mut self, remains: Remains, grants: Option<Vec<LeaseId>>) {
+        let (had_session, mut grants) = (grants.is_some(), grants.unwrap_or_default());
         let parked = remains.parked();
         self.fabrics.parked += parked;
         if parked == 0 {
@@ -97,6 +100,7 @@ impl Engine {
         let key = self.leftovers.insert(Leftover {
             remains,
             grants,
+            had_session,
             give_up,
             timer: None,
         });
@@ -124,6 +128,17 @@ impl Engine {
             .chain(*give_up)
             .min();
         self.timers.set(Timer::Leftover(key), timer, next);
+    }
+
+    /// Closes the sockets of failed handshakes at once, and returns whether there were any.
+    pub(super) fn drop_refused_sockets(&mut self) -> bool {
+        let refused = self.leftovers.iter_mut().filter_map(|(key, left)| {
+            let is_spare = !left.had_session && left.give_up.is_some();
+            (is_spare && left.remains.rudp().is_none()).then_some(key)
+        });
+        let refused = Vec::from_iter(refused);
+        refused.iter().for_each(|&key| self.drop_leftover(key));
+        !refused.is_empty()
     }
 
     fn drop_leftover(&mut self, key: usize) {

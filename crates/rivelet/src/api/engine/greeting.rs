@@ -47,6 +47,7 @@ impl Engine {
             routes,
             unavailable,
             hello,
+            secret: self.settings.secret.clone()?,
         });
         let mailbox = link.as_rudp().map(|link| link.mailbox());
         let wire = Wire::new(key, link, &self.poller)?;
@@ -145,13 +146,12 @@ impl Engine {
                 // A connection that says nothing is a health probe, and no news.
                 if port.is_some() && setup.wire.has_heard() {
                     self.totals.refused.count(error.kind());
-                    tracing::warn!(
-                        "handshake with {} failed: {error}",
-                        setup.wire.addresses().1
-                    );
+                    let dialler = setup.wire.addresses().1;
+                    self.warnings
+                        .warn(format_args!("handshake with {dialler} failed"), &error);
                 }
                 let remains = setup.wire.close(None, &self.poller);
-                self.keep_leftover(remains, Vec::new());
+                self.keep_leftover(remains, None);
                 match port {
                     Some(_) => self.remove_if_unused(key),
                     None => self.handle_dial_failure(key, error),
@@ -165,7 +165,8 @@ impl Engine {
         let Agreement {
             peer, hello, terms, ..
         } = agreement;
-        let wire = setup.wire;
+        let mut wire = setup.wire;
+        wire.rudp().into_iter().for_each(|link| link.admit());
         let (local_addr, peer_addr) = wire.addresses();
         tracing::debug!("connected with {peer_addr} over {path}");
         self.totals.fallbacks += u64::from(self.fabrics.fallbacks(&path) > 0);

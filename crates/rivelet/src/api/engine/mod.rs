@@ -5,6 +5,7 @@
 
 mod accepting;
 mod counting;
+mod crowding;
 mod datagrams;
 mod dialling;
 mod ending;
@@ -13,6 +14,7 @@ mod inboxes;
 mod lending;
 mod peer;
 mod traffic;
+mod warnings;
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
@@ -35,6 +37,7 @@ use self::inboxes::Rota;
 use self::lending::LeaseWatch;
 pub(super) use self::peer::{Facts, PeerKey};
 use self::peer::{Look, Peer};
+use self::warnings::Warnings;
 use super::builder::Settings;
 use crate::link::Armed;
 use crate::link::poller::{Poller, Token};
@@ -110,6 +113,7 @@ pub(super) struct Engine {
     lease_watches: HashMap<LeaseId, LeaseWatch>,
     inboxes: Slab<Rota>,
     totals: Totals,
+    warnings: Warnings,
     closing: Option<Closing>,
 
     frame: Vec<u8>,
@@ -151,6 +155,7 @@ impl Engine {
             lease_watches: HashMap::new(),
             inboxes: Slab::new(),
             totals: Totals::default(),
+            warnings: Warnings::default(),
             closing: None,
             frame: Vec::with_capacity(MAX_FRAME),
             ready: Vec::new(),

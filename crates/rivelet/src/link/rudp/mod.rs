@@ -22,6 +22,9 @@ use crate::proto::port::{
 
 /// With its frame and its headers, a body of this size is one batch of segmentation offload.
 const MAX_BODY: usize = 60 << 10;
+/// What a dialler may send before it is let in. Packets that come early are held, so without this
+/// each stranger could fill a whole window.
+const HANDSHAKE_BYTES: usize = 256 << 10;
 
 /// How a shared socket finds a link.
 #[derive(Clone, Copy)]
@@ -44,6 +47,8 @@ pub(crate) struct RudpLink {
     /// Whether the last poll left its acknowledgement for the next.
     deferred: bool,
     discarding: bool,
+    /// What is left of `HANDSHAKE_BYTES`, while that applies.
+    allowance: Option<usize>,
 }
 
 impl RudpLink {
@@ -74,7 +79,13 @@ impl RudpLink {
             has_read: false,
             deferred: false,
             discarding: false,
+            allowance: request.map(|_| HANDSHAKE_BYTES),
         }
+    }
+
+    /// The handshake has succeeded.
+    pub(crate) fn admit(&mut self) {
+        self.allowance = None;
     }
 
     pub(crate) fn mailbox(&self) -> Mailbox {
@@ -87,7 +98,10 @@ impl RudpLink {
 
     /// `None` if the datagram bears another connection's tag; else whether it was taken.
     pub(crate) fn handle_datagram(&mut self, now: Instant, datagram: &[u8]) -> Option<bool> {
-        let taken = self.connection.handle_datagram(now, datagram);
+        let taken = self.allowance != Some(0) && self.connection.handle_datagram(now, datagram);
+        if let Some(left) = self.allowance.as_mut().filter(|_| taken) {
+            *left = left.saturating_sub(datagram.len());
+        }
         self.heard |= taken;
         (taken || self.connection.is_addressee_of(datagram)).then_some(taken)
     }

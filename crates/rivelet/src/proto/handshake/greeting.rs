@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use rivelet_blob::Incarnation;
 
+use super::proving::one_sided;
+use super::secret::{Role, Secret};
 use super::wire::{Greeting, Nonce, Skip};
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::path::{Skipped, Transport};
@@ -11,7 +13,8 @@ use crate::proto::settings::{Limits, MIN_LIVENESS, Terms};
 
 const MIN_VERSION: u16 = 1;
 const MAX_VERSION: u16 = 1;
-const FEATURES: u64 = 0;
+/// The feature of proving a secret. A side names it only if it has one, and then requires it.
+const SECRET: u64 = 1;
 
 /// The most bytes in an application's hello.
 pub(crate) const MAX_HELLO: usize = 1024;
@@ -37,6 +40,7 @@ pub(crate) struct Local {
     /// Transports that are allowed, but that this side cannot offer.
     pub(crate) unavailable: Vec<Skipped>,
     pub(crate) hello: Vec<u8>,
+    pub(crate) secret: Option<Secret>,
 }
 
 impl Local {
@@ -45,11 +49,12 @@ impl Local {
             route: skipped.transport.name().to_owned(),
             reason: skipped.reason.clone(),
         };
+        let features = if self.secret.is_some() { SECRET } else { 0 };
         Greeting {
             min_version: MIN_VERSION,
             max_version: MAX_VERSION,
-            features: FEATURES,
-            required: 0,
+            features,
+            required: features,
             incarnation: self.incarnation,
             expected: self.expected,
             nonce: self.nonce,
@@ -67,7 +72,8 @@ impl Local {
         }
     }
 
-    pub(super) fn check(&self, peer: &Greeting) -> Result<(), Error> {
+    /// Whether the two sides can go on at all. Its refusals tell a stranger nothing of this endpoint.
+    pub(super) fn check_protocol(&self, role: Role, peer: &Greeting) -> Result<(), Error> {
         if peer.min_version > MAX_VERSION || peer.max_version < MIN_VERSION {
             let text = format!(
                 "one side speaks protocol versions {MIN_VERSION} to {MAX_VERSION} and the other {} to {}; upgrade the older",
@@ -75,13 +81,22 @@ impl Local {
             );
             return Err(Error::new(ErrorKind::Incompatible, text));
         }
-        let missing = peer.required & !FEATURES;
+        let missing = peer.required & !SECRET;
         if missing != 0 {
             let text = format!(
                 "one side requires features {missing:#x} that the other lacks; upgrade the older"
             );
             return Err(Error::new(ErrorKind::Incompatible, text));
         }
+        match (self.secret.is_some(), peer.required & SECRET != 0) {
+            (true, false) => Err(one_sided(role)),
+            (false, true) => Err(one_sided(role.other())),
+            _ => Ok(()),
+        }
+    }
+
+    /// The rest, which waits for the peer's proof if there is a secret.
+    pub(super) fn check_peer(&self, peer: &Greeting) -> Result<(), Error> {
         for (expected, found) in [
             (peer.expected, self.incarnation),
             (self.expected, peer.incarnation),

@@ -1,10 +1,12 @@
 //! From a dialled link to an agreed route.
 //!
-//! The sides greet each other on the dialled link. The dialler then offers its routes one at a
-//! time, and commits to the first that carries a nonce each way.
+//! The sides greet each other on the dialled link, and prove their secret if they have one. The
+//! dialler then offers its routes one at a time, and commits to the first that carries a nonce each way.
 
 mod greeting;
+mod proving;
 mod routing;
+mod secret;
 pub(crate) mod wire;
 
 use std::collections::VecDeque;
@@ -13,6 +15,8 @@ use std::time::{Duration, Instant};
 use rivelet_blob::Incarnation;
 
 pub(crate) use self::greeting::{Local, MAX_HELLO, Route};
+use self::secret::Role;
+pub(crate) use self::secret::Secret;
 use self::wire::{Greeting, Step};
 use super::error::{Error, ErrorKind, Reason, escape};
 use super::path::{Skipped, Transport};
@@ -42,6 +46,7 @@ pub(crate) struct Agreement {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     AwaitingHello,
+    AwaitingDiallersProof,
     /// The listener's application is looking at the hello.
     AwaitingVerdict,
     AwaitingOffer,
@@ -50,6 +55,8 @@ enum State {
     /// It has sent the dialler's nonce back.
     Echoed(usize),
 
+    AwaitingChallenge,
+    AwaitingListenersProof,
     AwaitingWelcome,
     AwaitingAnswer(usize),
     AwaitingEcho(usize),
@@ -64,6 +71,9 @@ pub(crate) struct Handshake {
     local: Local,
     state: State,
     peer: Option<Greeting>,
+    /// What the proofs are over: the hello's frame, and then the listener's nonce.
+    transcript: Vec<u8>,
+    is_proven: bool,
     /// Routes that have been offered. None is tried twice.
     tried: Vec<usize>,
     /// Routes that were tried and failed.
@@ -78,12 +88,17 @@ pub(crate) struct Handshake {
 
 impl Handshake {
     pub(crate) fn dial(now: Instant, timeout: Duration, local: Local) -> Self {
-        let mut handshake = Self {
-            state: State::AwaitingWelcome,
-            ..Self::listen(now, timeout, local)
+        let hello = Step::Hello(local.greeting()).to_frame();
+        let (state, transcript) = match local.secret {
+            Some(_) => (State::AwaitingChallenge, hello.clone()),
+            None => (State::AwaitingWelcome, Vec::new()),
         };
-        handshake.say(Step::Hello(handshake.local.greeting()));
-        handshake
+        Self {
+            state,
+            transcript,
+            outgoing: [hello].into(),
+            ..Self::listen(now, timeout, local)
+        }
     }
 
     pub(crate) fn listen(now: Instant, timeout: Duration, local: Local) -> Self {
@@ -91,6 +106,8 @@ impl Handshake {
             local,
             state: State::AwaitingHello,
             peer: None,
+            transcript: Vec::new(),
+            is_proven: false,
             tried: Vec::new(),
             skipped: Vec::new(),
             outgoing: VecDeque::new(),
@@ -112,9 +129,7 @@ impl Handshake {
 
     /// Takes a frame from the dialled link.
     pub(crate) fn handle_frame(&mut self, now: Instant, frame: &[u8], fabric: &mut dyn Fabric) {
-        if let Err(error) =
-            Step::from_frame(frame).and_then(|step| self.handle_step(now, step, fabric))
-        {
+        if let Err(error) = self.handle_step(now, frame, fabric) {
             self.refuse(error);
         }
     }
@@ -122,28 +137,53 @@ impl Handshake {
     fn handle_step(
         &mut self,
         now: Instant,
-        step: Step,
+        frame: &[u8],
         fabric: &mut dyn Fabric,
     ) -> Result<(), Error> {
         use State::{
             AwaitingAnswer, AwaitingEcho, AwaitingOffer, AwaitingProbe, AwaitingReady, Echoed,
         };
 
-        match (self.state, step) {
+        match (self.state, Step::from_frame(frame)?) {
             (_, Step::Refuse { cause, code, text }) => self.fail(match wire::cause_kind(&cause) {
                 ErrorKind::Refused => Error::with_reason(
                     ErrorKind::Refused,
                     "the peer refused the connection",
                     Reason::new(code, &text),
                 ),
+                ErrorKind::Incompatible if self.state == State::AwaitingChallenge => Error::new(
+                    ErrorKind::Incompatible,
+                    format!(
+                        "the dialler has a secret, and the listener says: {}",
+                        escape(&text)
+                    ),
+                ),
                 kind => Error::new(kind, format!("the peer says: {}", escape(&text))),
             }),
             (State::AwaitingHello, Step::Hello(greeting)) => {
-                self.local.check(&greeting)?;
-                (self.peer, self.state) = (Some(greeting), State::AwaitingVerdict);
+                self.local.check_protocol(Role::Listener, &greeting)?;
+                self.peer = Some(greeting);
+                match self.local.secret {
+                    Some(_) => self.challenge(frame),
+                    None => self.await_verdict()?,
+                }
+            }
+            (State::AwaitingChallenge, Step::Challenge { nonce }) => self.handle_challenge(nonce),
+            (State::AwaitingChallenge, Step::Welcome(_)) => {
+                return Err(proving::one_sided(Role::Dialler));
+            }
+            (State::AwaitingDiallersProof, Step::Proof { mac }) => {
+                self.verify(Role::Dialler, &mac)?;
+                self.prove(Role::Listener);
+                self.await_verdict()?;
+            }
+            (State::AwaitingListenersProof, Step::Proof { mac }) => {
+                self.verify(Role::Listener, &mac)?;
+                self.state = State::AwaitingWelcome;
             }
             (State::AwaitingWelcome, Step::Welcome(greeting)) => {
-                self.local.check(&greeting)?;
+                self.local.check_protocol(Role::Dialler, &greeting)?;
+                self.local.check_peer(&greeting)?;
                 self.peer = Some(greeting);
                 self.offer_next_route(now, fabric)?;
             }
@@ -173,6 +213,13 @@ impl Handshake {
             _ => return Err(Error::violation("it sent a handshake step out of turn")),
         }
         Ok(())
+    }
+
+    fn await_verdict(&mut self) -> Result<(), Error> {
+        self.state = State::AwaitingVerdict;
+        self.peer
+            .iter()
+            .try_for_each(|peer| self.local.check_peer(peer))
     }
 
     /// The dialler's incarnation and hello, while the listener's verdict on them is awaited.
@@ -216,9 +263,9 @@ impl Handshake {
         }
     }
 
-    /// Whether the peer has greeted this side.
+    /// Whether the peer has greeted or challenged this side.
     pub(crate) fn has_heard(&self) -> bool {
-        self.peer.is_some()
+        self.peer.is_some() || self.is_proven || self.state == State::AwaitingListenersProof
     }
 
     /// Fails, and tells the peer why in place of anything that is still unsent.

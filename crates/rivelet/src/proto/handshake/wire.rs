@@ -4,6 +4,7 @@
 use rivelet_blob::{Envelope, Incarnation, Problem};
 use serde::{Deserialize, Serialize};
 
+use super::secret::Proof;
 use crate::proto::error::{Error, ErrorKind};
 
 const ENVELOPE: Envelope = Envelope::new("rivelet handshake", *b"RVLH", 1);
@@ -15,6 +16,16 @@ pub(crate) type Nonce = [u8; 16];
 pub(crate) enum Step {
     /// From the dialler, first.
     Hello(Greeting),
+    /// From a listener that has a secret, in answer to the hello.
+    Challenge {
+        #[serde(with = "serde_bytes")]
+        nonce: Nonce,
+    },
+    /// After a challenge: from the dialler, and then from the listener.
+    Proof {
+        #[serde(with = "serde_bytes")]
+        mac: Proof,
+    },
     /// The listener's answer.
     Welcome(Greeting),
     /// From the dialler: its half of a route to try.
@@ -75,7 +86,7 @@ pub(crate) struct Skip {
 }
 
 /// The names under which a refusal's cause travels.
-const CAUSES: [(&str, ErrorKind); 7] = [
+const CAUSES: [(&str, ErrorKind); 8] = [
     ("refused", ErrorKind::Refused),
     ("restarted", ErrorKind::Restarted),
     ("incompatible", ErrorKind::Incompatible),
@@ -83,6 +94,7 @@ const CAUSES: [(&str, ErrorKind); 7] = [
     ("limit", ErrorKind::Limit),
     ("protocol", ErrorKind::Protocol),
     ("timed_out", ErrorKind::TimedOut),
+    ("secret", ErrorKind::Unauthenticated),
 ];
 
 pub(super) fn cause_name(kind: ErrorKind) -> &'static str {

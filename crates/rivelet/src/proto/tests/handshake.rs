@@ -11,7 +11,7 @@ use crate::proto::handshake::{Agreement, Fabric, Handshake, Local, Route};
 use crate::proto::path::Transport;
 use crate::proto::settings::Limits;
 
-const TIMEOUT: Duration = Duration::from_secs(8);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Fault {
@@ -26,9 +26,9 @@ enum Fault {
 }
 
 #[derive(Default)]
-struct Simulated {
+pub(super) struct Simulated {
     fault: Fault,
-    is_open: bool,
+    pub(super) is_open: bool,
     sent: Vec<Vec<u8>>,
 }
 
@@ -58,7 +58,7 @@ impl Fabric for Simulated {
     }
 }
 
-fn local(side: u8) -> Local {
+pub(super) fn local(side: u8) -> Local {
     let routes = [Transport::Ucx, Transport::Tcp].map(|transport| Route {
         name: transport.name(),
         transport,
@@ -73,6 +73,7 @@ fn local(side: u8) -> Local {
         routes: routes.to_vec(),
         unavailable: Vec::new(),
         hello: Vec::new(),
+        secret: None,
     }
 }
 

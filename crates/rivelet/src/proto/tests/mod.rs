@@ -2,6 +2,7 @@
 
 mod handshake;
 mod liar;
+mod secret;
 mod sim;
 mod traffic;
 

@@ -1,0 +1,95 @@
+//! A shared secret, and the proofs that are made with it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use crate::proto::error::{Error, ErrorKind};
+
+pub(crate) type Proof = [u8; 32];
+
+/// Who makes a proof. It is part of the proof, so that none can be sent back to its maker.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Dialler,
+    Listener,
+}
+
+impl Role {
+    pub(super) fn other(self) -> Self {
+        match self {
+            Self::Dialler => Self::Listener,
+            Self::Listener => Self::Dialler,
+        }
+    }
+}
+
+/// It holds the keyed hash, and no copy of the secret's bytes.
+#[derive(Clone)]
+pub(crate) struct Secret(Arc<Hmac<Sha256>>);
+
+impl Secret {
+    /// The most bytes, as they are given.
+    pub(crate) const MAX: usize = 4096;
+
+    /// Leaves out what an editor or a shell adds: a byte-order mark and line ends at the end.
+    pub(crate) fn new(given: &[u8]) -> Result<Self, Error> {
+        let invalid = |text: String| Error::new(ErrorKind::Invalid, text);
+        if given.len() > Self::MAX {
+            let text = format!("the secret is over the limit of {} bytes", Self::MAX);
+            return Err(invalid(text));
+        }
+        let text = from_utf16(given);
+        let mut key = text.as_ref().map_or(given, String::as_bytes);
+        key = key.strip_prefix("\u{feff}".as_bytes()).unwrap_or(key);
+        while let [rest @ .., b'\r' | b'\n'] = key {
+            key = rest;
+        }
+        // HMAC pads its key with zeros, so a key of zeros is the empty one.
+        if key.trim_ascii().iter().all(|&byte| byte == 0) {
+            return Err(invalid("the secret is empty".to_owned()));
+        }
+        let keyed = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+        Ok(Self(Arc::new(keyed)))
+    }
+
+    fn digest(&self, role: Role, transcript: &[u8]) -> Hmac<Sha256> {
+        let label = match role {
+            Role::Dialler => "rivelet dialler\n",
+            Role::Listener => "rivelet listener\n",
+        };
+        Hmac::clone(&self.0)
+            .chain_update(label)
+            .chain_update(transcript)
+    }
+
+    pub(super) fn prove(&self, role: Role, transcript: &[u8]) -> Proof {
+        self.digest(role, transcript).finalize().into_bytes().into()
+    }
+
+    /// Takes the same time wherever a wrong proof differs.
+    pub(super) fn verifies(&self, role: Role, transcript: &[u8], proof: &Proof) -> bool {
+        self.digest(role, transcript).verify_slice(proof).is_ok()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+/// The text, if it is UTF-16 with a byte-order mark. Lossy decoding would weaken a binary secret.
+fn from_utf16(bytes: &[u8]) -> Option<String> {
+    let (units, []) = bytes.as_chunks() else {
+        return None;
+    };
+    let read = match units.first()? {
+        [0xff, 0xfe] => u16::from_le_bytes,
+        [0xfe, 0xff] => u16::from_be_bytes,
+        _ => return None,
+    };
+    String::from_utf16(&Vec::from_iter(units.iter().copied().map(read))).ok()
+}

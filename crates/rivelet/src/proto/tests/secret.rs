@@ -1,0 +1,248 @@
+//! Proving a secret, between two handshakes and against one that is played by hand.
+
+use std::time::Instant;
+
+use data_encoding::HEXLOWER;
+use rivelet_blob::Incarnation;
+
+use super::handshake::{Simulated, TIMEOUT, local};
+use crate::proto::error::{Error, ErrorKind};
+use crate::proto::handshake::wire::{Greeting, Step};
+use crate::proto::handshake::{Handshake, Local, Secret};
+
+const SESAME: &[u8] = b"open sesame";
+
+fn with(side: u8, secret: &[u8]) -> Local {
+    Local {
+        secret: Some(Secret::new(secret).unwrap()),
+        ..local(side)
+    }
+}
+
+struct Side {
+    handshake: Handshake,
+    fabric: Simulated,
+    was_asked: bool,
+}
+
+impl Side {
+    fn new(start: fn(Instant, std::time::Duration, Local) -> Handshake, local: Local) -> Self {
+        Self {
+            handshake: start(Instant::now(), TIMEOUT, local),
+            fabric: Simulated::default(),
+            was_asked: false,
+        }
+    }
+
+    /// Takes `frames`, and returns what it has to say.
+    fn hear(&mut self, frames: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        for frame in frames {
+            self.handshake
+                .handle_frame(Instant::now(), frame, &mut self.fabric);
+            self.was_asked |= self.handshake.awaited_verdict().is_some();
+            self.handshake.handle_verdict(Ok(()));
+        }
+        Vec::from_iter(std::iter::from_fn(|| self.handshake.poll_transmit()))
+    }
+
+    /// It must have failed before its filter or its fabric saw anything.
+    #[track_caller]
+    fn refusal(&self) -> Error {
+        assert!(!self.was_asked && !self.fabric.is_open);
+        self.handshake.outcome().unwrap().err().unwrap()
+    }
+}
+
+/// Runs until a route is being probed or both have failed. Also returns each frame, in order.
+fn talk(dialler: Local, listener: Local) -> ([Side; 2], Vec<Vec<u8>>) {
+    let mut sides = [
+        Side::new(Handshake::dial, dialler),
+        Side::new(Handshake::listen, listener),
+    ];
+    let (mut said, mut all) = (Vec::new(), Vec::new());
+    for turn in 0..8 {
+        said = sides[turn % 2].hear(&said);
+        all.extend(said.clone());
+    }
+    (sides, all)
+}
+
+fn is_admitted(dialler: &[u8], listener: &[u8]) -> bool {
+    let (sides, _) = talk(with(0, dialler), with(1, listener));
+    sides.iter().all(|side| side.fabric.is_open)
+}
+
+/// The bytes here and below come from Python's `hmac`, `zlib` and `struct`.
+#[test]
+fn proofs_have_fixed_bytes() {
+    let (sides, frames) = talk(with(0, SESAME), with(1, SESAME));
+    assert!(sides.iter().all(|side| side.handshake.is_proven()));
+    assert_eq!(
+        Vec::from_iter(frames[1..4].iter().map(|frame| HEXLOWER.encode(frame))),
+        [
+            "52564c480124002481a96368616c6c656e676581a56e6f6e6365c4100101010101010101010101010101010101c924aa",
+            "52564c48012e002e81a570726f6f6681a36d6163c4201252901f35fcee6f8a74acd8fab122fdef82e32925ad00bf7f18aa2a378057546eafddb9",
+            "52564c48012e002e81a570726f6f6681a36d6163c420c09864c0b86bafd58cb0589bc898a0a6762c9cff3e92b981ad1a5a2c4c3c142b9f9d42b4",
+        ]
+    );
+    assert!(matches!(Step::from_frame(&frames[4]), Ok(Step::Welcome(_))));
+}
+
+#[test]
+fn greetings_without_a_secret_have_fixed_bytes() {
+    let (_, frames) = talk(local(0), local(1));
+    let length_and_crc = |frame: &Vec<u8>| (frame.len(), *frame.last_chunk().unwrap());
+    assert_eq!(length_and_crc(&frames[0]), (215, [0x00, 0x72, 0x74, 0x6c]));
+    assert_eq!(length_and_crc(&frames[1]), (217, [0x01, 0x7b, 0xfd, 0x00]));
+}
+
+#[test]
+fn each_mismatch_fails_both_sides_and_says_which() {
+    let cases = [
+        (with(0, b"other"), with(1, SESAME), "is not the listener's"),
+        (local(0), with(1, SESAME), "and the dialler has none"),
+        (with(0, SESAME), local(1), "and the listener has none"),
+    ];
+    for (dialler, listener, words) in cases {
+        for error in talk(dialler, listener).0.map(|side| side.refusal()) {
+            assert_eq!(error.kind(), ErrorKind::Unauthenticated);
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}
+
+#[test]
+fn only_a_proven_dialler_learns_of_a_restart() {
+    for (secret, kind) in [
+        (SESAME, ErrorKind::Restarted),
+        (b"other", ErrorKind::Unauthenticated),
+    ] {
+        let dialler = Local {
+            expected: Some(Incarnation::new(5)),
+            ..with(0, secret)
+        };
+        let (sides, _) = talk(dialler, with(1, SESAME));
+        assert_eq!(sides.map(|side| side.refusal().kind()), [kind; 2]);
+    }
+}
+
+#[test]
+fn proof_is_good_for_one_hello_and_one_challenge() {
+    let (_, recorded) = talk(with(0, SESAME), with(1, SESAME));
+    let changed = Step::Hello(Greeting {
+        hello: b"admin".to_vec(),
+        ..with(0, SESAME).greeting()
+    });
+    for (hello, listener) in [(recorded[0].clone(), 2), (changed.to_frame(), 1)] {
+        let mut listener = Side::new(Handshake::listen, with(listener, SESAME));
+        listener.hear(&[hello, recorded[2].clone()]);
+        assert_eq!(listener.refusal().kind(), ErrorKind::Unauthenticated);
+    }
+}
+
+#[test]
+fn listener_takes_nothing_in_place_of_a_proof() {
+    let (_, recorded) = talk(with(0, SESAME), with(1, SESAME));
+    let commit = Step::Commit {
+        route: "tcp".to_owned(),
+        skipped: Vec::new(),
+    };
+    let others = recorded.iter().filter(|&frame| *frame != recorded[2]);
+    for frame in others.cloned().chain([commit.to_frame()]) {
+        let mut listener = Side::new(Handshake::listen, with(1, SESAME));
+        assert_eq!(listener.hear(&recorded[..1]), recorded[1..2]);
+        let [answer] = &listener.hear(&[frame])[..] else {
+            panic!("it said more than a refusal")
+        };
+        assert!(matches!(Step::from_frame(answer), Ok(Step::Refuse { .. })));
+        listener.refusal();
+    }
+}
+
+#[test]
+fn dialler_is_not_taken_in_by_a_false_listener() {
+    let (_, recorded) = talk(with(0, SESAME), with(1, SESAME));
+    let [_, challenge, own_proof, proof, welcome, ..] = &recorded[..] else {
+        panic!("{recorded:?}")
+    };
+    let plain_welcome = Step::Welcome(local(1).greeting()).to_frame();
+    let cases = [
+        (0, vec![welcome], ErrorKind::Unauthenticated),
+        (0, vec![&plain_welcome], ErrorKind::Unauthenticated),
+        (0, vec![challenge, welcome], ErrorKind::Protocol),
+        (0, vec![proof, welcome], ErrorKind::Protocol),
+        (
+            0,
+            vec![challenge, own_proof, welcome],
+            ErrorKind::Unauthenticated,
+        ),
+        // A replay, to a dialler with another nonce.
+        (
+            2,
+            vec![challenge, proof, welcome],
+            ErrorKind::Unauthenticated,
+        ),
+    ];
+    for (side, frames, kind) in cases {
+        let mut dialler = Side::new(Handshake::dial, with(side, SESAME));
+        dialler.hear(&Vec::from_iter(frames.into_iter().cloned()));
+        assert_eq!(dialler.refusal().kind(), kind);
+    }
+}
+
+#[test]
+fn listener_that_knows_no_secrets_is_blamed_on_the_secret() {
+    let refusal = Step::Refuse {
+        cause: "incompatible".to_owned(),
+        code: 0,
+        text: "one side requires features 0x1".to_owned(),
+    };
+    let mut dialler = Side::new(Handshake::dial, with(0, SESAME));
+    dialler.hear(&[refusal.to_frame()]);
+    assert_eq!(
+        dialler.refusal().to_string(),
+        "the dialler has a secret, and the listener says: one side requires features 0x1"
+    );
+}
+
+#[test]
+fn what_an_editor_adds_is_no_part_of_a_secret() {
+    let utf16 = |write: fn(u16) -> [u8; 2]| {
+        Vec::from_iter("\u{feff}clé\r\n".encode_utf16().flat_map(write))
+    };
+    let texts = ["clé\n", "clé\r\n", "clé\r", "clé\n\n", "\u{feff}clé\r\n"];
+    let wide = [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)];
+    for saved in texts.map(Vec::from).into_iter().chain(wide) {
+        assert!(is_admitted(&saved, "clé".as_bytes()), "{saved:?}");
+    }
+    let different: [(&[u8], &[u8]); 4] = [
+        (b"key ", b"key"),
+        (b"key\none", b"key\ntwo"),
+        (b"\x80\x81", b"\x80\x82"),
+        (b"\xff\xfe\x00\xd8", b"\xff\xfe\x01\xd8"),
+    ];
+    for (one, other) in different {
+        assert!(is_admitted(one, one) && !is_admitted(one, other), "{one:?}");
+    }
+}
+
+#[test]
+fn blank_and_huge_secrets_are_refused() {
+    let blanks: [&[u8]; 6] = [
+        b"",
+        b"\r\n",
+        b" \n",
+        b"\0\0",
+        b"\xef\xbb\xbf\n",
+        b"\xff\xfe\r\0\n\0",
+    ];
+    for blank in blanks {
+        let error = Secret::new(blank).unwrap_err();
+        assert_eq!(error.to_string(), "the secret is empty");
+    }
+    assert!(is_admitted(&[7; 4096], &[7; 4096]));
+    assert_eq!(
+        Secret::new(&[7; 4097]).unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+}
