@@ -46,6 +46,9 @@ pub(crate) struct Network {
     /// `auto`, or a comma-separated list of ucx, verbs, tcp and rudp, best first [default: auto]
     #[arg(long, value_name = "LIST", value_parser = Transport::parse_list)]
     pub(crate) transport: Option<Transports>,
+    /// Make both sides prove that they have the secret in this file
+    #[arg(long, value_name = "PATH")]
+    pub(crate) secret_file: Option<PathBuf>,
 }
 
 /// An alias keeps clap from taking the list for a flag that repeats.

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use rivelet::{Connection, Endpoint, ListenOptions, Listener, Message, Reason, Target};
+use rivelet::{Builder, Connection, Endpoint, ListenOptions, Listener, Message, Reason, Target};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -20,13 +20,20 @@ pub(crate) struct Service {
 }
 
 impl Network {
-    fn endpoint(&self) -> Result<Endpoint> {
-        let builder = Endpoint::builder().from_env()?;
-        Ok(match &self.transport {
-            Some(transports) => builder.transports(transports.clone()),
-            None => builder,
+    /// The environment wins over `defaults`, and flags over both.
+    pub(crate) fn builder(&self, defaults: Builder) -> Result<Builder> {
+        let mut builder = defaults.from_env()?;
+        if let Some(transports) = &self.transport {
+            builder = builder.transports(transports.clone());
         }
-        .build()?)
+        if let Some(path) = &self.secret_file {
+            builder = builder.secret_file(path)?;
+        }
+        Ok(builder)
+    }
+
+    fn endpoint(&self) -> Result<Endpoint> {
+        Ok(self.builder(Endpoint::builder())?.build()?)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use rivelet::{Endpoint, Target, Transport};
+use rivelet::{Builder, Endpoint, Target, Transport};
 use serde_json::json;
 
 use super::Findings;
@@ -21,9 +21,11 @@ const ALL: [Transport; 4] = [
 /// Returns whether any transport works. A failure holds the reason of whichever end had one.
 pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings) -> Result<bool> {
     let target = parse_target(address)?;
+    let builder = network.builder(Endpoint::builder().connect_timeout(Duration::from_secs(4)))?;
     let (mut routes, mut lines, mut reached) = (Vec::new(), Vec::new(), false);
     for &transport in network.transport.as_deref().unwrap_or(&ALL) {
-        let (line, route) = match try_alone(transport, target.clone()) {
+        let (line, route) = match try_route(builder.clone().transports([transport]), target.clone())
+        {
             Ok((path, rtt)) => {
                 reached = true;
                 let rtt_us = rtt.as_secs_f64() * 1e6;
@@ -44,12 +46,8 @@ pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings)
     Ok(reached)
 }
 
-fn try_alone(transport: Transport, target: Target) -> Result<(String, Duration), rivelet::Error> {
-    let endpoint = Endpoint::builder()
-        .connect_timeout(Duration::from_secs(4))
-        .from_env()?
-        .transports([transport])
-        .build()?;
+fn try_route(builder: Builder, target: Target) -> Result<(String, Duration), rivelet::Error> {
+    let endpoint = builder.build()?;
     let connection = endpoint.connect(target).hello(SERVICE.hello).wait()?;
     // The first round trip wakes the peer.
     let rtt = connection.ping().wait()?.min(connection.ping().wait()?);
