@@ -1,5 +1,6 @@
 //! The command, run as scripts run it.
 
+mod admission;
 mod decode;
 mod doctor;
 mod files;

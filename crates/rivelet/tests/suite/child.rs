@@ -84,6 +84,28 @@ impl Drop for Child {
     }
 }
 
+/// Runs the test whose name begins with `test` again in a process of its own, which the shell
+/// words `wrapper` start. Returns whether this is that process.
+pub(crate) fn is_alone(link: Link, test: &str, wrapper: &str) -> bool {
+    const ALONE: &str = "RIVELET_SUITE_ALONE";
+    if env::var_os(ALONE).is_some() {
+        return true;
+    }
+    let output = Command::new("sh")
+        .args(["-ec", &format!(r#"{wrapper} "$@""#), "sh"])
+        .arg(env::current_exe().unwrap())
+        .args([&format!("{}::{test}", link.transport), "--skip", "on-"])
+        .env(ALONE, "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(
+        output.status.success() && report.contains(" 1 passed"),
+        "{report}"
+    );
+    false
+}
+
 pub(crate) fn play_role_if_given() -> bool {
     let Ok(role) = env::var(ROLE) else {
         return false;
@@ -119,6 +141,12 @@ pub(crate) fn play_role_if_given() -> bool {
     match role {
         "idle" => {}
         "flood" => _ = (0..).try_for_each(|number| parent.send(numbered(number)).wait()),
+        "stop-while-sending" => {
+            parent.send(pattern(1, LENT)).wait().unwrap();
+            // The ping follows the message's first piece, and passes the rest.
+            let _ = parent.ping().wait();
+            kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+        }
         "lend" => {
             let lease = _lease.insert(parent.lend_mut(pattern(1, LENT)).unwrap());
             parent.send(lease.token().to_bytes()).wait().unwrap();

@@ -1,19 +1,22 @@
 //! What holds only for a link on UDP.
 
 use std::net::UdpSocket;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rivelet::{Endpoint, ErrorKind, Transport};
+use rivelet_rudp::{Config, Connection, Identity};
 
 use crate::child::Child;
 use crate::executor::Resolve;
 use crate::fixture::{Link, MOMENT, assert_alive, connect, eventually, listen, pattern, recv};
+use crate::relay::contains;
 
 crate::tests! {
     many_peers_share_one_socket,
     killed_client_gets_back_in_from_the_same_port,
     waiting_sender_notices_a_death_without_heartbeats,
     stray_datagrams_are_counted_and_draw_nothing_larger,
+    stranger_cannot_fill_a_window_with_early_packets,
     port_can_be_listened_on_again_while_its_connections_live,
     handshake_on_udp_can_lead_to_a_fabric,
     resends_and_round_trips_are_counted,
@@ -113,6 +116,40 @@ fn stray_datagrams_are_counted_and_draw_nothing_larger(link: Link) {
     );
     assert!(pair.listener.accept().wait_timeout(MOMENT).is_none());
     assert_alive(&pair.near, &pair.far);
+}
+
+fn stranger_cannot_fill_a_window_with_early_packets(link: Link) {
+    let server = link
+        .builder()
+        .connect_timeout(Duration::MAX)
+        .build()
+        .unwrap();
+    let (listener, socket) = (listen(&server), UdpSocket::bind("127.0.0.1:0").unwrap());
+    socket.connect(listener.local_addr()).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let identity = Identity::from_random([1; 16]);
+    let mut stranger = Connection::connect(Instant::now(), Config::default(), identity);
+    stranger.send(&[b"withheld"]).unwrap();
+    (0..16).for_each(|_| stranger.send(&[&[0; 50_000]]).unwrap());
+
+    let (mut buffer, mut sent) = ([0; Config::MAX_DATAGRAM], 0);
+    eventually(|| {
+        let now = Instant::now();
+        while let Ok(len) = socket.recv(&mut buffer) {
+            stranger.handle_datagram(now, &buffer[..len]);
+        }
+        stranger.handle_timeout(now);
+        while let Some(len) = stranger.poll_transmit(now, &mut buffer) {
+            if !contains(&buffer[..len], b"withheld") {
+                sent += socket.send(&buffer[..len]).unwrap();
+            }
+        }
+        sent > 256 << 10 && server.stats().dropped_datagrams > 0
+    });
+    assert_eq!(server.stats().refused_handshakes, Default::default());
+    let (near, far) = connect(&link.endpoint(), &listener);
+    near.send(pattern(1, 1 << 20)).resolve().unwrap();
+    assert!(recv(&far).payload() == pattern(1, 1 << 20));
 }
 
 fn port_can_be_listened_on_again_while_its_connections_live(link: Link) {

@@ -19,6 +19,7 @@ use crate::fixture::{
 crate::tests! {
     killed_peer_fails_every_waiting_call_and_no_other_connection,
     killed_sender_leaves_a_whole_prefix_and_an_error,
+    torn_message_is_never_delivered_and_its_memory_is_freed,
     killed_owner_fails_transfers_and_gives_memory_back,
     killed_borrower_lets_the_lease_be_reclaimed,
     stopped_peer_times_out_and_unsent_messages_come_back,
@@ -87,6 +88,35 @@ fn killed_sender_leaves_a_whole_prefix_and_an_error(link: Link) {
         });
         let error = error.unwrap();
         assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+    }
+}
+
+fn torn_message_is_never_delivered_and_its_memory_is_freed(link: Link) {
+    for kind in [ErrorKind::Disconnected, ErrorKind::TimedOut] {
+        // On a busy machine the child can stop or be killed too late, and then it tries again.
+        eventually(|| {
+            let (server, listener) = server(link, SHORT_LIVENESS);
+            let (mut child, far) = Child::client(link, "stop-while-sending", &listener);
+            let mut pending = far.recv();
+            eventually(|| server.stats().pool_bytes >= LENT || server.stats().connections == 0);
+            let held = server.stats().pool_bytes;
+            if kind == ErrorKind::Disconnected {
+                child.kill();
+            }
+            let error = match pending.wait_timeout(PATIENCE).unwrap() {
+                Ok(whole) => {
+                    assert!(whole.unwrap().payload() == pattern(1, LENT));
+                    return false;
+                }
+                Err(error) => error,
+            };
+            child.kill();
+            eventually(|| server.stats().parked_bytes == 0);
+            // The pool has room for a second block, and makes one unless the first is free.
+            let _again = far.buffer(LENT);
+            assert!(held < LENT || server.stats().pool_bytes == held);
+            held >= LENT && error.kind() == kind
+        });
     }
 }
 

@@ -16,6 +16,7 @@ crate::tests! {
     finished_push_is_visible_before_a_later_message,
     owner_checks_what_a_forged_token_claims,
     bad_spans_are_refused_before_anything_moves,
+    pulls_and_leases_over_their_limits_are_refused,
     stale_token_fails_that_one_call,
     token_travels_and_outlives_a_reconnect,
     lease_to_one_peer_is_that_peers_alone,
@@ -237,6 +238,32 @@ fn bad_spans_are_refused_before_anything_moves(link: Link) {
         ErrorKind::Limit
     );
     assert_eq!(lease.reclaim(PATIENCE).resolve().unwrap(), [0; 10]);
+}
+
+fn pulls_and_leases_over_their_limits_are_refused(link: Link) {
+    let pair = link.pair_with(|builder| builder.max_pull(100).max_leases(2));
+    let [fits, over] = [100, 101].map(|len| pair.server.lend(pattern(1, len)).unwrap());
+    assert!(pair.client.pull(fits.token()).resolve().unwrap() == pattern(1, 100));
+    assert_eq!(
+        pair.client
+            .pull(over.token())
+            .resolve()
+            .unwrap_err()
+            .to_string(),
+        "a lease of 101 bytes is over the limit of 100 for `pull`; use `pull_into`, or raise `max_pull`"
+    );
+    let into = pair
+        .client
+        .pull_into(over.token(), vec![0u8; 101], [Span::new(0, 0, 101)]);
+    assert_eq!(into.resolve().unwrap(), pattern(1, 101));
+
+    let refused = pair.server.lend(vec![7u8]).unwrap_err();
+    assert_eq!(
+        refused.to_string(),
+        "the endpoint has reached its limit of 2 leases"
+    );
+    drop(fits);
+    pair.server.lend(refused.into_inner().unwrap()).unwrap();
 }
 
 fn stale_token_fails_that_one_call(link: Link) {

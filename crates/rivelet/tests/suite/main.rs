@@ -11,7 +11,11 @@ mod fixture;
 mod inbox;
 mod leases;
 mod messages;
+mod relay;
 mod runner;
+mod secrets;
+mod shared_memory;
+mod shortages;
 mod stats;
 mod strangers;
 mod streams;
@@ -25,7 +29,7 @@ fn main() -> std::process::ExitCode {
     runner::run(
         &[
             (Transport::Tcp, true, &[]),
-            (Transport::Ucx, cfg!(feature = "ucx"), &[]),
+            (Transport::Ucx, cfg!(feature = "ucx"), shared_memory::TESTS),
             (Transport::Rudp, true, datagrams::TESTS),
         ],
         &executor::NAMES,

@@ -7,8 +7,8 @@ use rivelet::Transport;
 
 use crate::fixture::{Link, within_time};
 use crate::{
-    child, closing, connecting, dead_peers, executor, executors, inbox, leases, messages, stats,
-    strangers, streams,
+    child, closing, connecting, dead_peers, executor, executors, inbox, leases, messages, secrets,
+    shortages, stats, strangers, streams,
 };
 
 pub(crate) type Test = (&'static str, fn(Link));
@@ -31,6 +31,8 @@ const SHARED: &[&[Test]] = &[
     leases::TESTS,
     dead_peers::TESTS,
     strangers::TESTS,
+    secrets::TESTS,
+    shortages::TESTS,
     executors::TESTS,
 ];
 

@@ -7,13 +7,16 @@ use std::time::Duration;
 use rivelet::{Builder, Connection, ErrorKind, Span, Transport};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
+use crate::child::is_alone;
 use crate::fixture::{
     Link, assert_alive, assert_numbered, connect, eventually, listen, numbered, pattern, recv,
 };
+use crate::shortages::idle_load;
 
 crate::tests! {
     steady_messages_allocate_nothing,
     bodies_move_under_any_locked_memory_limit,
+    listener_out_of_locked_memory_falls_back_until_there_is_room,
     only_in_lab_fallback_says_why,
     only_in_lab_transfers_are_one_sided,
     only_in_lab_flood_never_finds_the_receiver_unready,
@@ -75,6 +78,52 @@ fn bodies_move_under_any_locked_memory_limit(_: Link) {
         ));
         assert!(report.contains("1 passed"), "{report}");
     }
+}
+
+fn listener_out_of_locked_memory_falls_back_until_there_is_room(link: Link) {
+    // The second leaves room for the dialler's rings and not for the listener's.
+    for kib in [1700, 2100] {
+        let wrapper = format!("ulimit -l {kib}; unshare --user");
+        if is_alone(link, "listener_out_of_locked_memory", &wrapper) {
+            return run_out_of_locked_memory(link);
+        }
+    }
+}
+
+fn run_out_of_locked_memory(link: Link) {
+    let either = link
+        .builder()
+        .transports([Transport::Verbs, Transport::Tcp]);
+    let [client, server] = [(); 2].map(|()| either.clone().build().unwrap());
+    let listener = listen(&server);
+    let pairs = [(); 4].map(|()| connect(&client, &listener));
+    let (verbs, tcp) = (Transport::Verbs, Transport::Tcp);
+    assert_eq!(
+        pairs.each_ref().map(|pair| pair.0.path().transport()),
+        [verbs, verbs, tcp, tcp]
+    );
+    let path = pairs[3].0.path().to_string();
+    assert!(
+        path.contains("cannot pin") && path.contains("ulimit -l"),
+        "{path}"
+    );
+
+    let refusal = link
+        .endpoint()
+        .connect(listener.address())
+        .wait()
+        .unwrap_err();
+    assert!(
+        refusal.kind() == ErrorKind::NoRoute && refusal.to_string().contains("cannot pin"),
+        "{refusal}"
+    );
+    assert!(idle_load() < 0.3, "it spins");
+    for (near, far) in pairs {
+        assert_alive(&near, &far);
+        near.close().wait().unwrap();
+        far.closed().wait().unwrap();
+    }
+    assert_eq!(connect(&client, &listener).0.path().transport(), verbs);
 }
 
 fn only_in_lab_fallback_says_why(link: Link) {

@@ -67,6 +67,9 @@ fn send(outlet: &impl Outlet, contents: &[u8], segment: usize) {
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
+    use std::time::{Duration, Instant};
+
+    use rivelet_rudp::{Acceptor, Admission, Config, Connection, Identity};
 
     use super::*;
 
@@ -127,5 +130,52 @@ mod tests {
     fn batch_that_fails_goes_again_singly_and_offload_stays_off() {
         let calls = calls_for(&[9; 6], false);
         assert_eq!((calls[0], &calls[1..]), ((27, 9), &[(9, 9); 6][..]));
+    }
+
+    #[test]
+    fn transfer_finishes_with_nothing_resent_when_its_first_batch_fails() {
+        let device = Device {
+            offload: 64.into(),
+            offload_works: false,
+            calls: RefCell::default(),
+            wire: RefCell::default(),
+        };
+        let (mut now, config) = (Instant::now(), Config::default().max_datagram(0));
+        let (acceptor, from) = (Acceptor::new(now, [7; 16]), "192.0.2.1:9".parse().unwrap());
+        let identity = |byte| Identity::from_random([byte; 16]);
+        let mut client = Connection::connect(now, config, identity(1));
+        let mut server: Option<Connection> = None;
+        let message = Vec::from_iter((0..300_000u32).map(|at| (at % 251) as u8));
+        client.send(&[&message]).unwrap();
+
+        let mut buffer = [0; Config::MAX_DATAGRAM];
+        for _ in 0..1000 {
+            now += Duration::from_millis(1);
+            client.handle_timeout(now);
+            send_all(&device, buffer.len(), |out| client.poll_transmit(now, out));
+            for datagram in device.wire.take() {
+                match (&mut server, acceptor.handle_request(now, from, &datagram)) {
+                    (Some(server), _) => _ = server.handle_datagram(now, &datagram),
+                    (_, Admission::Answer(retry)) => _ = client.handle_datagram(now, &retry),
+                    (_, Admission::Proven(request)) => {
+                        server = Some(Connection::accept(now, config, identity(2), &request))
+                    }
+                    _ => {}
+                }
+            }
+            if let Some(server) = &mut server {
+                server.handle_timeout(now);
+                while let Some(len) = server.poll_transmit(now, &mut buffer) {
+                    client.handle_datagram(now, &buffer[..len]);
+                }
+            }
+        }
+        assert!(server.unwrap().recv(|whole| whole == message).unwrap());
+        let batches = device
+            .calls
+            .take()
+            .into_iter()
+            .filter(|call| call.0 > call.1);
+        assert_eq!((batches.count(), client.stats().resent_bytes), (1, 0));
     }
 }

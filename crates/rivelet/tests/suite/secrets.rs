@@ -1,0 +1,204 @@
+//! Who gets in when there is a shared secret.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use rivelet::{Address, Builder, Endpoint, ErrorKind, ListenOptions, Transport};
+use socket2::{Domain, Socket, Type};
+
+use crate::executor::Resolve;
+use crate::fixture::{Link, MOMENT, accept, assert_alive, connect, eventually, listen};
+use crate::relay::Relay;
+
+crate::tests! {
+    secret_from_a_file_matches_however_it_was_saved,
+    unusable_secret_says_what_is_wrong,
+    wrong_or_missing_secret_is_refused_before_the_filter,
+    secret_never_travels_and_fabric_addresses_wait_for_it,
+    listener_with_another_secret_does_not_end_the_dial,
+    strangers_who_never_prove_cannot_keep_a_client_out,
+    flood_of_strangers_does_not_push_a_slow_client_out,
+    stalled_handshakes_end_at_the_deadline,
+}
+
+const SECRET: &str = "correct horse battery staple";
+
+fn knowing(link: Link) -> Builder {
+    link.builder().secret(SECRET).connect_timeout(Duration::MAX)
+}
+
+fn secret_from_a_file_matches_however_it_was_saved(link: Link) {
+    let listener = listen(&knowing(link).build().unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (start, end) in [("", ""), ("", "\n"), ("\u{feff}", "\r\n")] {
+        fs::write(&file, format!("{start}{SECRET}{end}")).unwrap();
+        let builder = link.builder().secret_file(&file).unwrap();
+        assert!(format!("{builder:?}").contains("secret: Ok(Some(<hidden>))"));
+        let (near, far) = connect(&builder.build().unwrap(), &listener);
+        assert_eq!(near.path().transport(), link.transport);
+        assert_alive(&near, &far);
+    }
+}
+
+fn unusable_secret_says_what_is_wrong(link: Link) {
+    let cases = [
+        (
+            "/dev/null",
+            r#"cannot use the file "/dev/null": the secret is empty"#,
+        ),
+        ("/dev/zero", "the secret is over the limit of 4096 bytes"),
+        ("/", r#"cannot read the secret file "/": Is a directory"#),
+    ];
+    for (path, words) in cases {
+        let error = link.builder().secret_file(path).unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    let error = link.builder().secret("\n").build().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+}
+
+fn wrong_or_missing_secret_is_refused_before_the_filter(link: Link) {
+    let (open, other) = (link.builder(), link.builder().secret("other"));
+    let cases = [
+        (
+            other,
+            knowing(link),
+            "the dialler's secret is not the listener's",
+        ),
+        (open.clone(), knowing(link), "the dialler has none"),
+        (knowing(link), open, "the listener has none"),
+    ];
+    for (client, server, words) in cases {
+        let (server, asked) = (server.build().unwrap(), Arc::new(AtomicUsize::new(0)));
+        let count = asked.clone();
+        let options = ListenOptions::new().filter(move |_| {
+            count.fetch_add(1, SeqCst);
+            Ok(())
+        });
+        let listener = server.listen_with("127.0.0.1:0", options).unwrap();
+        let dial = client.build().unwrap().connect(listener.address());
+        let error = dial.resolve().unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unauthenticated && error.to_string().contains(words),
+            "{error:?}"
+        );
+        assert_eq!(
+            io::Error::from(error).kind(),
+            io::ErrorKind::PermissionDenied
+        );
+        eventually(|| server.stats().refused_handshakes.unauthenticated == 1);
+        assert_eq!(asked.load(SeqCst), 0);
+        assert!(listener.accept().wait_timeout(MOMENT).is_none());
+    }
+}
+
+fn secret_never_travels_and_fabric_addresses_wait_for_it(link: Link) {
+    let options = ListenOptions::new().hello("members only");
+    let server = knowing(link).build().unwrap();
+    let listener = server.listen_with("127.0.0.1:0", options).unwrap();
+    let is_fabric = matches!(link.transport, Transport::Ucx | Transport::Verbs);
+    for (secret, is_right) in [(SECRET, true), ("correct horse, wrong battery", false)] {
+        let relay = Relay::new(link, listener.local_addr());
+        let client = knowing(link).secret(secret).build().unwrap();
+        let near = client.connect(relay.address).resolve();
+        assert_eq!(near.is_ok(), is_right);
+        near.iter()
+            .for_each(|near| assert_alive(near, &accept(&listener)));
+        assert!(relay.has_seen(b"proof") && !relay.has_seen(b"horse"));
+        assert_eq!(relay.has_seen(b"members only"), is_right);
+        assert_eq!(
+            relay.has_seen(b"RVLW") || relay.has_seen(b"RVLQ"),
+            is_right && is_fabric
+        );
+    }
+}
+
+fn listener_with_another_secret_does_not_end_the_dial(link: Link) {
+    let server = knowing(link).build().unwrap();
+    let wrong = listen(&link.builder().secret("other").build().unwrap());
+    let listener = listen(&server);
+    let points = [&wrong, &listener].map(|port| port.address().dial_points().to_vec());
+    let address = Address::new(server.id(), points.concat()).unwrap();
+    let client = knowing(link).build().unwrap();
+    let near = client.connect(address).resolve().unwrap();
+    assert_eq!(near.peer_addr(), listener.local_addr());
+}
+
+/// What a dialler that claims to have a secret sends first on TCP.
+fn recorded_hello() -> Vec<u8> {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = Endpoint::builder().secret("a guess").build().unwrap();
+    let dial = client.connect(port.local_addr().unwrap());
+    let dialling = thread::spawn(|| dial.wait().unwrap_err());
+    let (mut socket, mut hello) = (port.accept().unwrap().0, vec![0; 16]);
+    socket.read_exact(&mut hello).unwrap();
+    let len = u32::from_le_bytes(hello[8..12].try_into().unwrap());
+    socket.take(len.into()).read_to_end(&mut hello).unwrap();
+    dialling.join().unwrap();
+    hello
+}
+
+/// Connects from `host`, says `hello` and waits for the start of an answer.
+fn greet(host: [u8; 4], server: SocketAddr, hello: &[u8]) -> TcpStream {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::from((host, 0)).into()).unwrap();
+    socket.connect(&server.into()).unwrap();
+    let mut stream = TcpStream::from(socket);
+    stream.write_all(hello).unwrap();
+    stream.read_exact(&mut [0; 9]).unwrap();
+    stream
+}
+
+fn strangers_who_never_prove_cannot_keep_a_client_out(link: Link) {
+    let server = knowing(link).max_handshakes(4).build().unwrap();
+    let (listener, hello) = (listen(&server), recorded_hello());
+    let _strangers = [(); 20].map(|()| greet([127, 0, 0, 1], listener.local_addr(), &hello));
+    let (near, far) = connect(&knowing(link).build().unwrap(), &listener);
+    assert_alive(&near, &far);
+    assert_eq!(server.stats().refused_handshakes.at_limit, 17);
+}
+
+fn flood_of_strangers_does_not_push_a_slow_client_out(link: Link) {
+    let server = knowing(link).max_handshakes(4).build().unwrap();
+    let (listener, hello) = (listen(&server), recorded_hello());
+    let (port, client) = (listener.local_addr(), knowing(link).build().unwrap());
+    let relay = Relay::new(link, port);
+    relay.hold_proof(true);
+    let dial = client.connect(relay.address);
+    let dialling = thread::spawn(|| dial.resolve().unwrap());
+    eventually(|| relay.has_seen(b"proof"));
+
+    // Silent ones from the client's own host, and ones that greet from another.
+    let _strangers = [(); 20].map(|()| {
+        let silent = TcpStream::connect(port).unwrap();
+        (silent, greet([127, 0, 0, 2], port, &hello))
+    });
+    assert!(server.stats().refused_handshakes.at_limit >= 17);
+    relay.hold_proof(false);
+    assert_alive(&dialling.join().unwrap(), &accept(&listener));
+}
+
+fn stalled_handshakes_end_at_the_deadline(link: Link) {
+    let server = knowing(link).connect_timeout(MOMENT).build().unwrap();
+    let (listener, hello) = (listen(&server), recorded_hello());
+    let stall = |bytes: &[u8]| {
+        let mut stranger = TcpStream::connect(listener.local_addr()).unwrap();
+        let _ = stranger.write_all(bytes);
+        // It ends only when the listener hangs up.
+        let _ = stranger.read_to_end(&mut Vec::new());
+    };
+    stall(b"");
+    assert_eq!(server.stats().refused_handshakes, Default::default());
+    // On a busy machine the deadline can pass before the bytes are written.
+    for bytes in [&hello[..20], &hello] {
+        let before = server.stats().refused_handshakes.timed_out;
+        eventually(|| {
+            stall(bytes);
+            server.stats().refused_handshakes.timed_out > before
+        });
+    }
+}

@@ -1,0 +1,172 @@
+//! Running out of descriptors, and getting them back. Each test has a process of its own.
+
+use std::fs::{self, File};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rivelet::{Endpoint, ErrorKind, Transport};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
+use socket2::{Domain, Socket, Type};
+
+use crate::child::{Child, is_alone};
+use crate::executor::Resolve;
+use crate::fixture::{Link, accept, assert_alive, connect, eventually, listen, pattern};
+
+crate::tests! {
+    each_lack_of_descriptors_fails_one_call_or_falls_back,
+    listener_without_descriptors_rests_and_lives,
+    close_frees_everything_whether_it_succeeds_or_times_out,
+}
+
+/// Takes all descriptors but `spare`, for as long as they are kept.
+fn take_descriptors(spare: usize) -> Vec<File> {
+    let limit = Rlimit {
+        current: Some(200),
+        ..getrlimit(Resource::Nofile)
+    };
+    setrlimit(Resource::Nofile, limit).unwrap();
+    let mut taken = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+    taken.truncate(taken.len() - spare);
+    taken
+}
+
+/// What is open, less the event counter that each thread makes when it first sleeps.
+fn descriptors() -> usize {
+    let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets = open.filter_map(|entry| fs::read_link(entry.path()).ok());
+    targets.filter(|to| to != "anon_inode:[eventfd]").count()
+}
+
+/// Waits until every endpoint that has been dropped is gone.
+pub(crate) fn settle() {
+    eventually(|| {
+        let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+        !threads
+            .any(|task| fs::read(task.path().join("comm")).is_ok_and(|name| name == b"rivelet\n"))
+    });
+}
+
+/// The share of one core that this process takes while the caller sleeps.
+pub(crate) fn idle_load() -> f64 {
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    let (before, start) = (used(), std::time::Instant::now());
+    thread::sleep(Duration::from_secs(1));
+    (used() - before).div_duration_f64(start.elapsed())
+}
+
+fn each_lack_of_descriptors_fails_one_call_or_falls_back(link: Link) {
+    if !is_alone(link, "each_lack_of_descriptors", "") {
+        return;
+    }
+    let best = link.pair().near.path().to_string();
+    settle();
+    let before = descriptors();
+    let builder = match link.transport {
+        Transport::Rudp => link.builder(),
+        fabric => link.builder().transports([fabric, Transport::Tcp]),
+    };
+    for spare in 0.. {
+        let [client, server] = [(); 2].map(|()| builder.clone().build().unwrap());
+        let listener = listen(&server);
+        let taken = take_descriptors(spare);
+        if spare == 0 {
+            let errors = [
+                Endpoint::new().unwrap_err(),
+                server.listen("127.0.0.1:0").unwrap_err(),
+            ];
+            assert!(
+                errors
+                    .iter()
+                    .all(|error| error.to_string().ends_with("`ulimit -n`")),
+                "{errors:?}"
+            );
+        }
+        // A listener that cannot accept leaves the dialler waiting.
+        let mut dial = client.connect(listener.address());
+        let early = dial.wait_timeout(Duration::from_secs(2));
+        drop(taken);
+        let was_enough = matches!(&early, Some(Ok(near)) if near.path().to_string() == best);
+        match early.unwrap_or_else(|| dial.resolve()) {
+            Ok(near) => {
+                eprintln!("{spare}: {}", near.path());
+                assert_alive(&near, &accept(&listener))
+            }
+            Err(error) => assert!(
+                error.kind() == ErrorKind::Io && error.to_string().ends_with("`ulimit -n`"),
+                "{spare} spare: {error:?}"
+            ),
+        }
+        let (near, far) = connect(&client, &listener);
+        assert_eq!(near.path().to_string(), best, "after {spare} spare");
+        assert_alive(&near, &far);
+        drop((near, far, listener, client, server));
+        settle();
+        if was_enough {
+            assert!(spare > 0);
+            break;
+        }
+    }
+    eventually(|| descriptors() <= before);
+}
+
+fn listener_without_descriptors_rests_and_lives(link: Link) {
+    if !is_alone(link, "listener_without_descriptors", "") {
+        return;
+    }
+    let pair = link.pair();
+    let waiting = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    let taken = take_descriptors(0);
+    waiting.connect(&pair.listener.local_addr().into()).unwrap();
+    assert!(idle_load() < 0.3, "it spins");
+    assert_alive(&pair.near, &pair.far);
+    assert_alive(&pair.far, &pair.near);
+
+    drop(taken);
+    std::io::Write::write_all(&mut TcpStream::from(waiting), b"GET /").unwrap();
+    eventually(|| pair.server.stats().refused_handshakes != Default::default());
+    let (near, far) = connect(&pair.client, &pair.listener);
+    assert_alive(&near, &far);
+}
+
+fn close_frees_everything_whether_it_succeeds_or_times_out(link: Link) {
+    if !is_alone(link, "close_frees_everything", "") {
+        return;
+    }
+    let server = link.builder().liveness_timeout(Duration::from_secs(3));
+    let server = server.build().unwrap();
+    let listener = listen(&server);
+    let mut counts = Vec::new();
+    // The first round opens what the endpoint keeps for good.
+    for is_silent in [false, false, true] {
+        let (child, far) = Child::client(link, "idle", &listener);
+        let payload = Arc::<[u8]>::from(pattern(1, 1 << 20));
+        if is_silent {
+            child.stop();
+        }
+        far.send(Bytes::from_owner(payload.clone()))
+            .resolve()
+            .unwrap();
+        let outcome = far.close().resolve().map_err(|error| error.kind());
+        assert_eq!(outcome.err(), is_silent.then_some(ErrorKind::TimedOut));
+        let left = far.take_undelivered();
+        assert_eq!(
+            left.unconfirmed as usize + left.unsent.len(),
+            usize::from(is_silent)
+        );
+
+        drop((left, far, child));
+        eventually(|| Arc::strong_count(&payload) == 1);
+        eventually(|| counts.first().is_none_or(|&first| descriptors() <= first));
+        let stats = server.stats();
+        assert_eq!((stats.connections, stats.parked_bytes), (0, 0));
+        // A socket lingers for at most two seconds.
+        if counts.is_empty() {
+            thread::sleep(Duration::from_millis(2100));
+            counts.push(descriptors());
+        }
+    }
+}
