@@ -8,7 +8,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use crate::child::is_alone;
 use crate::executor::Resolve;
 use crate::fixture::{Link, accept, connect, eventually, listen, pattern, recv};
-use crate::shortages::{idle_load, settle};
+use crate::shortages::{Load, settle};
 
 crate::tests! {
     each_lack_of_shared_memory_falls_back,
@@ -78,6 +78,6 @@ fn connection_outlives_a_full_dev_shm(link: Link) {
     let pair = link.pair();
     let _filler = fill(0);
     exchange(&pair.near, &pair.far);
-    assert!(idle_load() < 0.3, "it spins");
+    Load::open().assert_idle();
     pair.near.close().resolve().unwrap();
 }

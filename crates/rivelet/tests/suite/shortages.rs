@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::TcpStream;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -9,7 +10,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use rivelet::{Endpoint, ErrorKind, Transport};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
 
 use crate::child::{Child, is_alone};
@@ -50,12 +50,32 @@ pub(crate) fn settle() {
     });
 }
 
-/// The share of one core that this process takes while the caller sleeps.
-pub(crate) fn idle_load() -> f64 {
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
-    let (before, start) = (used(), std::time::Instant::now());
-    thread::sleep(Duration::from_secs(1));
-    (used() - before).div_duration_f64(start.elapsed())
+/// This process's use of the processor. It is opened while there are descriptors.
+pub(crate) struct Load(File);
+
+impl Load {
+    pub(crate) fn open() -> Self {
+        Self(File::open("/proc/self/stat").unwrap())
+    }
+
+    /// User and system time, in hundredths of a second.
+    fn ticks(&self) -> u64 {
+        let mut line = [0; 1024];
+        let len = self.0.read_at(&mut line, 0).unwrap();
+        let (_, fields) = str::from_utf8(&line[..len])
+            .unwrap()
+            .rsplit_once(") ")
+            .unwrap();
+        let times = fields.split(' ').skip(11).take(2);
+        times.map(|time| time.parse::<u64>().unwrap()).sum()
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_idle(&self) {
+        let before = self.ticks();
+        thread::sleep(Duration::from_secs(1));
+        assert!(self.ticks() - before < 25, "it spins");
+    }
 }
 
 fn each_lack_of_descriptors_fails_one_call_or_falls_back(link: Link) {
@@ -117,11 +137,11 @@ fn listener_without_descriptors_rests_and_lives(link: Link) {
     if !is_alone(link, "listener_without_descriptors", "") {
         return;
     }
-    let pair = link.pair();
+    let (pair, load) = (link.pair(), Load::open());
     let waiting = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     let taken = take_descriptors(0);
     waiting.connect(&pair.listener.local_addr().into()).unwrap();
-    assert!(idle_load() < 0.3, "it spins");
+    load.assert_idle();
     assert_alive(&pair.near, &pair.far);
     assert_alive(&pair.far, &pair.near);
 

@@ -11,7 +11,7 @@ use crate::child::is_alone;
 use crate::fixture::{
     Link, assert_alive, assert_numbered, connect, eventually, listen, numbered, pattern, recv,
 };
-use crate::shortages::idle_load;
+use crate::shortages::Load;
 
 crate::tests! {
     steady_messages_allocate_nothing,
@@ -117,7 +117,7 @@ fn run_out_of_locked_memory(link: Link) {
         refusal.kind() == ErrorKind::NoRoute && refusal.to_string().contains("cannot pin"),
         "{refusal}"
     );
-    assert!(idle_load() < 0.3, "it spins");
+    Load::open().assert_idle();
     for (near, far) in pairs {
         assert_alive(&near, &far);
         near.close().wait().unwrap();
