@@ -1,0 +1,4 @@
+//! What the harness's programs share.
+
+pub mod noise;
+pub mod sandbox;

@@ -1,0 +1,64 @@
+//! The harness's programs that try rivelet against faults, and against scale and time.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::lab;
+use crate::process::{self, cargo, step};
+
+/// The lab's processor is emulated, so it gets fewer faults, and more time for each.
+const IN_LAB: &str = "--faults 100 --nodes 3 --pace 1s --liveness 20s";
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub(crate) struct Args {
+    /// Passed to the program, whose --help lists them
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+pub(crate) fn chaos(args: &Args) -> Result<()> {
+    let arguments = Vec::from_iter(args.arguments.iter().map(|it| it.to_string_lossy()));
+    let names_lab = (arguments.join("=")).contains(&format!("--device={}", lab::VM_DEVICE));
+    let program = build("chaos")?;
+    let mut chaos = Command::new(&program);
+    if names_lab
+        && !Path::new("/sys/class/infiniband")
+            .join(lab::VM_DEVICE)
+            .exists()
+    {
+        chaos = lab::vm()?;
+        // The program bounds its own time.
+        (chaos.env("RDMA_VM_TIMEOUT", "0").arg(program)).args(IN_LAB.split(' '));
+    }
+    process::run(chaos.args(&args.arguments))
+}
+
+pub(crate) fn soak(args: &Args) -> Result<()> {
+    process::run(Command::new(build("soak")?).args(&args.arguments))
+}
+
+/// Short runs, whose bounds allow for a machine that is busy with other work.
+pub(crate) fn briefly() -> Result<()> {
+    step(&mut process::command(
+        build("chaos")?,
+        "--seed 1 --faults 40 --nodes 9 --pace 500ms --liveness 4s --slack 2s",
+    ))?;
+    step(&mut process::command(build("soak")?, "--short"))
+}
+
+fn build(name: &str) -> Result<PathBuf> {
+    process::install("build faults")?;
+    // With these flags it shares what the tests have built.
+    let built = process::output(&mut cargo(&format!(
+        "build --workspace --all-features --locked --bin {name} --message-format json-render-diagnostics"
+    )))?;
+    let mut artifacts = (built.lines()).filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    artifacts
+        .find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo did not build {name}"))
+}
