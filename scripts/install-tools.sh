@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing of the named sets of tools: build, check, bench, lab, valgrind.
+# Installs what is missing of the named sets of tools: build, check, bench, faults, lab, valgrind.
 # It says what it installs, and asks first on a terminal. If it cannot install, it prints the list.
 set -euo pipefail
 
@@ -24,12 +24,13 @@ for set in "$@"; do
             ;;
         bench) packages+=(iproute2 perftest) ;;
         valgrind) packages+=(valgrind) ;;
+        faults) packages+=(mount iproute2 nftables) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)
             packages+=("${for_vm[@]}" "${for_nfs[@]}" ibverbs-utils rdmacm-utils)
             ;;
-        *) fail "usage: $0 [build] [check] [bench] [lab] [valgrind]" ;;
+        *) fail "usage: $0 [build] [check] [bench] [faults] [lab] [valgrind]" ;;
     esac
 done
 

@@ -7,13 +7,15 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::process::{self, cargo, command, step};
-use crate::{lab, layering};
+use crate::{faults, fuzz, lab, layering};
 
 pub(crate) fn run() -> Result<()> {
     let start = Instant::now();
     process::install("build check lab")?;
     step(&mut cargo("fmt --all --check"))?;
     crate::interop::check_format_of_peers()?;
+    let fuzz = format!("--manifest-path {}", fuzz::MANIFEST);
+    step(&mut cargo(&format!("fmt {fuzz} --check")))?;
     let scripts = fs::read_dir("scripts")?
         .map(|entry| Ok(entry?.path()))
         .collect::<Result<Vec<PathBuf>>>()?;
@@ -29,6 +31,9 @@ pub(crate) fn run() -> Result<()> {
     step(&mut cargo(
         "clippy --workspace --test lab --all-features --locked -- --deny warnings",
     ))?;
+    step(&mut cargo(&format!(
+        "clippy {fuzz} --target-dir target --locked -- --deny warnings"
+    )))?;
     step(
         cargo("doc --workspace --no-deps --all-features --locked")
             .env("RUSTDOCFLAGS", "--deny warnings"),
@@ -40,6 +45,7 @@ pub(crate) fn run() -> Result<()> {
         )))?;
     }
 
+    faults::briefly()?;
     lab::test(None)?;
 
     // Alone, a crate cannot lean on a feature that only another member switches on.

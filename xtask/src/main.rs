@@ -9,6 +9,8 @@
 mod bench;
 mod ci;
 mod demo;
+mod faults;
+mod fuzz;
 mod interop;
 mod lab;
 mod layering;
@@ -39,6 +41,12 @@ enum Task {
     },
     /// Try rivelet with UCX 1.22, velo and a C program, and its UCX binding under Valgrind
     Interop(interop::Args),
+    /// Kill, stop, restart and cut off processes under checked traffic
+    Chaos(faults::Args),
+    /// Check for leaks, the cost of many peers, back-pressure and lost wake-ups
+    Soak(faults::Args),
+    /// Fuzz the parsers, and the protocols against a peer that lies
+    Fuzz(fuzz::Args),
     /// Measure rivelet beside ucx_perftest, and print the ratios
     Bench(bench::Args),
 }
@@ -53,6 +61,9 @@ fn main() -> ExitCode {
             Task::Lab { command } => lab::open(&command),
             Task::RdmaTests { device } => lab::test(device.as_deref()),
             Task::Interop(args) => interop::run(&args),
+            Task::Chaos(args) => faults::chaos(&args),
+            Task::Soak(args) => faults::soak(&args),
+            Task::Fuzz(args) => fuzz::run(&args),
             Task::Bench(args) => bench::run(&args),
         });
     result.map_or_else(
