@@ -76,6 +76,9 @@ pub(crate) trait Dialled: Link {
     /// Whether the peer has sent anything at all.
     fn has_heard(&self) -> bool;
 
+    /// Frees what a burst of traffic made it allocate, unless its own timers see to that.
+    fn shrink(&mut self) {}
+
     /// Lets go of all memory that it was given, and from now on discards what arrives.
     fn let_go(&mut self);
 

@@ -56,6 +56,11 @@ impl Wire {
         self.dialled.as_rudp()
     }
 
+    /// Frees what a burst of traffic made the dialled link allocate.
+    pub(crate) fn shrink(&mut self) {
+        self.dialled.shrink();
+    }
+
     /// Whether the peer has sent anything at all.
     pub(crate) fn has_heard(&self) -> bool {
         self.dialled.has_heard()

@@ -295,7 +295,12 @@ impl Engine {
         // What has arrived counts before the silence does: this process may have been stopped.
         self.drive_once(key);
         if let Some(peer) = self.peers.get_mut(key) {
-            let session = &mut peer.open().session;
+            let open = peer.open();
+            if open.session.has_no_transfers() {
+                open.transfers = Vec::new();
+            }
+            open.wire.iter_mut().for_each(Wire::shrink);
+            let session = &mut open.session;
             session.handle_timeout(now);
             let next = session.poll_timeout();
             self.set_peer_timer(key, next);

@@ -179,6 +179,10 @@ impl Dialled for TcpLink {
         self.reader.has_read()
     }
 
+    fn shrink(&mut self) {
+        self.writer.shrink();
+    }
+
     fn let_go(&mut self) {
         self.reader.discard_all();
         self.writer.copy_body();

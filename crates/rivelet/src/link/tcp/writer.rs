@@ -12,6 +12,8 @@ use crate::proto::port::{Cargo, Inbound, Ticket};
 
 /// A peer that has gone must give an error, not a signal.
 const FLAGS: i32 = SendFlags::NOSIGNAL.bits() as i32;
+/// Room for the frames of an idle connection.
+const KEPT: usize = 256;
 
 pub(super) struct Writer {
     unsent: Vec<u8>,
@@ -109,6 +111,10 @@ impl Writer {
             self.finish(socket);
         }
         Ok((true, done.map(|cargo| cargo.ticket)))
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.unsent.shrink_to(KEPT);
     }
 
     /// Replaces the unsent part of a body with a copy, so that its owner can have it back.

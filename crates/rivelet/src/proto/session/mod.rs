@@ -397,6 +397,10 @@ impl Session {
                 self.may_transmit = self.end.is_none();
                 self.outbox.shrink();
                 self.inbox.shrink();
+                self.transfers.shrink();
+                self.serving.shrink();
+                self.bodies.shrink();
+                self.reorder.shrink();
             }
             Err(error) => self.fail(error),
         }

@@ -118,6 +118,11 @@ impl Bodies {
         Some(purpose)
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.purposes.shrink_to_fit();
+        self.placements.shrink_to(4);
+    }
+
     pub(super) fn drain(&mut self) -> impl Iterator<Item = Purpose> {
         self.outgoing = 0;
         self.purposes.drain()

@@ -78,6 +78,10 @@ impl Reorder {
         Some(frame)
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.early.shrink_to_fit();
+    }
+
     pub(super) fn clear(&mut self) {
         self.early = HashMap::new();
     }

@@ -179,6 +179,11 @@ impl Serving {
         Ok(())
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.answers.shrink_to(4);
+        self.verdicts.shrink_to(4);
+    }
+
     /// Gives up the grants of reads that will never be answered.
     pub(super) fn end_all(&mut self, leases: &mut Leases) {
         self.answers

@@ -214,6 +214,13 @@ impl Transfers {
         self.settle(id);
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.table.shrink_to_fit();
+        self.turns.shrink_to(4);
+        self.requests.shrink_to_fit();
+        self.finished.shrink_to(4);
+    }
+
     /// Ends every transfer, because the link is going. Those that the peer has not answered in
     /// full fail with `error`.
     pub(super) fn end_all(&mut self, error: &Error) {
