@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::process::{self, cargo, command, step};
 
 pub(crate) const MANIFEST: &str = "crates/rivelet-harness/fuzz/Cargo.toml";
-const TARGETS: [&str; 4] = ["formats", "rpc", "rudp", "session"];
+const TARGETS: [&str; 5] = ["formats", "rpc", "rudp", "session", "handshake"];
 /// What `cargo fuzz` passes, less the sanitizer, which needs the nightly compiler.
 const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
     -Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
@@ -45,7 +45,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         }
         let flags = format!(
             "{corpus} -artifact_prefix={corpus}- -max_total_time={} -max_len=2048 -timeout=20 \
-             -verbosity=0 -print_final_stats=1",
+             -verbosity=0 -print_funcs=0 -print_final_stats=1",
             args.seconds
         );
         step(&mut command(

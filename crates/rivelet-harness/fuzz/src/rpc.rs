@@ -43,7 +43,9 @@ fn transport(call: &[u8], reply: &[u8]) {
     again.extend(view.payload());
     let read_again = View::decode(&again).unwrap();
     assert_eq!(read_again.to_header(), header);
-    assert_eq!(read_again.violations(), view.violations());
+    // Writing drops stray bytes, and nothing else.
+    let violations = view.violations();
+    assert!((read_again.violations().iter()).all(|kept| violations.contains(kept)));
 
     if let Ok(plan) = CallPlan::new(&view, LIMIT as u64) {
         assert!(plan.size() <= LIMIT as u64);
@@ -109,10 +111,15 @@ fn remote_call(call: &[u8], reply: &[u8]) {
 /// `marks` holds the start and the length of each item to cut out of `message`.
 fn placement(message: &[u8], marks: &[u8]) {
     let pairs = marks.as_chunks().0.iter().take(marks.len() % 4);
-    let items = Vec::from_iter(pairs.map(|&[at, len]| at.into()..usize::from(at) + usize::from(len)));
+    let items =
+        Vec::from_iter(pairs.map(|&[at, len]| at.into()..usize::from(at) + usize::from(len)));
     let mut reduced = Vec::new();
     if cut(message, &items, &mut reduced).is_ok() {
-        let taken = Vec::from_iter(items.iter().map(|item| (item.start, &message[item.clone()])));
+        let taken = Vec::from_iter(
+            items
+                .iter()
+                .map(|item| (item.start, &message[item.clone()])),
+        );
         let mut expected = message.to_vec();
         (items.iter()).for_each(|item| expected[item.end..item.end.next_multiple_of(4)].fill(0));
         assert_eq!(put_back(&reduced, &taken).unwrap(), expected);

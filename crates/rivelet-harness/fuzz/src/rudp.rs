@@ -90,7 +90,8 @@ impl World {
 
     fn receive(&mut self, side: usize) {
         let [this, other] = self.sides.get_disjoint_mut([side, 1 - side]).unwrap();
-        while let Some(message) = (this.connection.as_mut()).and_then(|it| it.recv(<[u8]>::to_vec)) {
+        while let Some(message) = (this.connection.as_mut()).and_then(|it| it.recv(<[u8]>::to_vec))
+        {
             assert!(message.len() <= MAX_MESSAGE);
             if self.is_honest {
                 assert!(message == vec![this.received as u8; other.sent[this.received]]);
@@ -170,10 +171,16 @@ impl World {
     fn finish(&mut self) {
         for _ in 0..20_000 {
             (0..2).for_each(|side| self.receive(side));
-            let mut errors = self.sides.iter().flat_map(|side| side.connection.as_ref()?.error());
+            let mut errors = self
+                .sides
+                .iter()
+                .flat_map(|side| side.connection.as_ref()?.error());
             // A network can lose a large packet so often that the path seems to have shrunk.
             if let Some(error) = errors.next() {
-                return assert!(matches!(error, rivelet_rudp::ConnectionError::PathShrank(_)));
+                return assert!(matches!(
+                    error,
+                    rivelet_rudp::ConnectionError::PathShrank(_)
+                ));
             }
             if (0..2).all(|side| self.sides[side].received == self.sides[1 - side].sent.len()) {
                 return;
@@ -187,7 +194,11 @@ impl World {
 }
 
 pub fn run(input: &[u8]) -> Result<()> {
-    let (input, now, meter) = (&mut Unstructured::new(input), Instant::now(), Meter::start());
+    let (input, now, meter) = (
+        &mut Unstructured::new(input),
+        Instant::now(),
+        Meter::start(),
+    );
     let (config, identity) = settings(input, 1)?;
     let mut world = World {
         now,

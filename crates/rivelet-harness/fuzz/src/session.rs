@@ -58,8 +58,12 @@ fn memory(fill: u8, len: usize, writable: bool) -> Held {
 /// Fails unless nothing else has a view of the memory.
 fn bytes_of(memory: Held) -> Vec<u8> {
     let pieces: Vec<Piece> = match memory {
-        Held::Writable(run) => (run.into_pieces().into_iter().map(|it| it.seal().unwrap())).collect(),
-        Held::ReadOnly(run) => (run.into_pieces().into_iter().map(|it| it.thaw().unwrap())).collect(),
+        Held::Writable(run) => {
+            (run.into_pieces().into_iter().map(|it| it.seal().unwrap())).collect()
+        }
+        Held::ReadOnly(run) => {
+            (run.into_pieces().into_iter().map(|it| it.thaw().unwrap())).collect()
+        }
     };
     Vec::from_iter(pieces.iter().map(|piece| piece.bytes().unwrap())).concat()
 }
@@ -95,7 +99,11 @@ fn write_record(frame: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<Opt
             b's' => frame.extend((len as u16).to_le_bytes()),
             b'm' => {
                 let header = lies::number(input)? as usize % MAX_FRAME;
-                frame.extend([header, len].iter().flat_map(|&len| (len as u16).to_le_bytes()));
+                frame.extend(
+                    [header, len]
+                        .iter()
+                        .flat_map(|&len| (len as u16).to_le_bytes()),
+                );
                 len += header;
             }
             b'd' if input.arbitrary()? => {
@@ -136,7 +144,10 @@ impl Victim {
         receiver.frame(&frame, body.map(|len| Body { id: len, len }));
         while let Some(placement) = receiver.next_placement() {
             if let Some((ticket, targets)) = placement.target {
-                assert_eq!(targets.iter().map(Exposed::len).sum::<usize>(), placement.body);
+                assert_eq!(
+                    targets.iter().map(Exposed::len).sum::<usize>(),
+                    placement.body
+                );
                 self.pending.push(Pending::Placed(ticket, targets));
             }
         }
@@ -254,7 +265,9 @@ impl Victim {
         self.take_transfers();
         assert!(self.transfers.is_empty() && self.session.has_no_transfers());
         let left = self.session.take_undelivered();
-        assert!(left.unconfirmed + left.unsent.len() as u64 <= self.session.traffic().messages_sent);
+        assert!(
+            left.unconfirmed + left.unsent.len() as u64 <= self.session.traffic().messages_sent
+        );
         for (number, (fill, writable, _)) in LEASES.into_iter().enumerate() {
             let bytes = bytes_of(self.leases.take(lease_id(number)).unwrap());
             assert!((writable && fill != PRIVATE) || bytes == [fill; LENT]);
@@ -263,7 +276,11 @@ impl Victim {
 }
 
 pub fn run(input: &[u8]) -> Result<()> {
-    let (input, now, meter) = (&mut Unstructured::new(input), Instant::now(), Meter::start());
+    let (input, now, meter) = (
+        &mut Unstructured::new(input),
+        Instant::now(),
+        Meter::start(),
+    );
     let limits = Limits {
         max_message: MAX_MESSAGE,
         window_bytes: 1 << input.int_in_range(0..=15)?,

@@ -214,9 +214,10 @@ impl Cluster<'_> {
     }
 
     fn lift(&mut self, harm: Harm, act: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let is_in_force = |fault: &&mut Fault| fault.harm == harm && fault.until == Time::MAX;
         let lifting = now();
         act(self)?;
-        if let Some(fault) = (self.history.faults.iter_mut()).rfind(|fault| fault.harm == harm) {
+        if let Some(fault) = (self.history.faults.iter_mut()).rfind(is_in_force) {
             (fault.lifting, fault.until) = (lifting, now());
         }
         Ok(())

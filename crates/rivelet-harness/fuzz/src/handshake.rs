@@ -1,0 +1,322 @@
+//! A dialler and a listener, with the fuzzer between them. It knows no secret, and has a recording
+//! of an earlier handshake.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use arbitrary::{Result, Unstructured};
+use rivelet_blob::{Envelope, Incarnation};
+
+use crate::lies;
+use crate::memory::Meter;
+use crate::proto::handshake::wire::{Greeting, Skip, Step};
+use crate::proto::handshake::{Fabric, Handshake, Local, MAX_HELLO, Route, Secret};
+use crate::proto::path::Transport;
+use crate::proto::port::MAX_FRAME;
+use crate::proto::settings::{Limits, MIN_LIVENESS};
+
+const ENVELOPE: Envelope = Envelope::new("handshake", *b"RVLH", 1);
+const TIMEOUT: Duration = Duration::from_secs(8);
+const SECRETS: [Option<&[u8]>; 3] = [None, Some(b"the first secret"), Some(b"the other secret")];
+const ROUTES: [Transport; 3] = [Transport::Ucx, Transport::Verbs, Transport::Tcp];
+const HELLO: &[u8] = b"hello";
+const MAX_HELD: usize = 4 << 20;
+
+/// Every frame of a handshake under the first secret, with nonces of its own.
+static RECORDING: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
+    let mut world = World::new([SECRETS[1]; 2], 10);
+    (0..20).for_each(|turn| world.relay(turn % 2));
+    assert!((world.sides.iter()).all(|side| matches!(side.handshake.outcome(), Some(Ok(_)))));
+    world.seen
+});
+
+#[derive(Default)]
+struct Simulated {
+    /// Each call takes one bit, and fails if that is set.
+    failures: u8,
+    was_used: bool,
+    sent: Vec<Vec<u8>>,
+}
+
+impl Simulated {
+    fn attempt(&mut self) -> Result<(), String> {
+        self.was_used = true;
+        self.failures = self.failures.rotate_right(1);
+        (self.failures < 0x80)
+            .then_some(())
+            .ok_or("it failed".into())
+    }
+}
+
+impl Fabric for Simulated {
+    fn open(&mut self, _: &str) -> Result<Vec<u8>, String> {
+        self.attempt().map(|()| vec![1; 8])
+    }
+
+    fn join(&mut self, _: &[u8]) -> Result<(), String> {
+        self.attempt()
+    }
+
+    fn send(&mut self, frame: &[u8]) -> Result<(), String> {
+        self.attempt().map(|()| self.sent.push(frame.to_vec()))
+    }
+
+    fn abandon(&mut self) {}
+}
+
+struct Side {
+    handshake: Handshake,
+    fabric: Simulated,
+}
+
+struct World {
+    now: Instant,
+    secrets: [Option<&'static [u8]>; 2],
+    sides: [Side; 2],
+    seen: Vec<Vec<u8>>,
+}
+
+fn text(input: &mut Unstructured<'_>) -> Result<String> {
+    Ok(match input.int_in_range(0..=4)? {
+        route @ 0..3 => ROUTES[route].name().to_owned(),
+        3 => String::from_utf8_lossy(lies::bytes(input)?).into_owned(),
+        _ => (input.arbitrary::<char>()?.to_string()).repeat(input.int_in_range(0..=2000)?),
+    })
+}
+
+fn skip(input: &mut Unstructured<'_>) -> Result<Skip> {
+    Ok(Skip {
+        route: text(input)?,
+        reason: text(input)?,
+    })
+}
+
+fn change_greeting(greeting: &mut Greeting, input: &mut Unstructured<'_>) -> Result<()> {
+    let number = lies::number(input)?;
+    match input.int_in_range(0..=11)? {
+        0 => greeting.min_version = number as u16,
+        1 => greeting.max_version = number as u16,
+        2 => greeting.features = number,
+        3 => greeting.required = number,
+        4 => greeting.expected = Some(Incarnation::new(number)),
+        5 => greeting.max_message = number,
+        6 => greeting.window_bytes = number,
+        7 => greeting.window_messages = number,
+        8 => greeting.liveness_ms = number as u32,
+        9 => greeting.routes = vec![text(input)?; number as usize % 4],
+        10 => greeting.skipped.push(skip(input)?),
+        _ => greeting.hello = vec![0; number as usize % MAX_FRAME],
+    }
+    Ok(())
+}
+
+/// A well-formed step that its sender never said.
+fn forge(frame: &[u8], input: &mut Unstructured<'_>) -> Result<Step> {
+    let mut step = Step::from_frame(frame).unwrap_or(Step::Ready);
+    match (&mut step, input.int_in_range(0..=9)?) {
+        (Step::Hello(greeting) | Step::Welcome(greeting), 0..3) => {
+            change_greeting(greeting, input)?
+        }
+        (Step::Proof { mac }, 0..3) => mac[input.choose_index(32)?] ^= input.arbitrary::<u8>()?,
+        (_, 3) => step = Step::Skip(skip(input)?),
+        (_, 4) => {
+            let (route, skipped) = (text(input)?, vec![skip(input)?]);
+            step = Step::Commit { route, skipped }
+        }
+        (_, 5) => {
+            let (route, params) = (text(input)?, Vec::new());
+            step = Step::Offer { route, params }
+        }
+        (_, 6) => {
+            let (cause, code, text) = (text(input)?, 1, text(input)?);
+            step = Step::Refuse { cause, code, text }
+        }
+        (_, 7) => {
+            step = Step::Challenge {
+                nonce: [input.arbitrary()?; 16],
+            }
+        }
+        (_, 8) => {
+            step = Step::Proof {
+                mac: [input.arbitrary()?; 32],
+            }
+        }
+        _ => {}
+    }
+    Ok(step)
+}
+
+impl World {
+    fn new(secrets: [Option<&'static [u8]>; 2], first_nonce: u8) -> Self {
+        let now = Instant::now();
+        let sides = [0, 1].map(|side| {
+            let route = |transport: Transport| Route {
+                name: transport.name(),
+                transport,
+                is_dialled: transport == Transport::Tcp,
+            };
+            let local = Local {
+                incarnation: Incarnation::new(side as u64),
+                expected: None,
+                nonce: [first_nonce + side as u8; 16],
+                limits: Limits::default(),
+                liveness: TIMEOUT,
+                routes: ROUTES.map(route).to_vec(),
+                unavailable: Vec::new(),
+                hello: HELLO.to_vec(),
+                secret: secrets[side].map(|secret| Secret::new(secret).unwrap()),
+            };
+            Side {
+                handshake: [Handshake::dial, Handshake::listen][side](now, TIMEOUT, local),
+                fabric: Simulated::default(),
+            }
+        });
+        Self {
+            now,
+            secrets,
+            sides,
+            seen: Vec::new(),
+        }
+    }
+
+    fn intercept(&mut self, from: usize) -> Option<Vec<u8>> {
+        let frame = self.sides[from].handshake.poll_transmit()?;
+        assert!(
+            frame.len() <= MAX_FRAME,
+            "no link carries {} bytes",
+            frame.len()
+        );
+        for secret in self.secrets.iter().flatten() {
+            assert!(!frame.windows(secret.len()).any(|run| run == *secret));
+        }
+        self.seen.push(frame.clone());
+        Some(frame)
+    }
+
+    fn deliver(&mut self, to: usize, frame: &[u8]) {
+        let Side { handshake, fabric } = &mut self.sides[to];
+        if !handshake.is_over() && frame.len() <= MAX_FRAME {
+            handshake.handle_frame(self.now, frame, fabric);
+        }
+        self.check();
+    }
+
+    fn probe(&mut self, to: usize, frame: &[u8]) {
+        let Side { handshake, fabric } = &mut self.sides[to];
+        if handshake.is_probing() {
+            handshake.handle_probe(self.now, frame, fabric);
+        }
+    }
+
+    /// Does what an honest network and listener would.
+    fn relay(&mut self, from: usize) {
+        self.sides[from].handshake.handle_verdict(Ok(()));
+        if let Some(frame) = self.intercept(from) {
+            self.deliver(1 - from, &frame);
+        } else if let Some(frame) = self.sides[from].fabric.sent.pop() {
+            self.probe(1 - from, &frame);
+        }
+    }
+
+    fn step(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
+        let choice: u8 = input.arbitrary()?;
+        let (from, to) = (usize::from(choice & 1), usize::from(choice >> 1 & 1));
+        let kind = choice >> 2 & 15;
+        let mut frame = match kind {
+            0..7 => {
+                self.relay(from);
+                return Ok(());
+            }
+            7 => {
+                self.now += Duration::from_millis(input.int_in_range(0..=3000)?);
+                self.run_timers();
+                return Ok(());
+            }
+            8 | 9 => input.choose(&RECORDING)?.clone(),
+            10 if !self.seen.is_empty() => input.choose(&self.seen)?.clone(),
+            _ => self.intercept(from).unwrap_or_default(),
+        };
+        match input.int_in_range(0..=5)? {
+            0 | 1 => {}
+            2 | 3 => frame = forge(&frame, input)?.to_frame(),
+            4 => {
+                let mut body = ENVELOPE.open(&frame).unwrap_or_default().to_vec();
+                lies::damage(&mut body, usize::MAX, input)?;
+                frame = ENVELOPE.seal(&body);
+            }
+            _ => lies::damage(&mut frame, usize::MAX, input)?,
+        }
+        match choice >> 6 {
+            0 => self.probe(to, &frame),
+            _ => self.deliver(to, &frame),
+        }
+        Ok(())
+    }
+
+    fn run_timers(&mut self) {
+        for Side { handshake, fabric } in &mut self.sides {
+            if !handshake.is_over() && handshake.poll_timeout() <= self.now {
+                handshake.handle_timeout(self.now, fabric);
+            }
+        }
+    }
+
+    fn check(&self) {
+        for (Side { handshake, fabric }, secret) in self.sides.iter().zip(self.secrets) {
+            let (outcome, candidate) = (handshake.outcome(), handshake.awaited_verdict());
+            if secret.is_some() {
+                let trusts =
+                    fabric.was_used || candidate.is_some() || matches!(outcome, Some(Ok(_)));
+                assert!(
+                    !trusts || self.secrets[0] == self.secrets[1],
+                    "a stranger got in"
+                );
+                assert!(
+                    candidate.is_none_or(|(_, hello)| hello == HELLO),
+                    "a changed hello got in"
+                );
+            }
+            let lines = match outcome {
+                Some(Ok(agreed)) => {
+                    let (limits, ours) = (agreed.terms.limits, Limits::default());
+                    assert!((1..=ours.window_bytes).contains(&limits.window_bytes));
+                    assert!((1..=ours.window_messages).contains(&limits.window_messages));
+                    assert!(limits.max_message <= ours.max_message);
+                    assert!(agreed.terms.peer_liveness >= MIN_LIVENESS);
+                    assert!(agreed.hello.len() <= MAX_HELLO);
+                    agreed.skipped.iter().map(ToString::to_string).collect()
+                }
+                Some(Err(error)) => vec![error.to_string()],
+                None => Vec::new(),
+            };
+            assert!(!lines.concat().contains(char::is_control), "{lines:?}");
+        }
+    }
+}
+
+pub fn run(input: &[u8]) -> Result<()> {
+    // A secret's file is parsed too, and a line end after it may change nothing.
+    let is_usable = Secret::new(input).is_ok();
+    if !input.starts_with(&[0xff, 0xfe]) && !input.starts_with(&[0xfe, 0xff]) && input.len() < 4000
+    {
+        assert_eq!(Secret::new(&[input, b"\r\n"].concat()).is_ok(), is_usable);
+    }
+
+    let (input, meter) = (&mut Unstructured::new(input), Meter::start());
+    let mut world = World::new([*input.choose(&SECRETS)?, *input.choose(&SECRETS)?], 0);
+    for side in &mut world.sides {
+        side.fabric.failures = lies::number(input)? as u8;
+    }
+    while !input.is_empty() && !world.sides.iter().all(|side| side.handshake.is_over()) {
+        world.step(input)?;
+        meter.assert_holds_at_most(MAX_HELD);
+    }
+    world.now += TIMEOUT;
+    world.run_timers();
+    world.check();
+    for side in 0..2 {
+        assert!(world.sides[side].handshake.is_over());
+        while world.intercept(side).is_some() {}
+    }
+    Ok(())
+}
