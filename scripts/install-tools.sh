@@ -19,12 +19,12 @@ for set in "$@"; do
                 libnuma-dev libibverbs-dev librdmacm-dev util-linux)
             ;;
         check)
-            packages+=(shellcheck mount time iproute2 nftables)
+            packages+=(shellcheck mount strace time iproute2 nftables)
             wants_cargo_deny=true
             ;;
-        bench) packages+=(iproute2 perftest) ;;
         valgrind) packages+=(valgrind) ;;
         faults) packages+=(mount iproute2 nftables) ;;
+        bench) packages+=(iproute2 iperf3 perftest) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)

@@ -73,7 +73,7 @@ fn place(name: &str) -> PathBuf {
 }
 
 /// Returns the prefix of conda-forge's UCX.
-fn install_ucx() -> Result<PathBuf> {
+pub(crate) fn install_ucx() -> Result<PathBuf> {
     let prefix = place(&format!("ucx-{UCX}"));
     if !prefix.join("lib/libucp.so").exists() {
         let arguments = format!(

@@ -47,7 +47,7 @@ enum Task {
     Soak(faults::Args),
     /// Fuzz the parsers, and the protocols against a peer that lies
     Fuzz(fuzz::Args),
-    /// Measure rivelet beside ucx_perftest, and print the ratios
+    /// Measure rivelet beside its peers, and print the ratios
     Bench(bench::Args),
 }
 

@@ -1,114 +1,139 @@
-//! rivelet beside the C benchmarks of UCX and of verbs, each as two pinned processes.
+//! rivelet beside its peers, each side as two processes.
 //!
 //! The machine's speed drifts, so the two sides alternate in short runs, and a row's ratio is the
 //! median of the ratios of its pairs.
 
+mod chart;
+mod programs;
 mod rows;
+mod side;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
-use self::rows::{ROWS, Row};
+use self::programs::Programs;
+use self::rows::Row;
+use self::side::Bench;
 use crate::lab;
-use crate::process::{self, Background, command};
+use crate::process::{self, command};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Run only this row; may be repeated
-    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))]
+    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(rows::names()))]
     row: Vec<String>,
-    /// Measure verbs on this RDMA device, in place of shared memory. Where there is no rxe0, that name is the lab's
+    /// Measure verbs on this RDMA device, in place of the other rows. Where there is no rxe0, that name is the lab's
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// How many times each side of a row runs
-    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
-    /// The ucx_perftest to compare with; by default that of the UCX which rivelet links
-    #[arg(
-        long,
-        value_name = "PATH",
-        default_value = "target/ucx/bin/ucx_perftest"
-    )]
-    perftest: PathBuf,
+    /// The ucx_perftest to compare with; by default conda-forge's 1.22, which micromamba fetches
+    #[arg(long, value_name = "PATH")]
+    perftest: Option<PathBuf>,
     /// Print one JSON object in place of the table
     #[arg(long)]
     json: bool,
-    /// The command to measure. Given only to the copy of xtask that runs in the network namespace or the lab
+    /// Draw latency and bandwidth against size in this SVG file, in place of the rows
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["row", "device", "json"])]
+    chart: Option<PathBuf>,
+    /// Given only to the copy of xtask that runs in the network namespace or the lab
     #[arg(long, hide = true)]
-    rivelet: Option<PathBuf>,
+    programs: Option<String>,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let Some(rivelet) = &args.rivelet else {
-        return build_and_run_again(args);
+    let mut rows = match args.device {
+        Some(_) => rows::on_device(),
+        None => rows::on_one_host(),
+    };
+    rows.retain(|row| args.row.is_empty() || args.row.contains(&row.name));
+    ensure!(
+        args.row
+            .iter()
+            .all(|name| rows.iter().any(|row| row.name == *name)),
+        "the verbs rows need --device, and the others run without it"
+    );
+    let Some(programs) = &args.programs else {
+        return prepare_and_run_again(args, rows);
     };
     if args.device.is_none() {
         process::run(&mut command("ip", "link set lo up"))?;
     }
-    let mut results = Map::new();
+    let programs = serde_json::from_str(programs)?;
+    let mut bench = Bench::new(&programs, args.device.as_deref());
+    if let Some(file) = &args.chart {
+        return chart::draw(&mut bench, file);
+    }
     if !args.json {
         println!(
-            "{:<24}{:>14}{:>14}  {:<12}ratio (least to most)",
-            "row", "rivelet", "peer", "unit"
+            "{:<24}{:>12}{:>12}  {:<13}{:<28}target",
+            "row", "rivelet", "peer", "unit", "ratio (least to most)"
         );
     }
-    for (row, port) in ROWS
-        .iter()
-        .zip((20_000..).step_by(1000))
-        .filter(|(row, _)| row.peer.program.is_some() == args.device.is_some())
-        .filter(|(row, _)| args.row.is_empty() || args.row.iter().any(|name| name == row.name))
-    {
-        let pair = |n| {
-            Ok((
-                measure_ours(rivelet, args.device.as_deref(), row)?,
-                measure_peer(args, row, port + n % 1000)?,
-            ))
-        };
-        let pairs = (0..args.pairs)
-            .map(pair)
-            .collect::<Result<Vec<(f64, f64)>>>()?;
-        let [_, ours, _] = spread(pairs.iter().map(|pair| pair.0));
-        let [_, peer, _] = spread(pairs.iter().map(|pair| pair.1));
-        let [least, ratio, most] = spread(pairs.iter().map(|pair| pair.0 / pair.1));
-        if !args.json {
-            let digits = if ours < 100.0 { 3 } else { 0 };
-            println!(
-                "{:<24}{ours:>14.digits$}{peer:>14.digits$}  {:<12}{ratio:.2} ({least:.2} to {most:.2})",
-                row.name, row.unit
-            );
-        }
-        results.insert(
-            row.name.to_owned(),
-            json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio}),
+    let mut results = Map::new();
+    for row in &rows {
+        let result = run_row(args, &mut bench, row).with_context(|| format!("in {}", row.name))?;
+        results.insert(row.name.clone(), result);
+    }
+    match args.json {
+        true => println!("{}", json!(results)),
+        false => println!(
+            "Medians of {} alternating pairs. {}",
+            args.pairs,
+            remark(args)
+        ),
+    }
+    Ok(())
+}
+
+fn run_row(args: &Args, bench: &mut Bench<'_>, row: &Row) -> Result<Value> {
+    let pairs = (0..args.pairs)
+        .map(|_| Ok((bench.measure(&row.ours)?, bench.measure(&row.peer)?)))
+        .collect::<Result<Vec<(f64, f64)>>>()?;
+    let [_, ours, _] = spread(pairs.iter().map(|pair| pair.0));
+    let [_, peer, _] = spread(pairs.iter().map(|pair| pair.1));
+    let [least, ratio, most] = spread(pairs.iter().map(|pair| pair.0 / pair.1));
+    let met = row.target.is_met(ours, ratio);
+    if !args.json {
+        let digits = if ours < 100.0 { 3 } else { 0 };
+        println!(
+            "{:<24}{ours:>12.digits$}{peer:>12.digits$}  {:<13}{:<28}{}: {}",
+            row.name,
+            row.unit,
+            format!("{ratio:.2} ({least:.2} to {most:.2})"),
+            row.target,
+            if met { "met" } else { "MISSED" }
         );
     }
-    ensure!(
-        !results.is_empty(),
-        "the verbs rows need --device, and the others run without it"
-    );
-    if args.json {
-        println!("{}", json!(results));
-        return Ok(());
-    }
-    let remark = match &args.device {
+    Ok(
+        json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio, "least": least, "most": most, "met": met}),
+    )
+}
+
+fn remark(args: &Args) -> &'static str {
+    match &args.device {
         None => {
-            "The peer is ucx_perftest. In shm-rate rivelet packs messages into frames, and it does not."
+            "docs/performance.md names each peer.\n\
+             In shm-rate rivelet packs messages into frames, and ucx_perftest does not. \
+             The peer of the rudp rows is quinn, which also encrypts."
         }
         Some(device) if device.starts_with("rxe") => {
             "The peers are ib_send_lat and ib_read_bw. This is emulated RDMA, and says nothing of a card."
         }
         Some(_) => "The peers are ib_send_lat and ib_read_bw.",
-    };
-    println!("Medians of {} alternating pairs. {remark}", args.pairs);
-    Ok(())
+    }
 }
 
-fn build_and_run_again(args: &Args) -> Result<()> {
-    process::install("build bench")?;
-    let rivelet = process::build_rivelet()?;
+fn prepare_and_run_again(args: &Args, rows: Vec<Row>) -> Result<()> {
+    let sides = match args.chart {
+        Some(_) => Vec::from_iter(chart::sides()),
+        None => Vec::from_iter(rows.into_iter().flat_map(|row| [row.ours, row.peer])),
+    };
+    let wanted = sides.iter().map(side::Side::program);
+    let programs = Programs::prepare(wanted, args.perftest.as_deref())?;
     let mut inner = match &args.device {
         // `ucx_perftest` listens on every interface, so it runs where there is only loopback.
         None => command("unshare", "--map-root-user --net"),
@@ -126,8 +151,7 @@ fn build_and_run_again(args: &Args) -> Result<()> {
         inner
             .arg(std::env::current_exe()?)
             .args(std::env::args_os().skip(1))
-            .arg("--rivelet")
-            .arg(rivelet),
+            .args(["--programs", &serde_json::to_string(&programs)?]),
     )
 }
 
@@ -143,101 +167,9 @@ fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
     ]
 }
 
-fn on_core(core: u8, program: &Path, arguments: &str) -> Command {
-    let mut pinned = command("taskset", &format!("--cpu-list {core}"));
-    pinned.arg(program).args(arguments.split_whitespace());
-    pinned
-}
-
-fn measure_ours(rivelet: &Path, device: Option<&str>, row: &Row) -> Result<f64> {
-    let (expected, seconds) = device.map_or(("ucx (posix, cma)".to_owned(), 0.4), |device| {
-        (format!("verbs ({device}:"), 1.5)
-    });
-    let side = |core, arguments: &str| {
-        let mut side = on_core(core, rivelet, arguments);
-        if let Some(device) = device {
-            side.args(["--transport", "verbs"])
-                .env("RIVELET_DEVICE", device);
-        }
-        side
-    };
-    let (_server, address) = Background::listen(side(0, "serve").stderr(Stdio::null()))?;
-    let result = process::json(&mut side(
-        1,
-        &format!("bench {address} --json --seconds {seconds} {}", row.ours.0),
-    ))?;
-    let path = result["path"].as_str().unwrap_or_default();
-    ensure!(
-        path.starts_with(&expected),
-        "rivelet did not use {expected}, but {path}"
-    );
-    result
-        .pointer(row.ours.1)
-        .and_then(|figure| figure.as_f64())
-        .context("rivelet printed no figure")
-}
-
-fn measure_peer(args: &Args, row: &Row, port: u32) -> Result<f64> {
-    let (arguments, (numbers, column, scale)) = (row.peer.arguments, row.peer.figure);
-    let side = |core, host: &str| match row.peer.program.zip(args.device.as_ref()) {
-        Some((program, device)) => on_core(
-            core,
-            Path::new(program),
-            &format!("{host} {arguments} -p {port} -d {device} -F"),
-        ),
-        None => {
-            let mut side = on_core(
-                core,
-                &args.perftest,
-                &format!("{host} {arguments} -p {port} -c {core} -f"),
-            );
-            // With only these transports, it runs on shared memory or fails.
-            side.env("UCX_TLS", "posix,sysv,cma")
-                .env("UCX_LOG_LEVEL", "error");
-            side
-        }
-    };
-    let listening = format!(":{port:04X} 00000000:0000 0A");
-    let is_listening =
-        || std::fs::read_to_string("/proc/net/tcp").is_ok_and(|table| table.contains(&listening));
-    let server = Background::start(side(0, "").stdout(Stdio::null()), is_listening)?;
-    let report = process::output(&mut side(1, "127.0.0.1"))?;
-    server.finish()?;
-    Ok(figure(&report, numbers, column)
-        .with_context(|| format!("the peer printed no result:\n{report}"))?
-        * scale)
-}
-
-/// The result line is the last that has `count` numbers.
-fn figure(report: &str, count: usize, column: usize) -> Option<f64> {
-    let numbers = |line: &str| {
-        Vec::from_iter(
-            line.split_whitespace()
-                .filter_map(|word| word.parse::<f64>().ok()),
-        )
-    };
-    report
-        .lines()
-        .rev()
-        .map(numbers)
-        .find(|numbers| numbers.len() == count)
-        .map(|numbers| numbers[column])
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn figure_comes_from_the_result_line() {
-        let report =
-            "| # iterations | 50.0%ile | average |\n  1000  0.1  0.2  0.3  40.0  50.0  600  700\n";
-        assert_eq!(
-            [3, 5, 7].map(|column| figure(report, 8, column)),
-            [Some(0.3), Some(50.0), Some(700.0)]
-        );
-        assert_eq!(figure("no result", 8, 3), None);
-    }
 
     #[test]
     fn median_is_the_middle() {

@@ -1,82 +1,217 @@
 //! What is compared with what.
 
+use std::fmt;
+
+use super::side::{Build, Cores, Link, Side};
+
 pub(super) struct Row {
-    pub(super) name: &'static str,
+    pub(super) name: String,
     pub(super) unit: &'static str,
-    /// Arguments of `rivelet bench`, and where its figure is.
-    pub(super) ours: (&'static str, &'static str),
-    pub(super) peer: Peer,
+    pub(super) ours: Side,
+    pub(super) peer: Side,
+    pub(super) target: Target,
 }
 
-pub(super) struct Peer {
-    /// One of the `perftest` package, which needs a device. `None` is `ucx_perftest`.
-    pub(super) program: Option<&'static str>,
-    pub(super) arguments: &'static str,
-    /// How many numbers its result line has, which to take, and what to scale that by.
-    pub(super) figure: (usize, usize, f64),
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    /// Of the ratio.
+    AtMost(f64),
+    AtLeast(f64),
+    /// Of our figure.
+    Under(f64),
 }
 
-const LATENCY: (&str, &str) = ("--test latency --size 8", "/rtt_us/mean");
-const PUSHES: (&str, &str) = ("--test bandwidth --size 1MiB", "/mib_per_s");
-
-/// Its result line is the iterations; median, recent and overall latency; then recent and overall
-/// bandwidth and message rate.
-const fn ucx(arguments: &'static str, column: usize, scale: f64) -> Peer {
-    Peer {
-        program: None,
-        arguments,
-        figure: (8, column, scale),
+impl Target {
+    pub(super) fn is_met(self, ours: f64, ratio: f64) -> bool {
+        match self {
+            Self::AtMost(most) => ratio <= most,
+            Self::AtLeast(least) => ratio >= least,
+            Self::Under(limit) => ours < limit,
+        }
     }
 }
 
-const UCX_BANDWIDTH: Peer = ucx("-t ucp_am_bw -s 1048576 -n 3000 -w 300", 5, 1.0);
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AtMost(most) => write!(f, "at most {most:.2}"),
+            Self::AtLeast(least) => write!(f, "at least {least:.2}"),
+            Self::Under(limit) => write!(f, "ours under {limit}"),
+        }
+    }
+}
 
-/// Latencies are means, and both kinds of peer report half a round trip.
-pub(super) const ROWS: &[Row] = &[
+const MIB: usize = 1 << 20;
+
+fn row(name: &str, unit: &'static str, ours: Side, peer: Side, target: Target) -> Row {
     Row {
-        name: "shm-latency",
-        unit: "µs",
-        ours: LATENCY,
-        peer: ucx("-t ucp_am_lat -s 8 -n 1000000 -w 100000", 3, 2.0),
-    },
-    Row {
-        name: "shm-rate",
-        unit: "messages/s",
-        ours: ("--test rate --size 8", "/msgs_per_s"),
-        peer: ucx("-t ucp_am_bw -s 8 -n 4000000 -w 400000", 7, 1.0),
-    },
-    Row {
-        name: "shm-bandwidth",
-        unit: "MiB/s",
-        ours: PUSHES,
-        peer: UCX_BANDWIDTH,
-    },
-    Row {
-        name: "shm-bandwidth-messages",
-        unit: "MiB/s",
-        ours: ("--test bandwidth --size 1MiB --messages", "/mib_per_s"),
-        peer: UCX_BANDWIDTH,
-    },
-    // Bytes, iterations; least, most, typical and mean latency; deviation and two percentiles.
-    Row {
-        name: "verbs-latency",
-        unit: "µs",
-        ours: LATENCY,
-        peer: Peer {
-            program: Some("ib_send_lat"),
-            arguments: "-s 8 -n 10000",
-            figure: (9, 5, 2.0),
-        },
-    },
-    // Bytes, iterations; peak and mean bandwidth; message rate. A push is read by its receiver.
-    Row {
-        name: "verbs-bandwidth",
-        unit: "MiB/s",
-        ours: PUSHES,
-        peer: Peer {
-            program: Some("ib_read_bw"),
-            arguments: "-s 1048576 -n 200",
-            figure: (5, 3, 1.0),
-        },
-    },
-];
+        name: name.to_owned(),
+        unit,
+        ours,
+        peer,
+        target,
+    }
+}
+
+/// A workload of `compare` that is not on rivelet's facade, and the path that it must report.
+fn plain(arguments: &str, path: &'static str) -> Side {
+    Side::Compare {
+        arguments: arguments.to_owned(),
+        link: None,
+        path,
+        cores: Cores::OneEach,
+        build: Build::Adapters,
+    }
+}
+
+fn facade(arguments: &str, link: Link) -> Side {
+    Side::Compare {
+        arguments: arguments.to_owned(),
+        link: Some(link),
+        path: link.path(),
+        cores: Cores::OneEach,
+        build: Build::Adapters,
+    }
+}
+
+/// The rows that need no RDMA device.
+pub(super) fn on_one_host() -> Vec<Row> {
+    let mut rows = Vec::from(links());
+    rows.extend(on_tokio());
+    rows.extend(disturbances());
+    rows
+}
+
+#[rustfmt::skip]
+fn links() -> [Row; 10] {
+    use Link::{Rudp, Shm, Tcp};
+    use Target::{AtLeast, AtMost};
+
+    let messages = Side::Rivelet {
+        link: Shm,
+        arguments: "--test bandwidth --size 1MiB --messages".to_owned(),
+        figure: "/mib_per_s",
+    };
+    let rate = Side::Rivelet {
+        link: Shm,
+        arguments: "--test rate --size 8".to_owned(),
+        figure: "/msgs_per_s",
+    };
+    [
+        row("ucx-latency", "µs", plain("ucx", Shm.path()), Side::UcxLatency(8), AtMost(1.25)),
+        row("shm-latency", "µs", Side::latency(Shm, 8), Side::UcxLatency(8), AtMost(2.5)),
+        row("shm-rate", "messages/s", rate, Side::UcxRate, AtLeast(1.5)),
+        row("shm-bandwidth", "MiB/s", Side::pushes(Shm, MIB), Side::UcxBandwidth(MIB), AtLeast(0.9)),
+        row("shm-bandwidth-messages", "MiB/s", messages, Side::UcxBandwidth(MIB), AtLeast(0.9)),
+        row("shm-velo", "µs", Side::latency(Shm, 8), Side::Velo, AtMost(0.1)),
+        row("tcp-latency", "µs", Side::latency(Tcp, 8), plain("socket", "socket"), AtMost(1.2)),
+        row("tcp-bandwidth", "MiB/s", Side::pushes(Tcp, MIB), Side::Iperf, AtLeast(0.9)),
+        row("rudp-latency", "µs", Side::latency(Rudp, 8), plain("quic-latency", "quic"), AtMost(0.4)),
+        row("rudp-bandwidth", "MiB/s", Side::pushes(Rudp, MIB), plain("quic-bandwidth", "quic"), AtLeast(2.0)),
+    ]
+}
+
+/// Each workload beside itself on tokio's TCP: on the current-thread runtime, on the multi-thread
+/// one, and without rivelet's `tokio` feature. The last two need only be no worse than TCP.
+fn on_tokio() -> Vec<Row> {
+    use Target::{AtLeast, AtMost};
+
+    let workloads = [
+        ("crowded", "calls/s", "calls --clients 16", AtLeast(2.0)),
+        ("one-core", "calls/s", "calls", AtLeast(1.0)),
+        ("tarpc", "µs", "tarpc", AtMost(1.0 / 3.0)),
+        ("tonic", "µs", "tonic", AtMost(1.0 / 1.5)),
+    ];
+    let variants = [
+        ("", "", Cores::OneEach, Build::Adapters),
+        (
+            "-multi-thread",
+            "--multi-thread",
+            Cores::Any,
+            Build::Adapters,
+        ),
+        ("-no-feature", "", Cores::OneEach, Build::Plain),
+    ];
+    let mut rows = Vec::new();
+    for (suffix, flag, cores, build) in variants {
+        for (name, unit, workload, target) in workloads {
+            let side = |link: Option<Link>| Side::Compare {
+                arguments: format!("{workload} {flag} {}", link.map_or("--tcp", |_| "")),
+                link,
+                path: link.map_or("tokio", Link::path),
+                cores: if name == "one-core" {
+                    Cores::Same
+                } else {
+                    cores
+                },
+                build,
+            };
+            let target = match target {
+                _ if suffix.is_empty() => target,
+                AtMost(_) => AtMost(1.0),
+                _ => AtLeast(1.0),
+            };
+            let name = format!("{name}{suffix}");
+            rows.push(row(&name, unit, side(Some(Link::Shm)), side(None), target));
+        }
+    }
+    rows
+}
+
+/// What idleness and bulk cost. The peer is rivelet without the disturbance, except in `idle`.
+fn disturbances() -> Vec<Row> {
+    // Long enough for a heartbeat from every peer.
+    let idle = "idle --idle 200 --seconds 2.1";
+    let mut rows = vec![
+        row(
+            "idle",
+            "% of a core",
+            facade(idle, Link::Shm),
+            plain(&format!("{idle} --tcp"), "tokio"),
+            Target::Under(1.0),
+        ),
+        row(
+            "idle-peers",
+            "calls/s",
+            facade("calls --idle 200", Link::Shm),
+            facade("calls", Link::Shm),
+            Target::AtLeast(1.0 / 1.2),
+        ),
+    ];
+    for (name, link) in [("shm", Link::Shm), ("tcp", Link::Tcp), ("rudp", Link::Rudp)] {
+        let [ours, peer] = ["delay --seconds 1 --bulk", "delay --seconds 1"]
+            .map(|arguments| facade(arguments, link));
+        rows.push(row(
+            &format!("{name}-under-bulk"),
+            "µs at p99",
+            ours,
+            peer,
+            Target::Under(1000.0),
+        ));
+    }
+    rows
+}
+
+pub(super) fn on_device() -> Vec<Row> {
+    vec![
+        row(
+            "verbs-latency",
+            "µs",
+            Side::latency(Link::Verbs, 8),
+            Side::IbSendLatency,
+            Target::AtMost(1.3),
+        ),
+        row(
+            "verbs-bandwidth",
+            "MiB/s",
+            Side::pushes(Link::Verbs, MIB),
+            Side::IbReadBandwidth,
+            Target::AtLeast(0.8),
+        ),
+    ]
+}
+
+pub(super) fn names() -> Vec<String> {
+    let rows = on_one_host().into_iter().chain(on_device());
+    rows.map(|row| row.name).collect()
+}

@@ -16,6 +16,7 @@ mod runner;
 mod secrets;
 mod shortages;
 mod stats;
+mod steady;
 mod strangers;
 mod streams;
 mod verbs;

@@ -17,6 +17,7 @@ mod secrets;
 mod shared_memory;
 mod shortages;
 mod stats;
+mod steady;
 mod strangers;
 mod streams;
 
@@ -26,10 +27,11 @@ use crate::runner::{Test, tests};
 
 fn main() -> std::process::ExitCode {
     // A new fabric is one more line here: whether it is built, and the tests that are its alone.
+    let on_shared_memory = [shared_memory::TESTS, steady::SHARED_MEMORY_TESTS].concat();
     runner::run(
         &[
             (Transport::Tcp, true, &[]),
-            (Transport::Ucx, cfg!(feature = "ucx"), shared_memory::TESTS),
+            (Transport::Ucx, cfg!(feature = "ucx"), &on_shared_memory),
             (Transport::Rudp, true, datagrams::TESTS),
         ],
         &executor::NAMES,

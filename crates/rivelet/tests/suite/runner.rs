@@ -8,7 +8,7 @@ use rivelet::Transport;
 use crate::fixture::{Link, within_time};
 use crate::{
     child, closing, connecting, dead_peers, executor, executors, inbox, leases, messages, secrets,
-    shortages, stats, strangers, streams,
+    shortages, stats, steady, strangers, streams,
 };
 
 pub(crate) type Test = (&'static str, fn(Link));
@@ -27,6 +27,7 @@ const SHARED: &[&[Test]] = &[
     streams::TESTS,
     inbox::TESTS,
     stats::TESTS,
+    steady::TESTS,
     closing::TESTS,
     leases::TESTS,
     dead_peers::TESTS,

@@ -1,20 +1,17 @@
 //! What only the verbs link does. Tests named `only_in_lab` need Soft-RoCE, or break devices.
 
-use std::alloc::System;
 use std::process::Command;
 use std::time::Duration;
 
 use rivelet::{Builder, Connection, ErrorKind, Span, Transport};
-use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 use crate::child::is_alone;
 use crate::fixture::{
-    Link, assert_alive, assert_numbered, connect, eventually, listen, numbered, pattern, recv,
+    Link, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
 };
 use crate::shortages::Load;
 
 crate::tests! {
-    steady_messages_allocate_nothing,
     bodies_move_under_any_locked_memory_limit,
     listener_out_of_locked_memory_falls_back_until_there_is_room,
     only_in_lab_fallback_says_why,
@@ -22,9 +19,6 @@ crate::tests! {
     only_in_lab_flood_never_finds_the_receiver_unready,
     only_in_lab_removed_device_is_named,
 }
-
-#[global_allocator]
-static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 fn shell(script: &str) -> String {
     let output = Command::new("sh")
@@ -42,21 +36,6 @@ fn counter(name: &str) -> u64 {
         .trim()
         .parse()
         .unwrap()
-}
-
-fn steady_messages_allocate_nothing(link: Link) {
-    let pair = link.pair_with(|builder| builder.liveness_timeout(Duration::MAX));
-    let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
-    // Queues grow to their size at first.
-    eventually(|| {
-        let before = count();
-        (0..200).for_each(|_| {
-            [(&pair.near, &pair.far), (&pair.far, &pair.near)]
-                .into_iter()
-                .for_each(|(from, to)| assert_alive(from, to))
-        });
-        count() == before
-    });
 }
 
 /// The usual limit pins only ranges. The lower one leaves nothing beside the two sides' rings.

@@ -181,7 +181,7 @@ fn records_have_fixed_bytes() {
         (
             Record::End {
                 stage: Stage::Closed,
-                reason: crate::Reason::new(7, "x"),
+                reason: crate::proto::error::Reason::new(7, "x"),
             },
             "07 02 07000000 0100 78".to_owned(),
         ),

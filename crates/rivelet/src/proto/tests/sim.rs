@@ -9,6 +9,7 @@ use slab::Slab;
 
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::leases::Leases;
+use crate::proto::message::Message;
 use crate::proto::port::{Body, Cargo, Inbound, MAX_FRAME, MAX_FRAME_WITH_BODY, Shape, Ticket};
 use crate::proto::session::Session;
 use crate::proto::settings::{Limits, Terms};
@@ -224,7 +225,7 @@ impl Sim {
 }
 
 impl Session {
-    pub(super) fn recv(&mut self) -> Option<Result<Option<crate::Message>, Error>> {
+    pub(super) fn recv(&mut self) -> Option<Result<Option<Message>, Error>> {
         let claimed = self.claim();
         self.take_claimed(claimed)
     }

@@ -1,0 +1,115 @@
+//! One unary tonic call after another, on the service of the adapter's example.
+
+#[path = "../../../rivelet-tonic/examples/greeter/service.rs"]
+mod service;
+
+use anyhow::{Context, Result, ensure};
+use hyper_util::rt::TokioIo;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Channel, Server};
+
+use self::service::{GreeterClient, GreeterServer, Host, guest};
+use crate::timing::Timer;
+use crate::{Args, Outcome, net};
+
+pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
+    let server = Server::builder().add_service(GreeterServer::new(Host));
+    if args.tcp {
+        let incoming = TcpIncoming::from(net::listen_tcp(args, at).await?);
+        return Ok(server
+            .serve_with_incoming(incoming.with_nodelay(Some(true)))
+            .await?);
+    }
+    Ok(server
+        .serve_with_incoming(streams::incoming(net::listen(args, at)?))
+        .await?)
+}
+
+pub(crate) async fn latency(args: &Args, address: &str) -> Result<Outcome> {
+    let dialler = Channel::from_shared(format!("http://{address}"))?;
+    let (channel, path) = if args.tcp {
+        (dialler.connect().await?, net::TCP.to_owned())
+    } else {
+        // This is the stream that the adapter's connector gives, but here its path can be seen.
+        let (mut connections, path) = net::connect_many(address, 1).await?;
+        let connector = tower::service_fn(move |_| {
+            let stream = connections.pop().map(streams::stream).map(TokioIo::new);
+            std::future::ready(stream.context("the connection was lost"))
+        });
+        (dialler.connect_with_connector(connector).await?, path)
+    };
+    let (mut client, mut timer) = (GreeterClient::new(channel), Timer::new(args.time()));
+    loop {
+        let greeting = client.greet(guest("Ada")).await?.into_inner();
+        ensure!(greeting.text == "Welcome, Ada", "the answer was changed");
+        if let Some(figure) = timer.count(1) {
+            return Ok(Outcome { figure, path });
+        }
+    }
+}
+
+#[cfg(feature = "adapters")]
+mod streams {
+    pub(super) fn stream(connection: rivelet::Connection) -> rivelet::ByteStream {
+        connection.into_byte_stream()
+    }
+
+    pub(super) fn incoming(listener: rivelet::Listener) -> rivelet_tonic::Incoming {
+        listener.into()
+    }
+}
+
+#[cfg(not(feature = "adapters"))]
+mod streams {
+    use std::io::Result;
+    use std::pin::Pin;
+    use std::task::{Context, Poll};
+
+    use futures_util::{Stream, TryStreamExt};
+    use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+    use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
+
+    pub(super) struct Bytes(Compat<rivelet::ByteStream>);
+
+    pub(super) fn stream(connection: rivelet::Connection) -> Bytes {
+        Bytes(connection.into_byte_stream().compat())
+    }
+
+    pub(super) fn incoming(listener: rivelet::Listener) -> impl Stream<Item = Result<Bytes>> {
+        listener.into_stream().map_ok(stream).err_into()
+    }
+
+    impl tonic::transport::server::Connected for Bytes {
+        type ConnectInfo = ();
+
+        fn connect_info(&self) {}
+    }
+
+    impl AsyncRead for Bytes {
+        fn poll_read(
+            mut self: Pin<&mut Self>,
+            cx: &mut Context,
+            target: &mut ReadBuf,
+        ) -> Poll<Result<()>> {
+            Pin::new(&mut self.0).poll_read(cx, target)
+        }
+    }
+
+    impl AsyncWrite for Bytes {
+        fn poll_write(
+            mut self: Pin<&mut Self>,
+            cx: &mut Context,
+            bytes: &[u8],
+        ) -> Poll<Result<usize>> {
+            Pin::new(&mut self.0).poll_write(cx, bytes)
+        }
+
+        fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
+            Pin::new(&mut self.0).poll_flush(cx)
+        }
+
+        fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
+            Pin::new(&mut self.0).poll_shutdown(cx)
+        }
+    }
+}

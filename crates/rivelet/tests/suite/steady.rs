@@ -1,0 +1,111 @@
+//! What a small message does not cost, once queues have grown to their size.
+
+use std::alloc::System;
+use std::io::Write;
+use std::process::Command;
+use std::time::Duration;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+use crate::fixture::{Link, Pair, eventually};
+
+pub(crate) const TESTS: &[crate::Test] = &[(
+    "steady_messages_allocate_nothing",
+    steady_messages_allocate_nothing,
+)];
+
+#[allow(dead_code, reason = "the lab has no shared-memory link")]
+pub(crate) const SHARED_MEMORY_TESTS: &[crate::Test] = &[(
+    "steady_messages_make_no_system_call",
+    steady_messages_make_no_system_call,
+)];
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Set in a process that runs one test alone, so that no other test's work is counted.
+const ALONE: &str = "RIVELET_SUITE_ALONE";
+
+/// Runs the test again under `wrapper`, and returns its standard error. `None` in that run.
+fn again_alone(link: Link, test: &str, wrapper: &[&str]) -> Option<String> {
+    if std::env::var_os(ALONE).is_some() {
+        return None;
+    }
+    let output = Command::new("env")
+        .args(wrapper)
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", &format!("{}::{test}", link.transport)])
+        .env(ALONE, "")
+        .output()
+        .unwrap();
+    let [report, errors] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert!(report.contains(" 1 passed"), "{report}{errors}");
+    Some(errors)
+}
+
+fn pair_without_heartbeats(link: Link) -> Pair {
+    link.pair_with(|builder| builder.liveness_timeout(Duration::MAX))
+}
+
+fn round_trips(pair: &Pair, payload: &[u8], count: usize) {
+    for _ in 0..count {
+        for (from, to) in [(&pair.near, &pair.far), (&pair.far, &pair.near)] {
+            from.send(payload).wait().unwrap();
+            assert_eq!(to.recv().wait().unwrap().unwrap().payload(), payload);
+        }
+    }
+}
+
+fn steady_messages_allocate_nothing(link: Link) {
+    if again_alone(link, "steady_messages_allocate_nothing", &[]).is_some() {
+        return;
+    }
+    let pair = pair_without_heartbeats(link);
+    let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
+    // The first is held inline, and the second in recycled memory.
+    for payload in [&[1; 8][..], &[2; 1000]] {
+        eventually(|| {
+            let before = count();
+            round_trips(&pair, payload, 200);
+            count() == before
+        });
+    }
+}
+
+/// A busy endpoint still asks its poller about idle links now and then, so most batches make no
+/// call, and not all.
+fn steady_messages_make_no_system_call(link: Link) {
+    const BATCHES: usize = 400;
+    const MARK: &str = "batch";
+    let Some(trace) = again_alone(
+        link,
+        "steady_messages_make_no_system_call",
+        &["strace", "-f"],
+    ) else {
+        let pair = pair_without_heartbeats(link);
+        for _ in 0..BATCHES {
+            round_trips(&pair, &[1; 8], 10);
+            std::io::stdout()
+                .write_all(format!("{MARK}\n").as_bytes())
+                .unwrap();
+        }
+        return;
+    };
+    let is_mark = |line: &str| line.contains(&format!("write(1, \"{MARK}"));
+    let first = trace.lines().find(|line| is_mark(line)).unwrap();
+    let thread = first.split_inclusive(']').next().unwrap();
+    let calls = Vec::from_iter(
+        trace
+            .lines()
+            .filter(|line| line.starts_with(thread) && !line.contains(" resumed>")),
+    );
+    let silent = calls
+        .windows(2)
+        .filter(|pair| pair.iter().all(|line| is_mark(line)));
+    let silent = silent.count();
+    assert!(
+        silent >= BATCHES / 10,
+        "only {silent} batches made no system call:\n{trace}"
+    );
+}
