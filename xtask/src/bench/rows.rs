@@ -173,7 +173,7 @@ fn disturbances() -> Vec<Row> {
         row(
             "idle-peers",
             "calls/s",
-            facade("calls --idle 200", Link::Shm),
+            facade("calls --seconds 2.1 --idle 200", Link::Shm),
             facade("calls", Link::Shm),
             Target::AtLeast(1.0 / 1.2),
         ),

@@ -14,6 +14,7 @@ mod reactor;
 #[path = "no_reactor.rs"]
 mod reactor;
 mod signal;
+mod spin;
 mod state;
 mod wait;
 

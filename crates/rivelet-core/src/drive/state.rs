@@ -10,21 +10,13 @@ use parking_lot::{Mutex, MutexGuard};
 use super::background::Bell;
 use super::reactor::Reactor;
 use super::signal::Ticket;
+use super::spin::{SLOW_YIELD, Spin};
 use super::{Arm, Signal, Source, Sweep};
 use crate::defer;
 
 /// Armed links are looked at after this long, or this many turns, of polling busy ones.
 const SWEEP_INTERVAL: Duration = Duration::from_micros(25);
 const SWEEP_TURNS: u32 = 128;
-
-/// A spinner yields its core once the source has been idle this long, in case the peer needs it.
-const IDLE_BEFORE_YIELD: Duration = Duration::from_micros(2);
-
-/// A yield that takes this long shows a busy neighbour, beside which spinning only loses time.
-const SLOW_YIELD: Duration = Duration::from_millis(1);
-const CALM: Duration = Duration::from_millis(20);
-
-const TRANSFER_SPIN_FACTOR: u32 = 6;
 
 pub(super) struct Shared<S> {
     pub(super) state: Mutex<State<S>>,
@@ -39,7 +31,7 @@ pub(super) struct Shared<S> {
 
 pub(super) struct State<S> {
     pub(super) source: S,
-    pub(super) spin: Duration,
+    pub(super) spin: Spin,
     pub(super) armed: bool,
     pub(super) abandoned: bool,
     /// The waiter that began to drive last. It alone may sleep on the descriptor. The seat gives no
@@ -52,8 +44,6 @@ pub(super) struct State<S> {
     pub(super) tickets: Ticket,
     turns_to_sweep: u32,
     last_sweep: Instant,
-    idle_since: Option<Instant>,
-    calm_until: Instant,
 }
 
 impl<S: Source> State<S> {
@@ -61,7 +51,7 @@ impl<S: Source> State<S> {
         let now = Instant::now();
         Self {
             source,
-            spin,
+            spin: Spin::new(spin, now),
             armed: false,
             abandoned: false,
             seat: None,
@@ -70,8 +60,6 @@ impl<S: Source> State<S> {
             tickets: Ticket::default(),
             turns_to_sweep: 0,
             last_sweep: now,
-            idle_since: None,
-            calm_until: now,
         }
     }
 
@@ -95,8 +83,9 @@ impl<S: Source> State<S> {
         for _ in 0..polls {
             if self.source.poll(std::mem::replace(&mut sweep, Sweep::Hot)) {
                 progress = true;
-                self.idle_since = None;
+                self.spin.handle_progress(Instant::now);
                 if finish(&mut self.source) || defer::has_wakes() {
+                    self.spin.handle_interest();
                     break;
                 }
             }
@@ -109,25 +98,17 @@ impl<S: Source> State<S> {
         if now - self.last_sweep >= SWEEP_INTERVAL {
             self.sweep_next();
         }
-        now - *self.idle_since.get_or_insert(now) >= IDLE_BEFORE_YIELD
-    }
-
-    pub(super) fn idle_since(&self, now: Instant) -> Instant {
-        self.idle_since.unwrap_or(now)
+        self.spin.handle_idle(now)
     }
 
     pub(super) fn may_spin(&self, since: Instant, now: Instant) -> bool {
-        let factor = if self.source.is_transferring() {
-            TRANSFER_SPIN_FACTOR
-        } else {
-            1
-        };
-        now >= self.calm_until && now - since < self.spin.saturating_mul(factor)
+        self.spin.allows(since, now, self.source.is_transferring())
     }
 
     pub(super) fn arm(&mut self) -> Arm {
         let arm = self.source.arm();
         self.armed = matches!(arm, Arm::Sleep(_));
+        self.spin.handle_sleep();
         self.sweep_next();
         arm
     }
@@ -181,7 +162,7 @@ impl<S: Source> Shared<S> {
         std::thread::yield_now();
         let now = Instant::now();
         if now - before > SLOW_YIELD {
-            self.lock().calm_until = now + CALM;
+            self.lock().spin.handle_slow_yield(now);
         }
     }
 }

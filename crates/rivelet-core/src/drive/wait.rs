@@ -191,7 +191,7 @@ impl<O: Operation> Wait<O> {
         let since = match waiter.phase {
             // The waiter in the seat drives for the others too, and arming busy links would only slow them.
             Phase::Spinning(Some(since)) if waiter.is_seated(state) => {
-                since.max(state.idle_since(now))
+                since.max(state.spin.idle_since(now))
             }
             Phase::Spinning(Some(since)) if !(progress && state.source.is_transferring()) => since,
             _ => now,
@@ -318,7 +318,10 @@ impl Waiter {
                 state.heirs_needless = true;
                 return false;
             }
-            _ => {
+            phase => {
+                if phase == Phase::New {
+                    state.spin.handle_interest();
+                }
                 *self = Self {
                     phase: Phase::Spinning(None),
                     ticket: state.tickets.advance(),

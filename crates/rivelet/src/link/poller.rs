@@ -80,6 +80,12 @@ impl Poller {
             .map_err(|error| Error::io("watch a descriptor", error))
     }
 
+    /// Stops reporting that `fd` is readable, until [`Self::change`].
+    pub(crate) fn mute(&self, fd: BorrowedFd<'_>, token: Token) {
+        // If it fails, the descriptor is only reported again.
+        let _ = epoll::modify(&self.0, fd, token.pack(), EventFlags::empty());
+    }
+
     /// Closing a descriptor is not enough: a child between `fork` and `exec` keeps it in the set.
     pub(crate) fn remove(&self, fd: BorrowedFd<'_>) {
         // It fails only for a descriptor that is not in the set.

@@ -24,6 +24,8 @@ pub(crate) struct Wire {
     pub(super) routed: Option<Box<dyn Routed>>,
     /// Whether the poller reports that the dialled link can be written.
     watching_writes: bool,
+    /// Whether the poller leaves out the faster link until it is next armed.
+    muted: bool,
     /// Whether the faster link has failed, and is no longer used.
     broken: bool,
 }
@@ -43,6 +45,7 @@ impl Wire {
             dialled,
             routed: None,
             watching_writes: false,
+            muted: false,
             broken: false,
         })
     }
@@ -218,8 +221,22 @@ impl Wire {
             poller.change(fd, Token::Dialled(self.key), watch_writes)?;
         }
         match &mut self.routed {
-            Some(link) if routed && !self.broken => Ok(link.arm()?.max(dialled)),
+            Some(link) if routed && !self.broken => {
+                let armed = link.arm()?.max(dialled);
+                if armed < Armed::Stalled && std::mem::take(&mut self.muted) {
+                    poller.change(link.fd(), Token::Routed(self.key), false)?;
+                }
+                Ok(armed)
+            }
             _ => Ok(dialled),
+        }
+    }
+
+    /// Spares the poller a faster link that is polled anyway.
+    pub(crate) fn mute(&mut self, poller: &Poller) {
+        if let Some(link) = &self.routed {
+            self.muted = true;
+            poller.mute(link.fd(), Token::Routed(self.key));
         }
     }
 

@@ -179,7 +179,8 @@ impl Engine {
             path,
             pool: self.pool.clone(),
         });
-        let session = Session::new(Instant::now(), peer, terms, wire.shape(), self.pool.clone());
+        let session = Session::new(Instant::now(), peer, terms, wire.shape(), self.pool.clone())
+            .beating_from(self.started);
         self.set_peer_timer(key, session.poll_timeout());
         let open = Open {
             session,

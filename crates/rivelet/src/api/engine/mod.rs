@@ -94,6 +94,7 @@ pub(super) struct Engine {
     fabrics: Fabrics,
     pool: Pool,
     timers: Timers,
+    started: Instant,
 
     peers: Slab<Box<Peer>>,
     hot: Vec<PeerKey>,
@@ -141,6 +142,7 @@ impl Engine {
             settings,
             pool,
             timers: Timers::default(),
+            started: Instant::now(),
             peers: Slab::new(),
             hot: Vec::new(),
             hot_sockets: 0,
@@ -224,7 +226,11 @@ impl Engine {
                 Token::Dialled(key) if self.peers.contains(key) => {
                     self.touch(key).dialled_ready = true
                 }
-                Token::Routed(key) if self.peers.contains(key) => _ = self.touch(key),
+                Token::Routed(key) if self.peers.contains(key) => {
+                    if !self.peers[key].mute_if_hot(&self.poller) {
+                        self.touch(key);
+                    }
+                }
                 Token::Listener(key) if self.ports.contains(key) => self.accept_sockets(key),
                 Token::Remains(key) if self.leftovers.contains(key) => self.poll_leftover(key),
                 Token::Datagrams(key) => self.read_datagrams(key),

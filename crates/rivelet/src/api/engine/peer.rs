@@ -146,6 +146,16 @@ impl Peer {
         matches!(&self.phase, Phase::Open(open) if open.wire.is_some() && open.session.is_transferring())
     }
 
+    /// A fabric's descriptor stays readable until it is armed again. Counting that as activity would
+    /// keep a peer hot for as long as any other is busy. Returns whether the peer is hot and open.
+    pub(super) fn mute_if_hot(&mut self, poller: &Poller) -> bool {
+        let Phase::Open(open) = &mut self.phase else {
+            return false;
+        };
+        let wire = open.wire.as_mut().filter(|_| self.heat.is_some());
+        wire.map(|wire| wire.mute(poller)).is_some()
+    }
+
     pub(super) fn arm(&mut self, poller: &Poller) -> Armed {
         if self.udp.is_some() {
             let expecting =

@@ -21,6 +21,8 @@ use crate::proto::port::{Cargo, Inbound, Shape, Ticket};
 
 const PREAMBLE: &[u8; 8] = b"RIVELET\n";
 const PREFIX: usize = 8;
+/// The most that waits unsent in the kernel, where a small message cannot overtake it.
+const MAX_UNSENT: u32 = 128 << 10;
 
 fn stream_socket(address: SocketAddr) -> io::Result<Socket> {
     Socket::new(
@@ -81,6 +83,7 @@ impl TcpLink {
 
     fn new(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
         // After a failure nothing else would end a connection to a host that has gone.
         socket.set_keepalive(true)?;
         let local = socket

@@ -9,6 +9,9 @@ use crate::proto::settings::Terms;
 
 /// How many heartbeats fit in the shorter of the two sides' timeouts.
 const BEATS: u32 = 5;
+/// An endpoint's heartbeats leave together, at this many moments in an interval. Fewer would wake an
+/// idle endpoint less often, and hold up a busy one for longer.
+const MOMENTS: u32 = 64;
 
 pub(super) struct Liveness {
     timeout: Duration,
@@ -17,6 +20,8 @@ pub(super) struct Liveness {
     /// The peer was heard at this time or later.
     last_heard: Instant,
     next_beat: Instant,
+    /// What the moments are counted from.
+    pub(super) epoch: Instant,
     pings: Counter,
     pongs: Counter,
     /// The last of our pings that was answered.
@@ -46,6 +51,7 @@ impl Liveness {
             heard: false,
             last_heard: now,
             next_beat: now + interval,
+            epoch: now,
             pings: Counter::default(),
             pongs: Counter::default(),
             answered: 0,
@@ -71,7 +77,8 @@ impl Liveness {
         }
         let due = now >= self.next_beat;
         if due {
-            self.next_beat = now + self.interval;
+            let late = (now - self.epoch).as_nanos() % (self.interval / MOMENTS).as_nanos().max(1);
+            self.next_beat = now + self.interval - Duration::from_nanos(late as u64);
         }
         Ok(due)
     }
@@ -101,5 +108,32 @@ impl Liveness {
         if let Some(number) = self.pings.take_due() {
             packer.put(Record::Ping(number));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn many_connections_beat_at_few_moments_and_never_late() {
+        let (epoch, liveness) = (Instant::now(), Duration::from_secs(10));
+        let terms = Terms {
+            limits: Default::default(),
+            liveness,
+            peer_liveness: liveness,
+        };
+        let second_beat = |opened| {
+            let mut liveness = Liveness::new(epoch + Duration::from_millis(opened), &terms);
+            liveness.epoch = epoch;
+            let first = liveness.deadline();
+            assert!(liveness.handle_timeout(first).unwrap());
+            let gap = liveness.deadline() - first;
+            assert!((1968..=2000).contains(&gap.as_millis()));
+            liveness.deadline()
+        };
+        assert_eq!(BTreeSet::from_iter((0..2000).map(second_beat)).len(), 64);
     }
 }

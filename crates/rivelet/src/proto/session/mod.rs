@@ -110,6 +110,12 @@ impl Session {
         }
     }
 
+    /// Lets its heartbeats leave with those of other sessions that are given the same `epoch`.
+    pub(crate) fn beating_from(mut self, epoch: Instant) -> Self {
+        self.liveness.epoch = epoch;
+        self
+    }
+
     /// Fails once this side has gone as far as `stage`.
     #[inline]
     pub(crate) fn check_before(&self, stage: Stage) -> Result<(), Error> {
