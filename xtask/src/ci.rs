@@ -7,15 +7,22 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::process::{self, cargo, command, step};
-use crate::{faults, fuzz, lab, layering};
+use crate::{faults, lab, layering};
+
+/// The harness's workspaces of their own, which `--all` and `--workspace` do not reach.
+const APART: [&str; 4] = ["compare", "fuzz", "peers/velo-0.12", "peers/velo-0.21"];
+
+fn manifest(workspace: &str) -> String {
+    format!("crates/rivelet-harness/{workspace}/Cargo.toml")
+}
 
 pub(crate) fn run() -> Result<()> {
     let start = Instant::now();
     process::install("build check lab")?;
     step(&mut cargo("fmt --all --check"))?;
-    crate::interop::check_format_of_peers()?;
-    let fuzz = format!("--manifest-path {}", fuzz::MANIFEST);
-    step(&mut cargo(&format!("fmt {fuzz} --check")))?;
+    for workspace in APART {
+        step(cargo("fmt --check --manifest-path").arg(manifest(workspace)))?;
+    }
     let scripts = fs::read_dir("scripts")?
         .map(|entry| Ok(entry?.path()))
         .collect::<Result<Vec<PathBuf>>>()?;
@@ -31,9 +38,17 @@ pub(crate) fn run() -> Result<()> {
     step(&mut cargo(
         "clippy --workspace --test lab --all-features --locked -- --deny warnings",
     ))?;
-    step(&mut cargo(&format!(
-        "clippy {fuzz} --target-dir target --locked -- --deny warnings"
-    )))?;
+    // velo's peers are linted by `interop`, since clippy would have to compile velo's UCX.
+    for (workspace, features) in [
+        ("fuzz", ""),
+        ("compare", ""),
+        ("compare", "--no-default-features"),
+    ] {
+        step(&mut cargo(&format!(
+            "clippy --manifest-path {} {features} --target-dir target --locked -- --deny warnings",
+            manifest(workspace)
+        )))?;
+    }
     step(
         cargo("doc --workspace --no-deps --all-features --locked")
             .env("RUSTDOCFLAGS", "--deny warnings"),

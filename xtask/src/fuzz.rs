@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::process::{self, cargo, command, step};
 
-pub(crate) const MANIFEST: &str = "crates/rivelet-harness/fuzz/Cargo.toml";
+const MANIFEST: &str = "crates/rivelet-harness/fuzz/Cargo.toml";
 const TARGETS: [&str; 5] = ["formats", "rpc", "rudp", "session", "handshake"];
 /// What `cargo fuzz` passes, less the sanitizer, which needs the nightly compiler.
 const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \

@@ -1,6 +1,5 @@
 //! rivelet against other implementations, and its UCX binding under Valgrind.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -54,17 +53,6 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         results.iter().all(|(_, result)| result.is_ok()),
         "not every peer passed"
     );
-    Ok(())
-}
-
-/// Each peer is a workspace of its own, which `cargo fmt --all` does not reach.
-pub(crate) fn check_format_of_peers() -> Result<()> {
-    for peer in fs::read_dir(format!("{HARNESS}/peers"))? {
-        let manifest = peer?.path().join("Cargo.toml");
-        if manifest.exists() {
-            step(cargo("fmt --check --manifest-path").arg(manifest))?;
-        }
-    }
     Ok(())
 }
 
