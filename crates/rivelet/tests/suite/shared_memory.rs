@@ -53,7 +53,6 @@ fn each_lack_of_shared_memory_falls_back(link: Link) {
         let near = client.connect(listener.address()).resolve().unwrap();
         exchange(&near, &accept(&listener));
         let path = near.path().to_string();
-        eprintln!("{spare}: {path}");
         let was_enough = near.path().transport() == Transport::Ucx;
         assert!(was_enough || path.contains("/dev/shm"), "{spare}: {path}");
 

@@ -111,10 +111,7 @@ fn each_lack_of_descriptors_fails_one_call_or_falls_back(link: Link) {
         drop(taken);
         let was_enough = matches!(&early, Some(Ok(near)) if near.path().to_string() == best);
         match early.unwrap_or_else(|| dial.resolve()) {
-            Ok(near) => {
-                eprintln!("{spare}: {}", near.path());
-                assert_alive(&near, &accept(&listener))
-            }
+            Ok(near) => assert_alive(&near, &accept(&listener)),
             Err(error) => assert!(
                 error.kind() == ErrorKind::Io && error.to_string().ends_with("`ulimit -n`"),
                 "{spare} spare: {error:?}"

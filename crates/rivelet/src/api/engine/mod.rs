@@ -227,7 +227,8 @@ impl Engine {
                     self.touch(key).dialled_ready = true
                 }
                 Token::Routed(key) if self.peers.contains(key) => {
-                    if !self.peers[key].mute_if_hot(&self.poller) {
+                    let is_muted = self.peers[key].mute_if_hot(&self.poller);
+                    if !is_muted {
                         self.touch(key);
                     }
                 }
