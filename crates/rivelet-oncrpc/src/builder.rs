@@ -29,7 +29,9 @@ pub struct Builder {
     pub(crate) credits: u32,
     pub(crate) max_message: usize,
     pub(crate) inline_size: usize,
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub(crate) windows: bool,
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub(crate) remote_invalidation: bool,
     pub(crate) max_connections: usize,
     pub(crate) connect_timeout: Duration,
