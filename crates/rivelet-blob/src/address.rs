@@ -21,6 +21,10 @@ impl Address {
     pub const TEXT_PREFIX: &str = "rivelet-address-";
 
     /// An address whose dial points are tried in the order given.
+    ///
+    /// # Errors
+    ///
+    /// There are none, or more than [`Self::MAX_DIAL_POINTS`].
     pub fn new(
         incarnation: Incarnation,
         dial_points: impl IntoIterator<Item = DialPoint>,
@@ -58,6 +62,10 @@ impl Address {
     }
 
     /// Reads the binary form.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are of another format or a later version, cut short or damaged.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
     }

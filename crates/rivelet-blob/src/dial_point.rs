@@ -44,6 +44,10 @@ pub struct DialPoint {
 
 impl DialPoint {
     /// A TCP dial point. `host` is a name of at most 255 bytes, or an IP address without brackets.
+    ///
+    /// # Errors
+    ///
+    /// [`DialPointError::Host`] if `host` is neither.
     pub fn new(host: &str, port: u16) -> Result<Self, DialPointError> {
         // The zone of a scoped IPv6 address names an interface, and there letter case matters.
         let (name, zone) = host.split_at(host.find('%').unwrap_or(host.len()));

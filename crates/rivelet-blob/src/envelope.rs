@@ -50,6 +50,10 @@ impl Envelope {
     }
 
     /// Checks `sealed` and returns its body.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are of another format or a later version, cut short or damaged.
     pub fn open<'a>(&self, sealed: &'a [u8]) -> Result<&'a [u8], FormatError> {
         self.check(sealed).map_err(|problem| self.error(problem))
     }

@@ -12,6 +12,10 @@ pub struct LeaseId([u8; 16]);
 
 impl LeaseId {
     /// Wraps bytes that the caller drew from a secure random source.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are of another format or a later version, cut short or damaged.
     pub const fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)
     }

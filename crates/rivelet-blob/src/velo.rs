@@ -113,6 +113,10 @@ struct Wire {
 
 impl Blob {
     /// A blob of version 1 with the default eager limit.
+    ///
+    /// # Errors
+    ///
+    /// [`BlobError::EmptyAddress`] if `worker_addr` is empty.
     pub fn new(incarnation: Incarnation, worker_addr: Vec<u8>) -> Result<Self, BlobError> {
         if worker_addr.is_empty() {
             return Err(BlobError::EmptyAddress);
@@ -132,6 +136,10 @@ impl Blob {
     }
 
     /// The same blob with another eager limit, of at most [`MAX_EAGER_MAX`].
+    ///
+    /// # Errors
+    ///
+    /// [`BlobError::EagerMax`] over that.
     pub fn with_eager_max(self, eager_max: u32) -> Result<Self, BlobError> {
         if eager_max > MAX_EAGER_MAX {
             return Err(BlobError::EagerMax(eager_max));
@@ -152,11 +160,20 @@ impl Blob {
     }
 
     /// Reads a blob of version 1.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::decode_as`].
     pub fn decode(bytes: &[u8]) -> Result<Self, BlobError> {
         Self::decode_as(bytes, &[Version::V1])
     }
 
     /// Reads a blob of one of the versions that the caller speaks.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are not one whole blob, or it has another version, other message ids or no
+    /// address.
     pub fn decode_as(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
         // Another version may have other fields, so its number is judged before they are.
         let LeadingVersion(found) = read_all(bytes)?;
@@ -183,6 +200,10 @@ impl Blob {
     }
 
     /// Reads the blob in a velo `WorkerAddress`, which may also name other transports.
+    ///
+    /// # Errors
+    ///
+    /// [`BlobError::NoUcx`] if it names only others, or as [`Self::decode_as`].
     pub fn from_worker_address(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
         let transports: BTreeMap<String, Vec<u8>> = read_all(bytes)?;
         Self::decode_as(

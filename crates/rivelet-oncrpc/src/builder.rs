@@ -88,11 +88,20 @@ impl Builder {
     }
 
     /// Connects to `HOST:PORT`. The name is resolved off this thread, and each of its addresses is tried.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] at once for a bad setting or address. The future tells why no
+    /// connection could be made, and dropping it abandons the attempt.
     pub fn connect(&self, address: impl ToString) -> Result<Connect, Error> {
         Requester::start(self.clone(), self.check(address)?)
     }
 
     /// Listens on `HOST:PORT`. Port 0 picks one. RDMA needs the address of an RDMA interface, or a wildcard.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] for a bad setting or address, or why the port could not be bound.
     pub fn listen(&self, address: impl ToString) -> Result<Responder, Error> {
         Responder::start(self.clone(), &self.check(address)?)
     }

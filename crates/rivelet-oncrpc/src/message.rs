@@ -148,7 +148,12 @@ impl Reply {
         self.0
     }
 
-    /// The procedure's results, or the reason that it did not run.
+    /// The procedure's results.
+    ///
+    /// # Errors
+    ///
+    /// [`Status`](crate::ErrorKind::Status) with the reason that it did not run, or
+    /// [`Protocol`](crate::ErrorKind::Protocol) if the reply cannot be read.
     pub fn results(&self) -> Result<&[u8], Error> {
         match Status::decode(&self.0)? {
             (Status::Success, results) => Ok(results),

@@ -134,6 +134,10 @@ impl CallHeader {
     }
 
     /// Appends the header of a call. Its arguments go next.
+    ///
+    /// # Errors
+    ///
+    /// The credential is over the protocol's limits. Nothing is appended.
     pub fn encode(&self, xid: u32, out: &mut Vec<u8>) -> Result<(), Error> {
         let before = out.len();
         put_words(
@@ -153,7 +157,11 @@ impl CallHeader {
         Auth::None.encode(out)
     }
 
-    /// Reads a call, and returns its header and its arguments; or else the status to answer it with.
+    /// Reads a call, and returns its header and its arguments.
+    ///
+    /// # Errors
+    ///
+    /// The status to answer the call with.
     pub fn decode(call: &[u8]) -> Result<(Self, &[u8]), Status> {
         let mut input = Reader::new(call);
         let [Some(_xid), Some(CALL), Some(rpc_version)] = [(); 3].map(|()| input.word()) else {
@@ -237,6 +245,10 @@ impl Status {
     }
 
     /// Reads a reply, and returns its status and what follows.
+    ///
+    /// # Errors
+    ///
+    /// The header is cut short, or is not a reply's.
     pub fn decode(reply: &[u8]) -> Result<(Self, &[u8]), Error> {
         let mut input = Reader::new(reply);
         let status = Self::read(&mut input)

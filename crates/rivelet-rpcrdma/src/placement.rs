@@ -13,7 +13,12 @@ use crate::{Procedure, Segment, View, Violation};
 pub struct ItemError(usize);
 
 /// Appends `message` to `out` without `items`, which are ranges of it in rising order. Each one's
-/// start is its chunk's position. After an error `out` is as it was.
+/// start is its chunk's position.
+///
+/// # Errors
+///
+/// An item is unaligned, out of order, or with its padding outside the message. `out` is then as it
+/// was.
 pub fn cut(message: &[u8], items: &[Range<usize>], out: &mut Vec<u8>) -> Result<(), ItemError> {
     let (before, mut kept_from) = (out.len(), 0);
     for item in items {
@@ -35,6 +40,10 @@ pub fn cut(message: &[u8], items: &[Range<usize>], out: &mut Vec<u8>) -> Result<
 
 /// The reverse of [`cut`]. Each item is its position in the whole message, and its bytes with or
 /// without their padding.
+///
+/// # Errors
+///
+/// A position is unaligned, out of order or past the end.
 pub fn put_back(mut reduced: &[u8], items: &[(usize, &[u8])]) -> Result<Vec<u8>, ItemError> {
     let mut message = Vec::with_capacity(
         reduced.len() + items.iter().map(|item| item.1.len() + 3).sum::<usize>(),
@@ -126,6 +135,10 @@ impl Source {
 impl CallPlan {
     /// Lays a call out, and refuses it if it would be over `max_call` bytes. The plan itself is
     /// never much larger than the call's header.
+    ///
+    /// # Errors
+    ///
+    /// The rule that the call's read chunks break, or [`Violation::CallTooLarge`].
     pub fn new(call: &View<'_>, max_call: u64) -> Result<Self, Violation> {
         let mut reads = Vec::from_iter(call.reads());
         reads.sort_by_key(|read| read.position);

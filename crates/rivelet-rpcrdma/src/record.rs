@@ -30,7 +30,11 @@ impl Record<'_> {
     }
 }
 
-/// Appends a record of one fragment. It fails, appending nothing, only for a message of 2 GiB or more.
+/// Appends a record of one fragment.
+///
+/// # Errors
+///
+/// The message has 2 GiB or more. Nothing is appended.
 pub fn write(message: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
     let (len, limit) = (message.len(), !LAST as usize);
     if len > limit {
@@ -41,8 +45,11 @@ pub fn write(message: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
     Ok(())
 }
 
-/// The record at the front of `stream`, or `None` if more bytes are needed. A message of over
-/// `limit` bytes is an error as soon as it shows.
+/// The record at the front of `stream`, or `None` if more bytes are needed.
+///
+/// # Errors
+///
+/// As soon as it shows that the message is over `limit` bytes or [`MAX_FRAGMENTS`].
 pub fn read(stream: &[u8], limit: usize) -> Result<Option<Record<'_>>, FrameError> {
     let (mut rest, mut earlier, mut len) = (stream, Vec::new(), 0usize);
     while earlier.len() < MAX_FRAGMENTS {

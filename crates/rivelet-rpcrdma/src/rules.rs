@@ -175,8 +175,11 @@ pub fn screen_reply(message: &[u8]) -> Option<View<'_>> {
     View::decode(message).ok()
 }
 
-/// Checks a reply that is not an error against what its call `offered`. After a violation, fail the
-/// call and show none of the chunks' bytes.
+/// Checks a reply that is not an error against what its call `offered`.
+///
+/// # Errors
+///
+/// The first rule that it breaks. Then fail the call, and show none of the chunks' bytes.
 pub fn check_reply(reply: &View<'_>, offered: &Chunks) -> Result<(), Violation> {
     reply
         .xid_violation()

@@ -36,7 +36,11 @@ impl<'a> Frame<'a> {
         self.0
     }
 
-    /// The message. If it does not decode, the frames after it are still sound.
+    /// The message.
+    ///
+    /// # Errors
+    ///
+    /// As [`View::decode`]. The frames after it are still sound.
     pub fn decode(&self) -> Result<View<'a>, DecodeError> {
         View::decode(self.0)
     }
@@ -47,7 +51,11 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// Appends a frame. It fails, appending nothing, only for a message of 4 GiB or more.
+/// Appends a frame.
+///
+/// # Errors
+///
+/// The message has 4 GiB or more. Nothing is appended.
 pub fn write(header: &Header, payload: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
     let len = header.encoded_len() + payload.len();
     let stated = u32::try_from(len).map_err(|_| FrameError::TooLong {
@@ -60,8 +68,11 @@ pub fn write(header: &Header, payload: &[u8], out: &mut Vec<u8>) -> Result<(), F
     Ok(())
 }
 
-/// The frame at the front of `stream`, or `None` if more bytes are needed. A wrong magic or a
-/// message of over `limit` bytes is an error as soon as it shows.
+/// The frame at the front of `stream`, or `None` if more bytes are needed.
+///
+/// # Errors
+///
+/// As soon as it shows that the magic is wrong, or the message over `limit` bytes.
 pub fn read(stream: &[u8], limit: usize) -> Result<Option<Frame<'_>>, FrameError> {
     if !stream.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
         return Err(FrameError::Magic);

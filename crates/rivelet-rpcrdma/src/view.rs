@@ -77,6 +77,11 @@ impl<'a> Reader<'a> {
 
 impl<'a> View<'a> {
     /// Decodes one whole message, allocating nothing.
+    ///
+    /// # Errors
+    ///
+    /// The message is cut short, or has a version, procedure or other word that version 1 does not
+    /// define.
     #[inline]
     pub fn decode(message: &'a [u8]) -> Result<Self, DecodeError> {
         let mut input = Reader(message);

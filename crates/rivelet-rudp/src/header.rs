@@ -175,6 +175,10 @@ impl Header {
 
     /// Splits a datagram into its header and the rest. Spare bytes are ignored. For data, the rest
     /// must be as long as the header says.
+    ///
+    /// # Errors
+    ///
+    /// The datagram is too short, its opcode is unknown, or its data has another length.
     pub fn decode(datagram: &[u8]) -> Result<(Self, &[u8]), HeaderError> {
         let (raw, rest) = datagram
             .split_first_chunk()

@@ -17,6 +17,10 @@ pub use crate::transport::Transport;
 type Types<Item, SinkItem> = PhantomData<fn(SinkItem) -> Item>;
 
 /// Listens at `host:port`. For more settings, make an [`Incoming`] from a [`Listener`].
+///
+/// # Errors
+///
+/// As [`Endpoint::listen`].
 pub fn listen<Item, SinkItem>(
     endpoint: &Endpoint,
     address: impl fmt::Display,

@@ -33,12 +33,20 @@ impl<Item, SinkItem> Transport<Item, SinkItem> {
         self.0.connection()
     }
 
-    /// The peer's address. It never fails, and has the signature of tarpc's own transport.
+    /// The peer's address.
+    ///
+    /// # Errors
+    ///
+    /// None. It has the signature of tarpc's own transport.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         Ok(self.connection().peer_addr())
     }
 
-    /// This side's address. It never fails, and has the signature of tarpc's own transport.
+    /// This side's address.
+    ///
+    /// # Errors
+    ///
+    /// None. It has the signature of tarpc's own transport.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         Ok(self.connection().local_addr())
     }

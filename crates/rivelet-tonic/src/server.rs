@@ -11,6 +11,10 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
 /// Listens at `host:port`. For more settings, make an [`Incoming`] from a [`Listener`].
+///
+/// # Errors
+///
+/// As [`Endpoint::listen`].
 pub fn listen(endpoint: &Endpoint, address: impl fmt::Display) -> io::Result<Incoming> {
     Ok(endpoint.listen(address)?.into())
 }

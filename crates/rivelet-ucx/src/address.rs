@@ -128,6 +128,10 @@ impl WorkerAddress {
     }
 
     /// Reads what [`Self::to_bytes`] wrote.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are of another format or a later version, cut short or damaged.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
     }

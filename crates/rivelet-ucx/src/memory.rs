@@ -63,6 +63,11 @@ impl AsMut<[u8]> for Allocated {
 
 impl Context {
     /// Opens `bytes` to peers. The caller may keep other views of them.
+    ///
+    /// # Errors
+    ///
+    /// The context lacks [remote memory](crate::ContextBuilder::remote_memory), or UCX cannot
+    /// register that much.
     pub fn map(&self, bytes: Exposed) -> Result<Memory, Error> {
         let raw = self.register(Some(bytes.as_raw().cast()), bytes.len())?;
         Ok(Memory::new(self, raw, bytes))
@@ -70,6 +75,10 @@ impl Context {
 
     /// Allocates `len` zero bytes for peers. Unlike with [`Self::map`], a peer on this host can
     /// reach them as shared memory, with no work on this side.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::map`].
     pub fn allocate(&self, len: usize) -> Result<Memory, Error> {
         let raw = self.register(None, len)?;
         let mut found = ucp_mem_attr_t::empty();
@@ -127,18 +136,30 @@ impl Memory {
     }
 
     /// Fills `target` from `offset` on. A copy made while a peer writes may mix old and new bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if the memory has too few bytes.
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), Error> {
         Error::check_range(offset, target.len(), self.size())?;
         Ok(self.0.bytes.copy_out(offset, target)?)
     }
 
     /// Copies `source` to the bytes from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if they do not fit.
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<(), Error> {
         Error::check_range(offset, source.len(), self.size())?;
         Ok(self.0.bytes.copy_in(offset, source)?)
     }
 
     /// Packs what a peer needs to reach the memory.
+    ///
+    /// # Errors
+    ///
+    /// UCX cannot pack it.
     pub fn key(&self) -> Result<MemoryKey, Error> {
         let Mapping {
             context,

@@ -18,6 +18,10 @@ pub struct GlobalRoute {
 impl GlobalRoute {
     /// From the GID at `source_index` of the local table, which is at most 255. The hop limit is
     /// 64, and the flow label and traffic class are 0.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] for a larger index.
     pub fn new(destination: Gid, source_index: u32) -> Result<Self, Error> {
         let source_index = in_range("source GID index", source_index, 0, u8::MAX.into())?;
         Ok(Self {
@@ -30,6 +34,10 @@ impl GlobalRoute {
     }
 
     /// Sets the flow label, which has 20 bits. Switches use it to spread flows over their links.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] for more.
     pub fn with_flow_label(self, label: u32) -> Result<Self, Error> {
         Ok(Self {
             flow_label: in_range("flow label", label, 0, (1 << 20) - 1)?,
@@ -69,6 +77,10 @@ pub struct AddressAttributes {
 
 impl AddressAttributes {
     /// From the local port with this number, which starts at 1, to the peer's LID, which is 0 on Ethernet.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] for port 0.
     pub fn new(port: u8, destination_lid: u16) -> Result<Self, Error> {
         Ok(Self {
             port: in_range("port", port.into(), 1, u8::MAX.into())?,
@@ -79,6 +91,10 @@ impl AddressAttributes {
     }
 
     /// Sets the service level, from 0 to 15.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] for more.
     pub fn with_service_level(self, level: u8) -> Result<Self, Error> {
         Ok(Self {
             service_level: in_range("service level", level.into(), 0, 15)?,

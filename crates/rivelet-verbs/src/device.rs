@@ -98,17 +98,30 @@ fn explain_absence() -> Error {
 }
 
 impl Device {
-    /// The names of the devices that this process can use. Having none is an error that says why.
+    /// The names of the devices that this process can use.
+    ///
+    /// # Errors
+    ///
+    /// Having none is an error, which says what is missing: the library, a device, its files or its
+    /// provider.
     pub fn names() -> Result<Vec<String>, Error> {
         Ok(list()?.iter().map(|device| device.name()).collect())
     }
 
     /// Opens every device. There is at least one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::open`].
     pub fn open_all() -> Result<Vec<Self>, Error> {
         Self::names()?.iter().map(|name| Self::open(name)).collect()
     }
 
     /// Opens the device with this name, such as `mlx5_0`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownDevice`], the system's refusal, or as [`Self::names`].
     pub fn open(name: &str) -> Result<Self, Error> {
         let list = list()?;
         let Some(device) = list.iter().find(|device| device.name() == name.trim()) else {
@@ -191,6 +204,10 @@ impl Device {
     // and on a device that has been removed.
 
     /// What it can do.
+    ///
+    /// # Errors
+    ///
+    /// The device has been removed, or refuses the query.
     pub fn limits(&self) -> Result<Limits, Error> {
         if self.is_removed() {
             return Err(Error::DeviceRemoved(self.name.clone()));
@@ -227,6 +244,10 @@ impl Device {
     }
 
     /// Its ports as they are now.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::limits`].
     pub fn ports(&self) -> Result<Vec<Port>, Error> {
         let attributes = (1..=self.limits()?.ports)
             .map(|number| self.port_attributes(number))
@@ -253,6 +274,10 @@ impl Device {
     }
 
     /// One port as it is now. Numbers start at 1.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if it has no such port, or as [`Self::limits`].
     pub fn port(&self, number: u8) -> Result<Port, Error> {
         let mut ports = self.ports()?;
         let number: usize = in_range("port", number.into(), 1, ports.len() as u32)?;

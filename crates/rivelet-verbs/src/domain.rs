@@ -26,6 +26,10 @@ static SHARED: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
 
 impl Domain {
     /// A new domain.
+    ///
+    /// # Errors
+    ///
+    /// The device has been removed, or has no room for another.
     pub fn new(device: &Device) -> Result<Self, Error> {
         let limits = device.limits()?;
         let raw = device.context.alloc_pd().map_err(|error| {
@@ -44,6 +48,10 @@ impl Domain {
 
     /// The one domain that this whole process shares on the device, so that a region is
     /// [registered once](Self::register_cached) however many connections use it.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::new`].
     pub fn shared(device: &Device) -> Result<Self, Error> {
         let mut shared = SHARED.lock();
         shared.retain(|domain| domain.strong_count() > 0);
@@ -83,6 +91,10 @@ impl Domain {
     }
 
     /// A destination for datagrams. [`Port::path_to`](crate::Port::path_to) gives the attributes.
+    ///
+    /// # Errors
+    ///
+    /// The device refuses the attributes, or on RoCE finds no route to the peer.
     pub fn address_handle(&self, attributes: AddressAttributes) -> Result<AddressHandle, Error> {
         // SAFETY: the domain is alive, and the call only reads the attributes.
         let raw = unsafe { ibv_create_ah(self.as_raw(), &mut attributes.as_raw()) };

@@ -36,6 +36,10 @@ struct Waiter {
 
 impl Driven {
     /// Starts to drive `queue`. Completions of work that has no future are dropped.
+    ///
+    /// # Errors
+    ///
+    /// The system refuses a thread or a descriptor.
     pub fn new(queue: CompletionQueue) -> Result<Self, Error> {
         let state = State {
             queue,
@@ -54,6 +58,10 @@ impl Driven {
     }
 
     /// Posts work at once, in place of its token and its quietness.
+    ///
+    /// # Errors
+    ///
+    /// As [`QueuePair::stage`]. A later fault is in the future's completion.
     pub fn post(&self, pair: PairId, work: Work<'_>) -> Result<Pending, Refused<Buffers>> {
         let start = |pair: Result<QueuePair<'_>, Error>, token| match pair {
             Ok(mut pair) => pair.post(work.token(token).quiet(false)),
@@ -63,6 +71,10 @@ impl Driven {
     }
 
     /// Posts a receive at once. If its future is dropped, so is the message that takes it.
+    ///
+    /// # Errors
+    ///
+    /// As [`QueuePair::stage_receive`].
     pub fn receive(
         &self,
         pair: PairId,
@@ -77,6 +89,10 @@ impl Driven {
     }
 
     /// Makes a [grant](QueuePair::grant). The future is of its end.
+    ///
+    /// # Errors
+    ///
+    /// As [`QueuePair::grant`].
     pub fn grant(
         &self,
         pair: PairId,

@@ -42,6 +42,10 @@ struct RawEvent {
 impl Device {
     /// The next event, or `None` after `timeout`. Each goes to one caller among this device's
     /// clones, and concerns a port or something that was made from them.
+    ///
+    /// # Errors
+    ///
+    /// The device has been removed, or its events cannot be read.
     pub fn next_event(&self, timeout: Duration) -> Result<Option<DeviceEvent>, Error> {
         let deadline = Deadline::after(timeout);
         set_nonblocking(self.as_fd())?;

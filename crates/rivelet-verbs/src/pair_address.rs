@@ -23,6 +23,10 @@ pub struct PairAddress {
 impl PairAddress {
     /// From what another program has said: its port, its queue pair's number, and the sequence
     /// number of its first packet. It is taken to serve one read at a time.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if either number has more than 24 bits.
     pub fn new(port: PortSummary, number: u32, first_packet: u32) -> Result<Self, Error> {
         Ok(Self {
             port,
@@ -71,6 +75,10 @@ impl PairAddress {
     }
 
     /// Reads what [`Self::to_bytes`] wrote.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are of another format or a later version, cut short or damaged.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let damaged = || ENVELOPE.error(Problem::Damaged);
         let (head, gids) = ENVELOPE

@@ -133,6 +133,11 @@ impl Port {
     }
 
     /// Chooses the GIDs and the MTU for a peer's port. `gid_index` overrides the local GID.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LinkLayerMismatch`], [`Error::GidMismatch`], [`Error::UnknownGid`], or as
+    /// [`Self::check`].
     pub fn path_to(&self, peer: &PortSummary, gid_index: Option<u32>) -> Result<Path, Error> {
         self.check()?;
         if self.link_layer != peer.link_layer {

@@ -81,6 +81,10 @@ impl Port {
     }
 
     /// Fails unless it could carry traffic: it is active and has a GID.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PortDown`] or [`Error::NoGid`].
     pub fn check(&self) -> Result<(), Error> {
         if self.state != PortState::Active {
             return Err(Error::PortDown {
@@ -181,7 +185,11 @@ impl Mtu {
     const LEAST: Self = Self(1);
     const MOST: Self = Self(5);
 
-    /// The largest MTU of at most `bytes`. Fewer than 256 are refused.
+    /// The largest MTU of at most `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] for fewer than 256.
     pub fn at_most(bytes: u32) -> Result<Self, Error> {
         let bytes: u32 = crate::error::in_range("an MTU of", bytes, Self::LEAST.bytes(), u32::MAX)?;
         Ok(Self(bytes.ilog2() as u8 - 7).min(Self::MOST))

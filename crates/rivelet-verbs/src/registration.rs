@@ -151,6 +151,10 @@ impl Drop for Pinned {
 
 impl Domain {
     /// Registers just these bytes, until the result and all its parts are dropped.
+    ///
+    /// # Errors
+    ///
+    /// Gives the memory back with [`Error::MemlockLimit`], or with the device's refusal.
     pub fn register(&self, memory: impl Into<Memory>) -> Result<Registered, Refused<Memory>> {
         self.register_range(memory.into(), Reserve::NONE)
     }
@@ -172,6 +176,10 @@ impl Domain {
     /// It never uses up the locked-memory limit. Once a quarter is pinned it registers only the
     /// bytes that it is given, and past a half it fails. Of a large limit it leaves just 512 and
     /// 256 MiB free.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::register`].
     pub fn register_cached(
         &self,
         memory: impl Into<Memory>,
@@ -200,6 +208,10 @@ impl Domain {
     /// Opens memory to every peer of this domain's queue pairs that knows the key.
     ///
     /// Where the device has windows, a [grant](crate::QueuePair::grant) is cheaper, and serves one peer only.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::register`], and if `access` would change read-only memory.
     pub fn open(
         &self,
         memory: impl Into<Memory>,
@@ -235,7 +247,11 @@ impl OpenRegion {
         }
     }
 
-    /// Shuts peers out and gives the memory back. If the device refuses, the memory is leaked.
+    /// Shuts peers out and gives the memory back.
+    ///
+    /// # Errors
+    ///
+    /// The device refuses, and the memory is then leaked.
     pub fn close(mut self) -> Result<Memory, Error> {
         self.shut()
             .expect("only closing or dropping takes the memory")

@@ -21,6 +21,10 @@ impl<S: Source> Driver<S> {
     pub const DEFAULT_SPIN: Duration = Duration::from_micros(50);
 
     /// Starts driving `source` on a thread called `name`. Waiters spin for `spin` before they sleep.
+    ///
+    /// # Errors
+    ///
+    /// The system refused a thread or a descriptor.
     pub fn spawn(name: &str, source: S, spin: Duration) -> io::Result<Self> {
         let (bell, commands) = Bell::new()?;
         let shared = Arc::new(Shared {

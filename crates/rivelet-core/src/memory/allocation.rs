@@ -25,6 +25,10 @@ impl Allocation {
     ///
     /// An attachment is dropped just before the region is freed or given back to its owner. A
     /// pool's block keeps its attachments while it is reused.
+    ///
+    /// # Errors
+    ///
+    /// That of `make`, after which nothing is attached.
     pub fn attachment<T: Any + Clone + Send, E>(
         &self,
         is_wanted: impl Fn(&T) -> bool,

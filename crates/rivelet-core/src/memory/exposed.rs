@@ -55,6 +55,10 @@ impl Exposed {
 
     /// Copies `source` to the bytes from `offset` on.
     ///
+    /// # Errors
+    ///
+    /// The memory is a device's.
+    ///
     /// # Panics
     ///
     /// If they do not fit.
@@ -73,6 +77,10 @@ impl Exposed {
 
     /// Fills `target` with the bytes from `offset` on.
     ///
+    /// # Errors
+    ///
+    /// The memory is a device's.
+    ///
     /// # Panics
     ///
     /// If there are too few.
@@ -90,6 +98,10 @@ impl Exposed {
 
     /// Reads once from `fd` straight to the bytes from `offset` on, and returns how many came.
     ///
+    /// # Errors
+    ///
+    /// That of the read.
+    ///
     /// # Panics
     ///
     /// If `offset` is out of bounds.
@@ -105,7 +117,11 @@ impl Exposed {
         Ok(filled.len())
     }
 
-    /// Takes back the whole piece that was exposed. Fails while another view of it exists.
+    /// Takes back the whole piece that was exposed.
+    ///
+    /// # Errors
+    ///
+    /// Gives this view back while another exists.
     pub fn seal(self) -> Result<Piece, Self> {
         match Arc::try_unwrap(self.piece) {
             Ok(piece) => Ok(piece.into_inner()),

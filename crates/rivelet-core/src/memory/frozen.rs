@@ -43,6 +43,10 @@ impl Frozen {
     }
 
     /// The bytes.
+    ///
+    /// # Errors
+    ///
+    /// The memory is a device's.
     #[inline]
     pub fn bytes(&self) -> Result<&[u8], NotHostMemory> {
         Ok(self.host_bytes())
@@ -68,8 +72,11 @@ impl Frozen {
         }
     }
 
-    /// Takes back the whole piece that was frozen. Fails while another view of it exists, and for
-    /// read-only memory.
+    /// Takes back the whole piece that was frozen.
+    ///
+    /// # Errors
+    ///
+    /// Gives this view back while another exists, and for read-only memory.
     pub fn thaw(self) -> Result<Piece, Self> {
         if !self.piece.backing.storage().writable {
             return Err(self);

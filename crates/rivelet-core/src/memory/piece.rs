@@ -72,12 +72,20 @@ impl Piece {
     }
 
     /// The bytes.
+    ///
+    /// # Errors
+    ///
+    /// The memory is a device's.
     pub fn bytes(&self) -> Result<&[u8], NotHostMemory> {
         // SAFETY: `backing` keeps the memory alive, and no other piece overlaps this one.
         Ok(unsafe { self.extent.as_raw().as_ref() })
     }
 
     /// The bytes, to change.
+    ///
+    /// # Errors
+    ///
+    /// The memory is a device's.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8], NotHostMemory> {
         // SAFETY: as in `bytes`; and `Frozen::thaw` lets no piece of read-only memory out.
         Ok(unsafe { self.extent.as_raw().as_mut() })
@@ -119,7 +127,11 @@ impl Piece {
         self.extent.as_raw()
     }
 
-    /// Takes back the `T` that the region adopted. Fails while another piece of the region exists.
+    /// Takes back the `T` that the region adopted.
+    ///
+    /// # Errors
+    ///
+    /// Gives the piece back while another of the region exists, or if the owner is no `T`.
     pub fn into_owner<T: 'static>(self) -> Result<T, Self> {
         if !self.backing.is_owned_by::<T>() {
             return Err(self);

@@ -51,6 +51,10 @@ impl Requester {
     }
 
     /// Encodes a call with the next XID.
+    ///
+    /// # Errors
+    ///
+    /// As [`CallHeader::encode`].
     pub fn request(&self, header: &CallHeader, arguments: &[u8]) -> Result<Request, Error> {
         Request::encode(self.next_xid(), header, arguments)
     }
@@ -60,6 +64,11 @@ impl Requester {
     /// If the future is dropped or the time runs out, a call that was waiting is never sent. One
     /// that was sent keeps its credit, its XID and its memory until its reply comes or the
     /// connection ends, since the server cannot be told. [`Transport::Tcp`](crate::Transport::Tcp) has none of those to keep.
+    ///
+    /// # Errors
+    ///
+    /// Each [`ErrorKind`](crate::ErrorKind) says whether the call may have run. A refusal by the
+    /// server is no error here, but one of [`Reply::results`](crate::Reply::results).
     pub fn call(&self, request: Request) -> Response {
         let id = self.driver.with(|state| state.start(request));
         Response(Wait::new(self.driver.clone(), Calling(id)))

@@ -122,8 +122,12 @@ impl Call {
         self.peer
     }
 
-    /// Sends a whole RPC reply, without waiting. After any error but `Disconnected`, the requester
-    /// has been told of a failure instead.
+    /// Sends a whole RPC reply, without waiting.
+    ///
+    /// # Errors
+    ///
+    /// The reply has another XID or is too large, and the requester has been told of a failure
+    /// instead; or the connection has ended.
     pub fn reply(mut self, reply: impl Into<Message>) -> Result<(), Error> {
         let (origin, xid, reply) = (
             self.origin.take().expect("it ends once"),
@@ -147,6 +151,10 @@ impl Call {
     }
 
     /// Replies with a status and no results.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::reply`].
     pub fn reply_status(self, status: Status) -> Result<(), Error> {
         let reply = status.to_reply(self.xid());
         self.reply(reply)

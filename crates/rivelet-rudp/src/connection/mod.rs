@@ -128,6 +128,11 @@ impl Connection {
 
     /// Copies `parts` as one message. If it is sent before the handshake has finished and turns out
     /// to be over the peer's limit, the connection fails as refused.
+    ///
+    /// # Errors
+    ///
+    /// Nothing is queued if the message is too large, the send buffer is full, or the connection is
+    /// closing or has failed.
     pub fn send(&mut self, parts: &[&[u8]]) -> Result<(), SendError> {
         let (size, limit) = (parts.iter().map(|part| part.len()).sum(), self.max_message);
         match &self.error {

@@ -161,6 +161,11 @@ impl ContextBuilder {
     }
 
     /// Opens the devices.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] for one that UCX does not take, or UCX's own, as when no transport is
+    /// usable.
     pub fn build(&self) -> Result<Context, Error> {
         sys::initialise();
         let (config, peers_write) = self.configure()?;

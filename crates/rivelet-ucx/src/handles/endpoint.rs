@@ -113,6 +113,10 @@ impl<T> Endpoint<T> {
     }
 
     /// The lanes that UCX really chose.
+    ///
+    /// # Errors
+    ///
+    /// The endpoint has failed.
     pub fn lanes(&self) -> Result<Vec<Lane>, Error> {
         self.link
             .driver
@@ -188,6 +192,11 @@ impl<T> Endpoint<T> {
     }
 
     /// Makes the memory behind `key` reachable. The key must come from this endpoint's peer.
+    ///
+    /// # Errors
+    ///
+    /// The context lacks [remote memory](crate::ContextBuilder::remote_memory), the key is of
+    /// another release of UCX, or the endpoint has failed.
     pub fn unpack(&self, key: &MemoryKey) -> Result<RemoteMemory, Error> {
         RemoteMemory::unpack(&self.link.driver, self.link.id, key)
     }

@@ -82,6 +82,10 @@ impl ConnectionRequest {
     }
 
     /// Makes an endpoint to the peer, on the listener's worker.
+    ///
+    /// # Errors
+    ///
+    /// UCX's, as when the caller chose another [`ErrorHandling`](crate::ErrorHandling).
     pub fn accept<T: Send + Sync + 'static>(
         self,
         options: EndpointOptions<T>,

@@ -110,6 +110,11 @@ impl RemoteMemory {
     }
 
     /// Like [`Self::put`], but only a flush completes it, and reports its failure.
+    ///
+    /// # Errors
+    ///
+    /// It could not start: the range is outside the memory, the worker has too many requests, or
+    /// the endpoint has failed.
     pub fn put_implicit(&self, offset: usize, data: impl Into<Buffer>) -> Result<(), Error> {
         let data = data.into();
         let post = |worker: &mut Worker, token| worker.put((self.0.key, offset), data, token);
@@ -133,6 +138,10 @@ impl RemoteMemory {
 
     /// Like [`Self::get`], but only a flush completes it, and reports its failure. Keep another
     /// view of `target` to read after that.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::put_implicit`].
     pub fn get_implicit(&self, offset: usize, target: Exposed) -> Result<(), Error> {
         let post = |worker: &mut Worker, token| worker.get((self.0.key, offset), target, token);
         self.0

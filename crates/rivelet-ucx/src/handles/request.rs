@@ -138,6 +138,10 @@ impl<T: Send + 'static> Request<T> {
     }
 
     /// Blocks this thread until it is done.
+    ///
+    /// # Errors
+    ///
+    /// The operation's.
     pub fn wait(self) -> Result<T, Error> {
         self.wait.wait()
     }

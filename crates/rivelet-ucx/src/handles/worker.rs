@@ -61,6 +61,10 @@ impl AsyncWorkerBuilder {
     }
 
     /// Makes the worker, and starts its thread.
+    ///
+    /// # Errors
+    ///
+    /// UCX cannot make a worker, or the system refuses a thread or a descriptor.
     pub fn build(&self, context: &Context) -> Result<AsyncWorker, Error> {
         self.build_screened(context, None)
     }
@@ -85,6 +89,10 @@ impl AsyncWorkerBuilder {
 
 impl AsyncWorker {
     /// A worker with the default settings.
+    ///
+    /// # Errors
+    ///
+    /// As [`AsyncWorkerBuilder::build`].
     pub fn new(context: &Context) -> Result<Self, Error> {
         Self::builder().build(context)
     }
@@ -100,6 +108,10 @@ impl AsyncWorker {
     }
 
     /// What a peer needs to [`connect`](Self::connect) to this worker.
+    ///
+    /// # Errors
+    ///
+    /// UCX cannot pack it.
     pub fn address(&self) -> Result<WorkerAddress, Error> {
         self.driver.with(|engine| engine.worker.address())
     }
@@ -111,6 +123,11 @@ impl AsyncWorker {
 
     /// Makes an endpoint to another worker. When two workers connect to each other, the first
     /// endpoint of each is one connection, the second of each another, and so on.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Version`] if the peer runs another release of UCX, or UCX's own, as when no
+    /// transport reaches it.
     pub fn connect<T: Send + Sync + 'static>(
         &self,
         address: &WorkerAddress,
@@ -124,6 +141,10 @@ impl AsyncWorker {
     ///
     /// No versions are exchanged this way, so the caller must know that the peer runs this release
     /// of UCX.
+    ///
+    /// # Errors
+    ///
+    /// UCX cannot begin to connect. A later failure reaches the endpoint's operations.
     pub fn dial<T: Send + Sync + 'static>(
         &self,
         address: SocketAddr,
@@ -135,6 +156,10 @@ impl AsyncWorker {
     /// Listens on `address`, which must be on one of the context's devices. Port 0 picks one.
     ///
     /// UCX trusts what it is sent, so listen only where every caller is trusted.
+    ///
+    /// # Errors
+    ///
+    /// The address is taken, or is on none of the context's devices.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener, Error> {
         Listener::open(&self.driver, address)
     }
@@ -196,6 +221,10 @@ impl AsyncWorker {
 
     /// Makes the puts, gets and atomic operations that were started before this call take effect
     /// on each peer before those that are started after it. It waits for none of them.
+    ///
+    /// # Errors
+    ///
+    /// UCX's.
     pub fn fence(&self) -> Result<(), Error> {
         self.driver.with(|engine| engine.worker.fence())
     }

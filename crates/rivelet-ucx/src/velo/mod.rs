@@ -65,6 +65,10 @@ impl TransportBuilder {
     }
 
     /// Makes the worker, as a new incarnation.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Blob`] for an eager limit that is too high, or as [`AsyncWorker::new`].
     pub fn build(&self, context: &Context) -> Result<Transport, Error> {
         let random =
             getrandom::u64().map_err(|error| Error::system("draw an incarnation", error))?;
@@ -104,8 +108,12 @@ impl Transport {
         &self.blob
     }
 
-    /// Connects to the peer that published `blob`. It refuses a blob of another version, and one
-    /// that [`Self::update`] has replaced.
+    /// Connects to the peer that published `blob`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Blob`] for another version, [`Error::DeadIncarnation`] for a blob that
+    /// [`Self::update`] has replaced, or as [`AsyncWorker::connect`].
     ///
     /// # Safety
     ///
@@ -121,6 +129,10 @@ impl Transport {
     /// Connects `peer` anew, from the blob that it published last. If that is of another
     /// incarnation, the peer has restarted, and its old blob is refused from now on. The last 1,024
     /// dead incarnations are remembered.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::register`]. `peer` is then as it was.
     ///
     /// # Safety
     ///

@@ -108,6 +108,10 @@ impl Worker {
     ///
     /// Returns false, having sent nothing, if the transport is full or the message is too long for
     /// that: about 100 bytes on shared memory. Then use [`Self::send`].
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::send`].
     #[inline]
     pub fn try_send(
         &mut self,
@@ -129,6 +133,11 @@ impl Worker {
 
     /// Sends an active message. It cannot be cancelled, and the worker owns its buffers until it
     /// is complete. Completion means that they are free, not that the peer has the message.
+    ///
+    /// # Errors
+    ///
+    /// The endpoint is closed or has failed, the peer does not take `id`, or the header is over
+    /// [`Self::max_header`].
     pub fn send(
         &mut self,
         endpoint: EndpointId,
@@ -174,7 +183,12 @@ impl Worker {
     }
 
     /// Fetches an offer's data into `targets`, which must add up to its size. One target is filled
-    /// without a copy where the transport can do that. After [`Error::BufferSize`] the offer stands.
+    /// without a copy where the transport can do that.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BufferSize`], after which the offer stands, or [`Error::Stale`] for an offer that
+    /// was already taken.
     pub fn receive(
         &mut self,
         offer: Offer,

@@ -72,6 +72,11 @@ pub(crate) struct Style {
 impl Worker {
     /// Connects to another worker. The peer's failure is reported as [`Event::Failed`](crate::Event::Failed),
     /// though on shared memory only after many seconds.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Version`] if the peer runs another release of UCX, or UCX's own, as when no
+    /// transport reaches it.
     pub fn connect(&mut self, address: &WorkerAddress) -> Result<EndpointId, Error> {
         self.open(Peer::Worker(address), Style::default())
     }
@@ -141,6 +146,10 @@ impl Worker {
     }
 
     /// The lanes that UCX really chose for an endpoint.
+    ///
+    /// # Errors
+    ///
+    /// The endpoint is closed or has failed.
     pub fn lanes(&self, endpoint: EndpointId) -> Result<Vec<Lane>, Error> {
         let raw = self.live(endpoint)?.raw;
         // SAFETY: the endpoint is live, and the stream is open.

@@ -129,6 +129,10 @@ const REFUSALS_BEFORE_STALL: u8 = 8;
 
 impl Worker {
     /// Makes a worker that takes active messages with the given `ids`.
+    ///
+    /// # Errors
+    ///
+    /// UCX cannot make one, as for lack of descriptors or shared memory.
     pub fn new(context: &Context, ids: RangeInclusive<u16>) -> Result<Self, Error> {
         Self::with_client_id(context, ids, 0)
     }
@@ -193,6 +197,10 @@ impl Worker {
     }
 
     /// What a peer needs to connect to this worker.
+    ///
+    /// # Errors
+    ///
+    /// UCX cannot pack it.
     pub fn address(&self) -> Result<WorkerAddress, Error> {
         let found = self.query(ucp_worker_attr_field::UCP_WORKER_ATTR_FIELD_ADDRESS)?;
         // SAFETY: UCX has just allocated an address of this length.
@@ -256,6 +264,10 @@ impl Worker {
     ///
     /// While a send waits for room in a peer's shared-memory queue, arming fails although progress
     /// does nothing. Nap then, or the caller spins.
+    ///
+    /// # Errors
+    ///
+    /// UCX's.
     pub fn arm(&mut self) -> Result<bool, Error> {
         if self.inbox.has_notices() {
             return Ok(false);
@@ -269,6 +281,10 @@ impl Worker {
 
     /// Like [`Self::arm`], for the drive loop of `rivelet-core`: it tells a worker that has work
     /// from one whose sends are waiting for room.
+    ///
+    /// # Errors
+    ///
+    /// UCX's.
     pub fn prepare_to_sleep(&mut self) -> Result<Arm, Error> {
         self.refusals = if self.arm()? {
             0

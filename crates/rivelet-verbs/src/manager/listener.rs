@@ -21,6 +21,10 @@ pub struct Listener(Id);
 
 impl Listener {
     /// Listens on an address of an RDMA device, or on a wildcard. Port 0 picks one.
+    ///
+    /// # Errors
+    ///
+    /// There is no RDMA device, or the address is taken or is not an RDMA interface's.
     pub fn bind(address: SocketAddr) -> Result<Self, Error> {
         let (id, raw) = (Id::new()?, SockaddrStorage::from(address));
         let doing =
@@ -40,6 +44,10 @@ impl Listener {
     }
 
     /// The next request, or `None` after `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DeviceRemoved`], or the connection manager's.
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<Request>, Error> {
         let deadline = Deadline::after(timeout);
         loop {
@@ -83,6 +91,10 @@ pub struct Request {
 
 impl Request {
     /// Opens the device that it came to.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::open`].
     pub fn device(&self) -> Result<Device, Error> {
         Device::open(&self.id.device_name())
     }
@@ -108,6 +120,10 @@ impl Request {
     }
 
     /// Rejects it with up to 148 bytes of `private_data`.
+    ///
+    /// # Errors
+    ///
+    /// `private_data` is too long, or the connection manager refuses.
     pub fn reject(self, private_data: &[u8]) -> Result<(), Error> {
         let len = private_len(private_data, 148)?;
         // SAFETY: the identifier is alive, and the call only reads the bytes.

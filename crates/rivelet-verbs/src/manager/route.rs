@@ -26,6 +26,10 @@ pub struct Route(pub(crate) Id);
 
 impl Route {
     /// Finds the device and the path that reach `address`, waiting for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unreachable`], which says why, or that there is no RDMA device.
     pub fn resolve(address: SocketAddr, timeout: Duration) -> Result<Self, Error> {
         let (id, raw, deadline) = (
             Id::new()?,
@@ -50,6 +54,10 @@ impl Route {
     }
 
     /// Opens the device that it starts from.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::open`].
     pub fn device(&self) -> Result<Device, Error> {
         Device::open(&self.0.device_name())
     }

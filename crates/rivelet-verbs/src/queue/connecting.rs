@@ -92,6 +92,11 @@ impl QueuePair<'_> {
     }
 
     /// What to send the peer, by any means, for it to [connect](Self::connect).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownGid`] if its options name a GID that the port lacks, or the port cannot be
+    /// read.
     pub fn address(&self) -> Result<PairAddress, Error> {
         let (pair, port) = (self.state(), self.port()?);
         let mut summary = port.summary();
@@ -115,6 +120,10 @@ impl QueuePair<'_> {
 
     /// Connects to a peer that does the same with this pair's [address](Self::address), and
     /// returns the path that was chosen. It does not wait. iWARP needs [`Self::dial`].
+    ///
+    /// # Errors
+    ///
+    /// It is connected already, there is [no path](crate::Port::path_to), or the device refuses.
     pub fn connect(&mut self, peer: &PairAddress) -> Result<Path, Error> {
         self.check_unconnected()?;
         if self.queue.domain.device().is_iwarp() {
@@ -206,6 +215,11 @@ impl QueuePair<'_> {
     ///
     /// The pair must be on the route's device and port. The connection manager chooses the GID,
     /// the MTU, the service level and the traffic class.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Rejected`] or [`Error::Unreachable`]; or it is connected already or on another
+    /// port, or `private_data` is too long.
     pub fn dial(
         &mut self,
         route: Route,
@@ -231,6 +245,11 @@ impl QueuePair<'_> {
 
     /// Accepts a request with up to 196 bytes of `private_data`. It does not wait. The pair must be
     /// on the request's device and port.
+    ///
+    /// # Errors
+    ///
+    /// It is connected already or on another port, `private_data` is too long, or the dialler has
+    /// gone.
     pub fn accept(&mut self, request: Request, private_data: &[u8]) -> Result<(), Error> {
         let mut offer = self.offer(&request.id, private_data, 196)?;
         offer.initiator_depth = offer.initiator_depth.min(request.reads);

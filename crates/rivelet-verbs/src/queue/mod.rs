@@ -128,6 +128,10 @@ unsafe impl Send for CompletionQueue {}
 impl CompletionQueue {
     /// A queue with room for `capacity` completions. Each pair takes its send and receive depths
     /// out of that, and each shared queue its depth.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] past the device's limit, or the device's or the system's refusal.
     pub fn new(domain: &Domain, capacity: u32) -> Result<Self, Error> {
         let size = in_range(
             "a capacity of",
@@ -170,6 +174,10 @@ impl CompletionQueue {
     }
 
     /// Makes a queue pair, which can take receives at once.
+    ///
+    /// # Errors
+    ///
+    /// An option is out of range, this queue has no room for its depths, or the device refuses.
     pub fn create_pair(&mut self, options: PairOptions) -> Result<PairId, Error> {
         let shared = options
             .shared_queue
@@ -193,6 +201,10 @@ impl CompletionQueue {
     }
 
     /// One of its queue pairs, until that is [closed](QueuePair::close).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if it is closed, or is another queue's.
     #[inline]
     pub fn pair(&mut self, id: PairId) -> Result<QueuePair<'_>, Error> {
         let slot = id.slot as usize;
@@ -205,6 +217,10 @@ impl CompletionQueue {
     }
 
     /// Makes a queue of receives for [several pairs](PairOptions::shared_queue). It lasts as long as this.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::create_pair`].
     pub fn create_shared_queue(
         &mut self,
         depth: u32,
@@ -229,6 +245,10 @@ impl CompletionQueue {
     }
 
     /// Posts a receive to a shared queue. Its completion names the pair that took it.
+    ///
+    /// # Errors
+    ///
+    /// As [`QueuePair::stage_receive`], and if `queue` is another's.
     pub fn post_shared_receive(
         &mut self,
         queue: SharedQueueId,

@@ -49,6 +49,11 @@ impl QueuePair<'_> {
     }
 
     /// Adds work to the chain.
+    ///
+    /// # Errors
+    ///
+    /// Gives the buffers back with [`Error::Full`], with [`Error::Stopped`], or because the work
+    /// does not suit the pair or its buffers.
     #[inline]
     pub fn stage(&mut self, work: Work<'_>) -> Result<(), Refused<Buffers>> {
         let pair = &mut self.queue.pairs[self.slot];
@@ -65,6 +70,11 @@ impl QueuePair<'_> {
 
     /// Adds a receive to the chain. Messages take receives in order, and must fit them. Post them
     /// before connecting, so that the peer finds them.
+    ///
+    /// # Errors
+    ///
+    /// Gives the buffers back with [`Error::Full`] or [`Error::Stopped`], or if they are too many,
+    /// read-only or of another domain, or the pair has a shared queue.
     #[inline]
     pub fn stage_receive(
         &mut self,
@@ -97,12 +107,20 @@ impl QueuePair<'_> {
     }
 
     /// Stages work and submits.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::stage`].
     #[inline]
     pub fn post(&mut self, work: Work<'_>) -> Result<(), Refused<Buffers>> {
         self.stage(work).map(|()| self.submit())
     }
 
     /// Stages a receive and submits.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::stage_receive`].
     #[inline]
     pub fn post_receive(
         &mut self,
@@ -118,6 +136,11 @@ impl QueuePair<'_> {
     /// The grant ends, with a completion, when it is [revoked](Self::revoke), when the peer's
     /// [message](Work::send_with_invalidate) ends it, or when the pair stops. A peer that uses its
     /// key after that stops the pair. A window has 256 keys, so a key does come round again.
+    ///
+    /// # Errors
+    ///
+    /// Gives the memory back as [`Self::stage`] does, and if the device has no windows or the pair
+    /// has all its grants open.
     pub fn grant(
         &mut self,
         memory: Registered,
@@ -151,6 +174,10 @@ impl QueuePair<'_> {
     }
 
     /// Stages the end of a grant. For one that has ended or is ending, it does nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Full`] if the send queue is, and the grant then stands.
     pub fn revoke(&mut self, key: RemoteKey) -> Result<(), Error> {
         let pair = &mut self.queue.pairs[self.slot];
         pair.sends.check_room()?;

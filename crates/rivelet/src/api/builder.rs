@@ -127,6 +127,11 @@ impl Builder {
     }
 
     /// Makes the endpoint and starts its background thread.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] for a setting that is out of range, and [`ErrorKind::Io`] if the
+    /// system refuses a thread or a descriptor.
     pub fn build(mut self) -> Result<Endpoint, Error> {
         let settings = &mut self.0;
         settings.secret.clone()?;

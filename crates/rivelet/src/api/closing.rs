@@ -12,6 +12,10 @@ impl Connection {
     /// The peer then receives `None`. Receiving and transfers go on.
     ///
     /// It takes effect at this call, and goes on if the future is dropped.
+    ///
+    /// # Errors
+    ///
+    /// The connection failed first. [`Self::take_undelivered`] then tells what may be lost.
     pub fn finish(&self) -> Close {
         self.begin_closing(Stage::Finished, Reason::default())
     }
@@ -21,6 +25,10 @@ impl Connection {
     /// every message, so the process may then exit.
     ///
     /// It takes effect at this call, and goes on if the future is dropped.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::finish`].
     pub fn close(&self) -> Close {
         self.close_with(Reason::default())
     }
@@ -46,6 +54,10 @@ impl Connection {
 
     /// Waits for the connection to end. A clean end gives the reason that the peer closed with.
     /// Dropping the future has no effect on the connection.
+    ///
+    /// # Errors
+    ///
+    /// The connection's failure, or an abort with its reason.
     pub fn closed(&self) -> Closed {
         Closed(Wait::new(self.0.clone(), Watching))
     }

@@ -15,6 +15,12 @@ impl Endpoint {
     /// Names are looked up on another thread, and each result is tried in turn. Dialling an
     /// [`Address`](crate::Address) whose process has restarted fails with [`ErrorKind::Restarted`].
     /// Nothing happens until the future is polled, and dropping it abandons the attempt.
+    ///
+    /// # Errors
+    ///
+    /// Its [kind](crate::ErrorKind) tells how far the attempt came: `Invalid`, `Unreachable`,
+    /// `TimedOut`, `Protocol`, `Incompatible`, `Unauthenticated`, `Restarted`, `Limit`, `Refused`
+    /// or `NoRoute`.
     pub fn connect(&self, target: impl Into<Target>) -> Connect {
         let dialling = Dialling {
             points: target.into().0.and_then(|points| {

@@ -28,6 +28,10 @@ pub(super) struct Inner {
 
 impl Endpoint {
     /// An endpoint with the default settings.
+    ///
+    /// # Errors
+    ///
+    /// As [`Builder::build`].
     pub fn new() -> Result<Self, Error> {
         Self::builder().build()
     }

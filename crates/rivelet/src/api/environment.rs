@@ -48,6 +48,10 @@ impl Builder {
     ///
     /// A blank variable counts as unset, except `RIVELET_SECRET` and `RIVELET_SECRET_FILE`: there it
     /// is an error, so that a slip in a script opens nothing. Setting both is an error too.
+    ///
+    /// # Errors
+    ///
+    /// Names the first variable whose value cannot be used, and why.
     pub fn from_env(self) -> Result<Self, Error> {
         self.with_variables(|name| std::env::var_os(name))
     }

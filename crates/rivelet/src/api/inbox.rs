@@ -37,8 +37,11 @@ struct Inner {
 }
 
 impl Inbox {
-    /// Adds a connection. It fails with [`ErrorKind::Invalid`] if that is another endpoint's, or is
-    /// in an inbox already.
+    /// Adds a connection.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] if it is another endpoint's, or is in an inbox already.
     pub fn add(&self, connection: &Connection) -> Result<(), Error> {
         let driver = self.0.driver();
         if *driver != connection.0.driver {

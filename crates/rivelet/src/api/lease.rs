@@ -15,11 +15,20 @@ use crate::proto::run::{Held, fits};
 
 impl Endpoint {
     /// Lets any peer that shows the lease's token read `memory`.
+    ///
+    /// # Errors
+    ///
+    /// Gives the memory back at [`max_leases`](crate::Builder::max_leases), or once the endpoint
+    /// has shut down.
     pub fn lend<M: Memory>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
         Lease::new(&self.0.driver, hold(memory), None)
     }
 
     /// Lets any peer that shows the lease's token read and write `memory`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::lend`].
     pub fn lend_mut<M: MemoryMut>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
         Lease::new(&self.0.driver, hold_mut(memory), None)
     }
@@ -27,11 +36,19 @@ impl Endpoint {
 
 impl Connection {
     /// Lets this peer alone read `memory`, on this connection or a later one, until it releases it.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::lend`].
     pub fn lend<M: Memory>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
         Lease::new(&self.0.driver, hold(memory), Some(self.peer_id()))
     }
 
     /// Like [`Self::lend`], and the peer may also write.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::lend`].
     pub fn lend_mut<M: MemoryMut>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
         Lease::new(&self.0.driver, hold_mut(memory), Some(self.peer_id()))
     }
@@ -69,6 +86,10 @@ impl<M: Memory> Lease<M> {
 
     /// Makes the lease end after `lifetime` from now. Calling it again renews the lease, unless
     /// that has already ended.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseEnded`](crate::ErrorKind::LeaseEnded) if it is too late.
     pub fn expire_after(&self, lifetime: Duration) -> Result<(), Error> {
         let live = self
             .driver
@@ -87,6 +108,10 @@ impl<M: Memory> Lease<M> {
 
     /// Fills `target` with the lent bytes from `offset` on, without ending the lease. During a
     /// push the copy may mix old and new bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) if the lease has too few bytes.
     pub fn copy_out(&self, offset: u64, mut target: &mut [u8]) -> Result<(), Error> {
         let len = target.len() as u64;
         if !fits(offset, len, self.token.size()) {

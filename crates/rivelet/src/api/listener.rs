@@ -107,11 +107,20 @@ impl Endpoint {
     /// It takes TCP, and UDP on the same port if [`Transport::Rudp`] is allowed.
     ///
     /// Listening beyond loopback without a [secret](crate::Builder::secret) logs a warning.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the text is not `host:port`, and otherwise why the
+    /// name could not be found or the port bound.
     pub fn listen(&self, address: impl fmt::Display) -> Result<Listener, Error> {
         self.listen_with(address, ListenOptions::new())
     }
 
     /// Like [`Self::listen`], with settings.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::listen`], and if the hello is too long.
     pub fn listen_with(
         &self,
         address: impl fmt::Display,

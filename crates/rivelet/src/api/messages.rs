@@ -14,9 +14,14 @@ impl Connection {
     /// Sends a message, waiting while the peer has a full window of them yet to receive.
     ///
     /// Success means accepted, ordered and on its way with no further call. It does not mean
-    /// delivered: [`Self::finish`] and [`Self::close`] tell that. A message over the limit is given
-    /// back with [`ErrorKind::TooLarge`], and the connection lives. If the future is dropped before
+    /// delivered: [`Self::finish`] and [`Self::close`] tell that. If the future is dropped before
     /// it is done, nothing is sent.
+    ///
+    /// # Errors
+    ///
+    /// Gives the message back with [`ErrorKind::TooLarge`] if it is over the limit, and the
+    /// connection lives; with [`ErrorKind::Closed`] after a close; or with the connection's
+    /// failure.
     #[inline]
     pub fn send(&self, message: impl Into<Message>) -> SendMessage {
         SendMessage(Wait::new(
@@ -42,6 +47,10 @@ impl Connection {
     }
 
     /// Like [`Self::send`], but gives the message back with [`ErrorKind::WouldBlock`] in place of waiting.
+    ///
+    /// # Errors
+    ///
+    /// That, or any error of [`Self::send`].
     #[inline]
     pub fn try_send(&self, message: impl Into<Message>) -> Result<(), Failure<Message>> {
         let mut sending = Sending {
@@ -57,20 +66,31 @@ impl Connection {
 
     /// Sends what [`Self::feed`] held back, and waits until the fabric has taken all of it.
     /// Dropping the future loses nothing.
+    ///
+    /// # Errors
+    ///
+    /// The connection's failure.
     pub fn flush(&self) -> Flush {
         Flush(Wait::new(self.0.clone(), Flushing))
     }
 
     /// The next message, or `None` once the peer has finished or closed and all are received.
     ///
-    /// After a failure, the messages that arrived whole still come before the error. Dropping the
-    /// future loses nothing.
+    /// Dropping the future loses nothing.
+    ///
+    /// # Errors
+    ///
+    /// The connection's failure, once the messages that arrived whole have been received.
     #[inline]
     pub fn recv(&self) -> Recv {
         Recv(Wait::new(self.0.clone(), Receiving::<false>))
     }
 
     /// Like [`Self::recv`], but fails with [`ErrorKind::WouldBlock`] in place of waiting.
+    ///
+    /// # Errors
+    ///
+    /// That, or any error of [`Self::recv`].
     #[inline]
     pub fn try_recv(&self) -> Result<Option<Message>, Error> {
         let received = self
@@ -82,6 +102,10 @@ impl Connection {
 
     /// Times a round trip to the peer's endpoint, which answers whatever its application is doing.
     /// Dropping the future has no effect on the connection.
+    ///
+    /// # Errors
+    ///
+    /// The connection has ended or failed.
     pub fn ping(&self) -> Ping {
         Ping(Wait::new(self.0.clone(), Pinging(None)))
     }

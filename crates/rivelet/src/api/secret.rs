@@ -22,6 +22,10 @@ impl Builder {
     }
 
     /// Like [`Self::secret`], with the contents of a file, which is read now.
+    ///
+    /// # Errors
+    ///
+    /// The file cannot be read, or is empty or too long.
     pub fn secret_file(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {
         let (path, mut bytes) = (path.as_ref(), Vec::new());
         File::open(path)

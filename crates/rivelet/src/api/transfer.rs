@@ -22,6 +22,12 @@ use crate::proto::session::{Order, TransferId};
 impl Endpoint {
     /// Reads a whole lease into new memory. A pull that overlaps the lease's end gets the original
     /// bytes or an error.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NotConnected`] without a connection to the owner, [`ErrorKind::LeaseEnded`] or
+    /// [`ErrorKind::Denied`] from the owner, [`ErrorKind::TooLarge`] over
+    /// [`max_pull`](crate::Builder::max_pull), or the connection's failure.
     pub fn pull(&self, token: &LeaseToken) -> Pull {
         let (size, limit) = (token.size(), self.0.settings.max_pull);
         let state = if size > limit as u64 {
@@ -54,6 +60,11 @@ impl Endpoint {
 
     /// Reads `spans` of a lease straight into `memory`, and gives that back. After a failure, some
     /// of the spans may have been filled.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::pull`], with [`ErrorKind::OutOfRange`] for a bad span and [`ErrorKind::TooLarge`]
+    /// over [`max_spans`](crate::Builder::max_spans). The [`Failure`] gives the memory back.
     pub fn pull_into<M: MemoryMut>(
         &self,
         token: &LeaseToken,
@@ -65,6 +76,10 @@ impl Endpoint {
 
     /// Writes `spans` of a writable lease straight from `memory`, and gives that back. Once it has
     /// finished, the owner sees the bytes before any message that is sent later.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::pull_into`], and [`ErrorKind::Denied`] if the lease is not writable.
     pub fn push_from<M: Memory>(
         &self,
         token: &LeaseToken,
@@ -76,6 +91,11 @@ impl Endpoint {
 
     /// Ends a lease that was made for this endpoint alone. Transfers from it that are still under
     /// way may fail.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::pull`], and [`ErrorKind::Denied`] if the lease was not made for this endpoint
+    /// alone.
     pub fn release(&self, token: &LeaseToken) -> Release {
         let state = self.start_order(
             token,

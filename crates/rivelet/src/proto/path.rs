@@ -37,6 +37,10 @@ impl Transport {
     }
 
     /// Reads `auto`, or names with commas between them.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] for a name that is not a transport's.
     pub fn parse_list(text: &str) -> Result<Vec<Self>, Error> {
         if text.trim().eq_ignore_ascii_case("auto") {
             return Ok(Self::AUTO.to_vec());
