@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Installs what is missing of the named sets of tools: build, check, bench, faults, lab, valgrind.
+# Installs what is missing of the named sets of tools: build, check, bench, faults, lab, semver,
+# valgrind.
 # It says what it installs, and asks first on a terminal. If it cannot install, it prints the list.
 set -euo pipefail
 
-cargo_deny=cargo-deny@0.22.3
 packages=()
-wants_cargo_deny=false
+cargo_tools=()
 
 fail() {
     echo "$*" >&2
@@ -20,8 +20,9 @@ for set in "$@"; do
             ;;
         check)
             packages+=(shellcheck mount strace time iproute2 nftables)
-            wants_cargo_deny=true
+            cargo_tools+=(deny@0.22.3)
             ;;
+        semver) cargo_tools+=(semver-checks@0.51.0) ;;
         valgrind) packages+=(valgrind) ;;
         faults) packages+=(mount iproute2 nftables) ;;
         bench) packages+=(iproute2 iperf3 perftest) ;;
@@ -30,7 +31,7 @@ for set in "$@"; do
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)
             packages+=("${for_vm[@]}" "${for_nfs[@]}" ibverbs-utils rdmacm-utils)
             ;;
-        *) fail "usage: $0 [build] [check] [bench] [faults] [lab] [valgrind]" ;;
+        *) fail "usage: $0 [build] [check] [bench] [faults] [lab] [semver] [valgrind]" ;;
     esac
 done
 
@@ -71,8 +72,10 @@ install_packages() {
 
 install_packages
 
-if $wants_cargo_deny && ! cargo deny --version >/dev/null 2>&1; then
-    agree_to_install "$cargo_deny, with cargo install"
-    # Without optimisation it builds in a third of the time, and is still fast enough.
-    cargo install --quiet --locked --debug "$cargo_deny"
-fi
+for tool in "${cargo_tools[@]}"; do
+    if ! cargo "${tool%@*}" --version >/dev/null 2>&1; then
+        agree_to_install "cargo-$tool, with cargo install"
+        # Without optimisation it builds in a third of the time, and is still fast enough.
+        cargo install --quiet --locked --debug "cargo-$tool"
+    fi
+done

@@ -14,7 +14,9 @@ mod fuzz;
 mod interop;
 mod lab;
 mod layering;
+mod package;
 mod process;
+mod semver;
 
 use std::process::ExitCode;
 
@@ -49,6 +51,13 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Measure rivelet beside its peers, and print the ratios
     Bench(bench::Args),
+    /// Check that the public API still has all that it had at a revision
+    Semver {
+        /// A commit, branch or tag
+        revision: String,
+    },
+    /// Package the last commit, and use each crate and the command from outside the checkout
+    Package,
 }
 
 fn main() -> ExitCode {
@@ -65,6 +74,8 @@ fn main() -> ExitCode {
             Task::Soak(args) => faults::soak(&args),
             Task::Fuzz(args) => fuzz::run(&args),
             Task::Bench(args) => bench::run(&args),
+            Task::Semver { revision } => semver::run(&revision),
+            Task::Package => package::run(),
         });
     result.map_or_else(
         |error| {

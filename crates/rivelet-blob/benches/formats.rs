@@ -34,8 +34,8 @@ fn formats(c: &mut Criterion) {
     });
 
     let blob = Blob::new(owner, vec![0xa5; 300]).unwrap();
-    both_ways(c, "velo's blob", &blob, Blob::encode, |bytes| {
-        Blob::decode(bytes).unwrap()
+    both_ways(c, "velo's blob", &blob, Blob::to_bytes, |bytes| {
+        Blob::from_bytes(bytes).unwrap()
     });
 }
 

@@ -12,7 +12,10 @@ pub mod velo;
 
 pub use address::{Address, DialPointCountError};
 pub use dial_point::{DialPoint, DialPointError, DialProtocol};
-pub use envelope::{Envelope, FormatError, Problem};
+/// For the formats of rivelet's other crates. It is no API.
+#[doc(hidden)]
+pub use envelope::Envelope;
+pub use envelope::{FormatError, Problem};
 pub use gid::{Gid, GidError, GidType};
 pub use incarnation::Incarnation;
 pub use token::{LeaseId, LeaseToken};

@@ -12,10 +12,6 @@ pub struct LeaseId([u8; 16]);
 
 impl LeaseId {
     /// Wraps bytes that the caller drew from a secure random source.
-    ///
-    /// # Errors
-    ///
-    /// The bytes are of another format or a later version, cut short or damaged.
     pub const fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)
     }
@@ -93,6 +89,10 @@ impl LeaseToken {
     }
 
     /// Reads the binary form.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are of another format or a later version, cut short or damaged.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
     }

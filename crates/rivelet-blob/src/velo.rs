@@ -148,7 +148,7 @@ impl Blob {
     }
 
     /// The bytes that velo would publish.
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn to_bytes(&self) -> Vec<u8> {
         let wire = Wire {
             v: self.version.number(),
             am_id_base: AM_ID_BASE,
@@ -163,9 +163,9 @@ impl Blob {
     ///
     /// # Errors
     ///
-    /// As [`Self::decode_as`].
-    pub fn decode(bytes: &[u8]) -> Result<Self, BlobError> {
-        Self::decode_as(bytes, &[Version::V1])
+    /// As [`Self::from_bytes_as`].
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, BlobError> {
+        Self::from_bytes_as(bytes, &[Version::V1])
     }
 
     /// Reads a blob of one of the versions that the caller speaks.
@@ -174,7 +174,7 @@ impl Blob {
     ///
     /// The bytes are not one whole blob, or it has another version, other message ids or no
     /// address.
-    pub fn decode_as(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
+    pub fn from_bytes_as(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
         // Another version may have other fields, so its number is judged before they are.
         let LeadingVersion(found) = read_all(bytes)?;
         let Some(&version) = spoken.iter().find(|version| version.number() == found) else {
@@ -195,7 +195,7 @@ impl Blob {
 
     /// The bytes of a velo `WorkerAddress` whose one transport is this blob.
     pub fn to_worker_address(&self) -> Vec<u8> {
-        rmp_serde::to_vec(&BTreeMap::from([(TRANSPORT_KEY, self.encode())]))
+        rmp_serde::to_vec(&BTreeMap::from([(TRANSPORT_KEY, self.to_bytes())]))
             .expect("text and integers always encode")
     }
 
@@ -203,10 +203,10 @@ impl Blob {
     ///
     /// # Errors
     ///
-    /// [`BlobError::NoUcx`] if it names only others, or as [`Self::decode_as`].
+    /// [`BlobError::NoUcx`] if it names only others, or as [`Self::from_bytes_as`].
     pub fn from_worker_address(bytes: &[u8], spoken: &[Version]) -> Result<Self, BlobError> {
         let transports: BTreeMap<String, Vec<u8>> = read_all(bytes)?;
-        Self::decode_as(
+        Self::from_bytes_as(
             transports.get(TRANSPORT_KEY).ok_or(BlobError::NoUcx)?,
             spoken,
         )

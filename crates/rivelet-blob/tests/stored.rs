@@ -7,9 +7,9 @@ use rivelet_blob::{
 };
 
 const OWNER: Incarnation = Incarnation::new(0x0102_0304_0506_0708);
-const ADDRESS: &str =
-    "rivelet-address-52564c4101190019080706050403020101e81c066e6f64652d31015000033a3a3123676666";
-const TOKEN: &str = "rivelet-lease-52564c54012100210807060504030201000102030405060708090a0b0c0d0e0f001000000000000001c40a50b4";
+// Every later release must open the files in `released`. Never change one.
+const ADDRESS: &str = include_str!("released/address-1.txt").trim_ascii_end();
+const TOKEN: &str = include_str!("released/token-1.txt").trim_ascii_end();
 
 fn address() -> Address {
     Address::new(

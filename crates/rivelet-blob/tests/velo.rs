@@ -5,7 +5,9 @@ use proptest::prelude::*;
 use rivelet_blob::Incarnation;
 use rivelet_blob::velo::{Blob, BlobError, Kind, MAX_EAGER_MAX, Version};
 
-const GOLDEN: &str = "95 01 cd5645 ce00100000 cedeadbeef c405 0102030405";
+// Every later release must open the files in `released`. Never change one.
+const GOLDEN: &str = include_str!("released/velo-blob-1.hex").trim_ascii_end();
+const GOLDEN_2: &str = include_str!("released/velo-blob-2.hex").trim_ascii_end();
 
 fn bytes(hex: &str) -> Vec<u8> {
     HEXLOWER.decode(hex.replace(' ', "").as_bytes()).unwrap()
@@ -17,8 +19,18 @@ fn blob(incarnation: u64) -> Blob {
 
 #[test]
 fn golden_blob_in_both_directions() {
-    assert_eq!(blob(0xdead_beef).encode(), bytes(GOLDEN));
-    assert_eq!(Blob::decode(&bytes(GOLDEN)), Ok(blob(0xdead_beef)));
+    assert_eq!(blob(0xdead_beef).to_bytes(), bytes(GOLDEN));
+    assert_eq!(Blob::from_bytes(&bytes(GOLDEN)), Ok(blob(0xdead_beef)));
+}
+
+#[test]
+fn golden_blob_of_version_2_in_both_directions() {
+    let second = blob(0xdead_beef).with_version(Version::V2);
+    assert_eq!(second.to_bytes(), bytes(GOLDEN_2));
+    assert_eq!(
+        Blob::from_bytes_as(&bytes(GOLDEN_2), Version::ALL),
+        Ok(second)
+    );
 }
 
 #[test]
@@ -40,19 +52,21 @@ fn worker_address_holds_the_blob_as_integers() {
 
 #[test]
 fn reader_refuses_versions_that_it_does_not_speak() {
-    let second = blob(1).with_version(Version::V2).encode();
+    let second = blob(1).with_version(Version::V2).to_bytes();
     assert_eq!(
-        Blob::decode(&second),
+        Blob::from_bytes(&second),
         Err(BlobError::Version {
             found: 2,
             spoken: vec![1]
         })
     );
     assert_eq!(
-        Blob::decode_as(&second, Version::ALL).unwrap().version(),
+        Blob::from_bytes_as(&second, Version::ALL)
+            .unwrap()
+            .version(),
         Version::V2
     );
-    let other_fields = Blob::decode_as(&bytes("92 03 c0"), Version::ALL);
+    let other_fields = Blob::from_bytes_as(&bytes("92 03 c0"), Version::ALL);
     assert_eq!(
         other_fields,
         Err(BlobError::Version {
@@ -64,7 +78,7 @@ fn reader_refuses_versions_that_it_does_not_speak() {
 
 #[test]
 fn each_fault_has_its_own_error() {
-    let fault = |hex: &str| Blob::decode(&bytes(hex)).unwrap_err();
+    let fault = |hex: &str| Blob::from_bytes(&bytes(hex)).unwrap_err();
     assert_eq!(
         fault("95 01 cd5646 00 00 c401 01"),
         BlobError::IdBase(0x5646)
@@ -78,7 +92,7 @@ fn each_fault_has_its_own_error() {
         BlobError::Foreign(_)
     ));
     assert_eq!(
-        Blob::decode(&vec![0; 65_537]),
+        Blob::from_bytes(&vec![0; 65_537]),
         Err(BlobError::TooLong(65_537))
     );
 }
@@ -87,7 +101,11 @@ fn each_fault_has_its_own_error() {
 fn every_truncation_is_a_cut() {
     let whole = bytes(GOLDEN);
     for end in 0..whole.len() {
-        assert_eq!(Blob::decode(&whole[..end]), Err(BlobError::Cut), "{end}");
+        assert_eq!(
+            Blob::from_bytes(&whole[..end]),
+            Err(BlobError::Cut),
+            "{end}"
+        );
     }
 }
 
@@ -111,7 +129,7 @@ fn pair_uses_the_smaller_eager_limit() {
         [4096, 4096]
     );
     assert!(blob(1).with_eager_max(MAX_EAGER_MAX + 1).is_err());
-    let greedy = Blob::decode(&bytes("95 01 cd5645 ceffffffff 00 c401 01")).unwrap();
+    let greedy = Blob::from_bytes(&bytes("95 01 cd5645 ceffffffff 00 c401 01")).unwrap();
     assert_eq!(greedy.pair_eager_max(&greedy), MAX_EAGER_MAX);
 }
 
@@ -125,6 +143,6 @@ proptest! {
     #[test]
     fn blobs_round_trip(id: u64, eager in 0..=MAX_EAGER_MAX, addr in prop::collection::vec(any::<u8>(), 1..600)) {
         let blob = Blob::new(Incarnation::new(id), addr).unwrap().with_eager_max(eager).unwrap();
-        prop_assert_eq!(Blob::decode(&blob.encode()), Ok(blob));
+        prop_assert_eq!(Blob::from_bytes(&blob.to_bytes()), Ok(blob));
     }
 }

@@ -39,6 +39,12 @@ pub(crate) enum Command {
     Decode(Decode),
     /// Time ONC RPC NULL calls over RDMA, by default to an NFS version 3 server
     RpcPing(RpcPing),
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// The shell to write it for
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]

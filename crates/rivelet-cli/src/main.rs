@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod completions;
 mod decode;
 mod doctor;
 mod file;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args, cli.json).map(|()| None),
         Command::RpcPing(args) => probe::rpc_ping(&args).map(Some),
         Command::Decode(args) => decode::run(&args).map(Some),
+        Command::Completions { shell } => completions::report(shell).map(Some),
     };
     match outcome.and_then(|report| report.map_or(Ok(()), |report| report.print(cli.json))) {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,4 +1,11 @@
 //! What the harness's programs share.
+#![expect(clippy::missing_errors_doc, reason = "it is not published")]
 
 pub mod noise;
 pub mod sandbox;
+
+/// The manual's Rust, which is thereby run as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/getting-started.md")]
+struct Manual;

@@ -16,7 +16,7 @@ pub(crate) async fn relay(responder: Responder, server: &str) -> Result<()> {
     let connect = async || Builder::new(Transport::Tcp).connect(server)?.await;
     let mut upstream: Requester = connect().await?;
     loop {
-        let call = responder.next().await?;
+        let call = responder.next_call().await?;
         if upstream.failure().is_some() {
             upstream = connect()
                 .await

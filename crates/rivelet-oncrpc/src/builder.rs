@@ -1,3 +1,4 @@
+use std::fmt::Display;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use crate::{Error, ErrorKind, Requester, Responder};
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// What calls travel on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// RPC-over-RDMA version 1. It needs the `verbs` feature.
@@ -93,7 +94,7 @@ impl Builder {
     ///
     /// [`ErrorKind::Invalid`] at once for a bad setting or address. The future tells why no
     /// connection could be made, and dropping it abandons the attempt.
-    pub fn connect(&self, address: impl ToString) -> Result<Connect, Error> {
+    pub fn connect(&self, address: impl Display) -> Result<Connect, Error> {
         Requester::start(self.clone(), self.check(address)?)
     }
 
@@ -102,11 +103,11 @@ impl Builder {
     /// # Errors
     ///
     /// [`ErrorKind::Invalid`] for a bad setting or address, or why the port could not be bound.
-    pub fn listen(&self, address: impl ToString) -> Result<Responder, Error> {
+    pub fn listen(&self, address: impl Display) -> Result<Responder, Error> {
         Responder::start(self.clone(), &self.check(address)?)
     }
 
-    fn check(&self, address: impl ToString) -> Result<DialPoint, Error> {
+    fn check(&self, address: impl Display) -> Result<DialPoint, Error> {
         for (name, value, least, most) in [
             ("credits", self.credits as usize, 1, 1024),
             ("max_message", self.max_message, 1 << 10, 1 << 30),
@@ -141,7 +142,7 @@ pub(crate) fn try_each<T>(
     point: &DialPoint,
     mut attempt: impl FnMut(SocketAddr, u32) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    let unknown = |why: &dyn std::fmt::Display| {
+    let unknown = |why: &dyn Display| {
         Error::new(
             ErrorKind::Unreachable,
             format_args!("the name {} is unknown: {why}", point.host()),

@@ -141,7 +141,7 @@ fn bad_settings_and_addresses_say_what_is_wrong() {
 async fn calls_and_handlers_run_as_tasks() {
     let (requester, responder) = place(Transport::Tcp).pair(|set| set);
     tokio::spawn(async move {
-        while let Ok(call) = responder.next().await {
+        while let Ok(call) = responder.next_call().await {
             tokio::spawn(async { answer(call) });
         }
     });

@@ -4,7 +4,6 @@
 
 #![expect(clippy::print_stdout, reason = "it is a program")]
 
-#[path = "../../rivelet/examples/common/mod.rs"]
 mod common;
 
 use anyhow::{Result, ensure};

@@ -1,15 +1,12 @@
 //! Work as futures, on the drive loop of `rivelet-core`.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::pin::Pin;
-use std::task::{Context, Poll};
-use std::time::Duration;
 
 use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Wait};
 use slab::Slab;
 
 use crate::{
-    Access, Buffers, Completion, CompletionQueue, Error, PairId, QueuePair, Refused, Registered,
+    Access, Buffers, Completion, CompletionQueue, Error, Failure, PairId, QueuePair, Registered,
     RemoteAddress, Work,
 };
 
@@ -62,10 +59,10 @@ impl Driven {
     /// # Errors
     ///
     /// As [`QueuePair::stage`]. A later fault is in the future's completion.
-    pub fn post(&self, pair: PairId, work: Work<'_>) -> Result<Pending, Refused<Buffers>> {
+    pub fn post(&self, pair: PairId, work: Work<'_>) -> Result<Pending, Failure<Buffers>> {
         let start = |pair: Result<QueuePair<'_>, Error>, token| match pair {
             Ok(mut pair) => pair.post(work.token(token).quiet(false)),
-            Err(error) => Err(Refused::new(error, work.payload.buffers)),
+            Err(error) => Err(Failure::new(error, work.payload.buffers)),
         };
         Ok(self.start(pair, start)?.1)
     }
@@ -79,11 +76,11 @@ impl Driven {
         &self,
         pair: PairId,
         buffers: impl Into<Buffers>,
-    ) -> Result<Pending, Refused<Buffers>> {
+    ) -> Result<Pending, Failure<Buffers>> {
         let buffers = buffers.into();
         let start = |pair: Result<QueuePair<'_>, Error>, token| match pair {
             Ok(mut pair) => pair.post_receive(buffers, token),
-            Err(error) => Err(Refused::new(error, buffers)),
+            Err(error) => Err(Failure::new(error, buffers)),
         };
         Ok(self.start(pair, start)?.1)
     }
@@ -98,10 +95,10 @@ impl Driven {
         pair: PairId,
         memory: Registered,
         access: Access,
-    ) -> Result<(RemoteAddress, Pending), Refused<Registered>> {
+    ) -> Result<(RemoteAddress, Pending), Failure<Registered>> {
         self.start(pair, |pair, token| match pair {
             Ok(mut pair) => pair.grant(memory, access, token).inspect(|_| pair.submit()),
-            Err(error) => Err(Refused::new(error, memory)),
+            Err(error) => Err(Failure::new(error, memory)),
         })
     }
 
@@ -182,28 +179,8 @@ impl Operation for Finish {
     }
 }
 
-/// Work under way. Dropping or leaking it only stops the waiting: the work goes on, and the queue
-/// keeps its memory until the device is done.
-#[derive(Debug)]
-#[must_use = "await this, or call `wait`"]
-pub struct Pending(Wait<Finish>);
-
-impl Pending {
-    /// Blocks this thread until it is done.
-    pub fn wait(self) -> Completion {
-        self.0.wait()
-    }
-
-    /// Blocks this thread for at most `timeout`. After `None` it is still under way.
-    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Completion> {
-        self.0.wait_timeout(timeout)
-    }
-}
-
-impl Future for Pending {
-    type Output = Completion;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Completion> {
-        Pin::new(&mut self.0).poll(cx)
-    }
+rivelet_core::future! {
+    /// Work under way. Dropping or leaking it only stops the waiting: the work goes on, and the queue
+    /// keeps its memory until the device is done.
+    Pending(Finish) -> Completion
 }

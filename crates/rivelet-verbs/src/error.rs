@@ -149,12 +149,31 @@ impl Error {
     }
 }
 
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Kind;
+        let kind = match &error {
+            Error::Os { cause, .. } => cause.kind(),
+            Error::NoDevice | Error::UnknownDevice { .. } => Kind::NotFound,
+            Error::OutOfRange { .. } | Error::Invalid(_) => Kind::InvalidInput,
+            Error::MemlockLimit { .. } => Kind::OutOfMemory,
+            Error::Unsupported(..) => Kind::Unsupported,
+            Error::Full(_) => Kind::WouldBlock,
+            Error::Format(_) => Kind::InvalidData,
+            Error::Unreachable { .. } => Kind::HostUnreachable,
+            Error::Rejected { .. } => Kind::ConnectionRefused,
+            _ => Kind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 /// An error, and the memory that the call had been given.
 #[derive(thiserror::Error)]
 #[error("{}", .0.0)]
-pub struct Refused<T>(Box<(Error, T)>);
+pub struct Failure<T>(Box<(Error, T)>);
 
-impl<T> Refused<T> {
+impl<T> Failure<T> {
     #[cold]
     pub(crate) fn new(error: Error, memory: T) -> Self {
         Self(Box::new((error, memory)))
@@ -171,15 +190,15 @@ impl<T> Refused<T> {
     }
 }
 
-impl<T> fmt::Debug for Refused<T> {
+impl<T> fmt::Debug for Failure<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.error().fmt(f)
     }
 }
 
-impl<T> From<Refused<T>> for Error {
-    fn from(refused: Refused<T>) -> Self {
-        refused.0.0
+impl<T> From<Failure<T>> for Error {
+    fn from(failure: Failure<T>) -> Self {
+        failure.0.0
     }
 }
 
@@ -199,4 +218,22 @@ pub(crate) fn in_range<T: TryFrom<u32>>(
         least,
         most,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn io_error_keeps_the_kind_and_the_advice() {
+        let (wanted, limit) = (2, 1);
+        let error = io::Error::from(Error::MemlockLimit { wanted, limit });
+        assert_eq!(error.kind(), io::ErrorKind::OutOfMemory);
+        assert!(error.to_string().contains("ulimit -l"));
+        let denied = Error::os("open", io::ErrorKind::PermissionDenied);
+        assert_eq!(
+            io::Error::from(denied).kind(),
+            io::ErrorKind::PermissionDenied
+        );
+    }
 }

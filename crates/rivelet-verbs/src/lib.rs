@@ -27,7 +27,7 @@ pub use crate::completion::{Completion, Fault, Kind};
 pub use crate::device::{Device, Limits};
 pub use crate::domain::{AddressHandle, Domain};
 pub use crate::driven::{Driven, Pending};
-pub use crate::error::{Error, Refused};
+pub use crate::error::{Error, Failure};
 pub use crate::events::DeviceEvent;
 pub use crate::gid::{GidEntry, gid_as_raw, gid_from_raw};
 pub use crate::manager::{Listener, Request, Route};

@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::sys::is_destroyed;
-use crate::{Access, Domain, Error, Memory, Refused, Registered, RemoteAddress, RemoteKey};
+use crate::{Access, Domain, Error, Failure, Memory, Registered, RemoteAddress, RemoteKey};
 
 static PINNED: AtomicU64 = AtomicU64::new(0);
 
@@ -155,7 +155,7 @@ impl Domain {
     /// # Errors
     ///
     /// Gives the memory back with [`Error::MemlockLimit`], or with the device's refusal.
-    pub fn register(&self, memory: impl Into<Memory>) -> Result<Registered, Refused<Memory>> {
+    pub fn register(&self, memory: impl Into<Memory>) -> Result<Registered, Failure<Memory>> {
         self.register_range(memory.into(), Reserve::NONE)
     }
 
@@ -163,10 +163,10 @@ impl Domain {
         &self,
         memory: Memory,
         reserve: Reserve,
-    ) -> Result<Registered, Refused<Memory>> {
+    ) -> Result<Registered, Failure<Memory>> {
         match Pinned::new(self, memory.extent(), memory.is_writable(), 0, reserve) {
             Ok(pinned) => Ok(Registered::new(Arc::new(pinned), memory)),
-            Err(error) => Err(Refused::new(error, memory)),
+            Err(error) => Err(Failure::new(error, memory)),
         }
     }
 
@@ -183,7 +183,7 @@ impl Domain {
     pub fn register_cached(
         &self,
         memory: impl Into<Memory>,
-    ) -> Result<Registered, Refused<Memory>> {
+    ) -> Result<Registered, Failure<Memory>> {
         let memory = memory.into();
         let region = memory.allocation();
         let whole = region.attachment(
@@ -216,7 +216,7 @@ impl Domain {
         &self,
         memory: impl Into<Memory>,
         access: Access,
-    ) -> Result<OpenRegion, Refused<Memory>> {
+    ) -> Result<OpenRegion, Failure<Memory>> {
         let (memory, writing) = (memory.into(), access.changes_memory());
         let pin = |()| Pinned::new(self, memory.extent(), writing, access.0, Reserve::NONE);
         match memory.allows(writing).and_then(pin) {
@@ -224,7 +224,7 @@ impl Domain {
                 pinned,
                 memory: Some(ManuallyDrop::new(memory)),
             }),
-            Err(error) => Err(Refused::new(error, memory)),
+            Err(error) => Err(Failure::new(error, memory)),
         }
     }
 }

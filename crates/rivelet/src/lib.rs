@@ -5,7 +5,9 @@ mod api;
 mod link;
 mod proto;
 
-pub use rivelet_blob::{Address, DialPoint, Incarnation, LeaseToken};
+pub use rivelet_blob::{
+    Address, DialPoint, DialPointError, DialProtocol, FormatError, Incarnation, LeaseToken,
+};
 pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, Piece, Region};
 
 pub use crate::api::ShutdownReport;
@@ -40,7 +42,3 @@ pub mod future {
     pub use crate::api::messages::{Flush, Ping, Recv, SendMessage};
     pub use crate::api::transfer::{Pull, Release, Transfer};
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct WorkspaceReadme;

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::output::Report;
 
 pub(super) fn explain(bytes: &[u8]) -> Result<Report> {
-    let blob = Blob::decode_as(bytes, Version::ALL)?;
+    let blob = Blob::from_bytes_as(bytes, Version::ALL)?;
     let (version, eager_max, incarnation) = (
         blob.version().number(),
         blob.eager_max(),

@@ -1,6 +1,7 @@
 //! The command, run as scripts run it.
 
 mod admission;
+mod completions;
 mod decode;
 mod doctor;
 mod files;

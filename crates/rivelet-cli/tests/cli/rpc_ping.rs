@@ -9,7 +9,7 @@ fn null_calls_are_timed_and_a_refusal_is_explained() {
     let responder = Builder::new(Transport::Tcp).listen("127.0.0.1:0").unwrap();
     let address = responder.local_addr();
     std::thread::spawn(move || {
-        while let Ok(call) = responder.next().wait() {
+        while let Ok(call) = responder.next_call().wait() {
             let status = match CallHeader::decode(call.bytes()).unwrap().0 {
                 header if header == CallHeader::new(100_003, 3, 0) => Status::Success,
                 CallHeader {

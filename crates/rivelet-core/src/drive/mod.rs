@@ -7,6 +7,7 @@
 
 mod background;
 mod driver;
+mod named;
 mod parker;
 #[cfg(feature = "tokio")]
 mod reactor;

@@ -72,6 +72,7 @@ impl Buffer {
     }
 
     /// Replaces the contents with a copy of `source`, which spares a hot path a move.
+    #[doc(hidden)]
     #[inline]
     pub fn assign(&mut self, source: &[u8]) {
         match &mut self.0 {

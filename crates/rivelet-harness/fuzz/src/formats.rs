@@ -57,7 +57,7 @@ pub fn run(input: &[u8]) -> Result<()> {
             let sample = Blob::new(Incarnation::new(7), vec![1; 40]).unwrap();
             let sample = sample.with_version(*input.choose(Version::ALL)?);
             let mut bytes = match input.arbitrary()? {
-                true => sample.encode(),
+                true => sample.to_bytes(),
                 false => sample.to_worker_address(),
             };
             lies::damage(&mut bytes, usize::MAX, &mut input)?;
@@ -112,7 +112,7 @@ fn words(text: &str) {
 }
 
 fn blob(bytes: &[u8]) {
-    survives(bytes, Blob::decode, Blob::encode);
+    survives(bytes, Blob::from_bytes, Blob::to_bytes);
     let read = |bytes: &[u8]| Blob::from_worker_address(bytes, Version::ALL);
     survives(bytes, read, Blob::to_worker_address);
 }

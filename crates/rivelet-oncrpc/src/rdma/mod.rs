@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rivelet_core::{Pool, Region};
 use rivelet_rpcrdma::{Header, PrivateData};
 use rivelet_verbs::{
-    Completion, CompletionQueue, Domain, Fault, Memory, PairId, PairOptions, QueuePair, Refused,
+    Completion, CompletionQueue, Domain, Failure, Fault, Memory, PairId, PairOptions, QueuePair,
     Registered, RemoteKey, Work,
 };
 
@@ -39,9 +39,9 @@ impl From<rivelet_verbs::Error> for Error {
     }
 }
 
-impl<T> From<Refused<T>> for Error {
-    fn from(refused: Refused<T>) -> Self {
-        rivelet_verbs::Error::from(refused).into()
+impl<T> From<Failure<T>> for Error {
+    fn from(failure: Failure<T>) -> Self {
+        rivelet_verbs::Error::from(failure).into()
     }
 }
 

@@ -85,7 +85,7 @@ impl Requester {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// A connection being made. Dropping it closes the connection once that is made.
     Connect(Connecting) -> Result<Requester, Error>
 }
@@ -112,7 +112,7 @@ impl Operation for Connecting {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// A call under way. See [`Requester::call`].
     Response(Calling) -> Result<Reply, Error>
 }

@@ -58,14 +58,18 @@ impl Responder {
 
     /// The next whole call from any connection. A bad call or a failed connection never shows here,
     /// and is logged. Dropping the future loses nothing.
-    pub fn next(&self) -> Next {
-        Next(Wait::new(self.0.clone(), Taking))
+    ///
+    /// # Errors
+    ///
+    /// The listener itself has failed, as when its RDMA device is removed.
+    pub fn next_call(&self) -> NextCall {
+        NextCall(Wait::new(self.0.clone(), Taking))
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The wait for a call. It fails only if the listener's device has been removed.
-    Next(Taking) -> Result<Call, Error>
+    NextCall(Taking) -> Result<Call, Error>
 }
 
 struct Taking;

@@ -79,7 +79,7 @@ pub(crate) fn calls_beyond_the_grant_wait_their_turn(place: &Place) {
     let responses =
         Vec::from_iter((0..512).map(|number| requester.call(echo(&requester, &data(number)))));
     let first = Vec::from_iter((0..256).map(|_| next(&responder)));
-    assert!(responder.next().wait_timeout(MOMENT).is_none());
+    assert!(responder.next_call().wait_timeout(MOMENT).is_none());
     first.into_iter().rev().for_each(answer);
     (0..256).for_each(|_| answer(next(&responder)));
     responses

@@ -119,7 +119,7 @@ pub(crate) fn echo_reply(call: &[u8]) -> Message {
 
 pub(crate) fn next(responder: &Responder) -> Call {
     responder
-        .next()
+        .next_call()
         .wait_timeout(PATIENCE)
         .expect("no call came")
         .unwrap()

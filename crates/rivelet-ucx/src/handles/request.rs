@@ -15,6 +15,12 @@ use crate::{Error, Status, Worker};
 ///
 /// The worker owns the operation's buffers, so dropping or leaking this is always safe. Unless the
 /// call that made it says otherwise, a dropped operation still goes on.
+///
+/// # Errors
+///
+/// A call that makes a request never fails itself. The request does: at once, for an argument or a
+/// limit, or if the context was built without what it needs; and later with [`Error::Ucx`], if the
+/// peer fails, the endpoint is closed by force or the request is cancelled.
 #[must_use = "await this, or call `wait` or `on_complete`, to learn whether it succeeded"]
 pub struct Request<T> {
     wait: Wait<Task<T>>,

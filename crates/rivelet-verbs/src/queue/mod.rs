@@ -32,7 +32,7 @@ use self::state::Pair;
 use crate::error::in_range;
 use crate::manager::Id;
 use crate::sys::{Deadline, zeroed};
-use crate::{Buffers, Completion, Domain, Error, Fault, Refused};
+use crate::{Buffers, Completion, Domain, Error, Failure, Fault};
 
 /// How many completions are taken from the device at once.
 const BATCH: usize = 16;
@@ -254,7 +254,7 @@ impl CompletionQueue {
         queue: SharedQueueId,
         buffers: impl Into<Buffers>,
         token: u64,
-    ) -> Result<(), Refused<Buffers>> {
+    ) -> Result<(), Failure<Buffers>> {
         let id = WorkId {
             side: Side::Shared,
             owner: queue.index,
@@ -262,7 +262,7 @@ impl CompletionQueue {
         };
         match self.shared_index(queue) {
             Ok(index) => self.shared[index].post(&self.domain, id, buffers.into(), token),
-            Err(error) => Err(Refused::new(error, buffers.into())),
+            Err(error) => Err(Failure::new(error, buffers.into())),
         }
     }
 

@@ -8,7 +8,7 @@ use super::sends::Unfinished;
 use super::state::Pair;
 use super::windows::Grant;
 use super::{CompletionQueue, Side};
-use crate::{Access, Buffers, Error, Fault, Refused, Registered, RemoteAddress, RemoteKey, Work};
+use crate::{Access, Buffers, Error, Failure, Fault, Registered, RemoteAddress, RemoteKey, Work};
 
 /// A queue pair, borrowed from its [`CompletionQueue`].
 ///
@@ -55,7 +55,7 @@ impl QueuePair<'_> {
     /// Gives the buffers back with [`Error::Full`], with [`Error::Stopped`], or because the work
     /// does not suit the pair or its buffers.
     #[inline]
-    pub fn stage(&mut self, work: Work<'_>) -> Result<(), Refused<Buffers>> {
+    pub fn stage(&mut self, work: Work<'_>) -> Result<(), Failure<Buffers>> {
         let pair = &mut self.queue.pairs[self.slot];
         let is_datagram = pair.options.queue_key.is_some();
         match pair
@@ -63,7 +63,7 @@ impl QueuePair<'_> {
             .and_then(|()| pair.sends.check(&self.queue.domain, is_datagram, &work))
         {
             Ok((kind, len)) => pair.sends.stage(pair.work_id(Side::Send), work, kind, len),
-            Err(error) => return Err(Refused::new(error, work.payload.buffers)),
+            Err(error) => return Err(Failure::new(error, work.payload.buffers)),
         }
         Ok(())
     }
@@ -80,7 +80,7 @@ impl QueuePair<'_> {
         &mut self,
         buffers: impl Into<Buffers>,
         token: u64,
-    ) -> Result<(), Refused<Buffers>> {
+    ) -> Result<(), Failure<Buffers>> {
         let (pair, buffers) = (&mut self.queue.pairs[self.slot], buffers.into());
         match (pair.fault, pair.options.shared_queue) {
             (None, None) => pair.receives.stage(
@@ -89,8 +89,8 @@ impl QueuePair<'_> {
                 buffers,
                 token,
             ),
-            (Some(fault), _) => Err(Refused::new(fault.into(), buffers)),
-            (None, Some(_)) => Err(Refused::new(
+            (Some(fault), _) => Err(Failure::new(fault.into(), buffers)),
+            (None, Some(_)) => Err(Failure::new(
                 Error::Invalid("the pair takes its receives from a shared queue"),
                 buffers,
             )),
@@ -112,7 +112,7 @@ impl QueuePair<'_> {
     ///
     /// As [`Self::stage`].
     #[inline]
-    pub fn post(&mut self, work: Work<'_>) -> Result<(), Refused<Buffers>> {
+    pub fn post(&mut self, work: Work<'_>) -> Result<(), Failure<Buffers>> {
         self.stage(work).map(|()| self.submit())
     }
 
@@ -126,7 +126,7 @@ impl QueuePair<'_> {
         &mut self,
         buffers: impl Into<Buffers>,
         token: u64,
-    ) -> Result<(), Refused<Buffers>> {
+    ) -> Result<(), Failure<Buffers>> {
         self.stage_receive(buffers, token).map(|()| self.submit())
     }
 
@@ -146,7 +146,7 @@ impl QueuePair<'_> {
         memory: Registered,
         access: Access,
         token: u64,
-    ) -> Result<RemoteAddress, Refused<Registered>> {
+    ) -> Result<RemoteAddress, Failure<Registered>> {
         let (pair, domain) = (&mut self.queue.pairs[self.slot], &self.queue.domain);
         let mut check = || {
             pair.check_ready()?;
@@ -160,7 +160,7 @@ impl QueuePair<'_> {
             pair.windows.reserve(domain)
         };
         if let Err(error) = check() {
-            return Err(Refused::new(error, memory));
+            return Err(Failure::new(error, memory));
         }
         let bind = pair.windows.begin(Grant { token, memory }, access);
         let request = pair

@@ -11,7 +11,7 @@ use slab::Slab;
 use super::WorkId;
 use crate::error::in_range;
 use crate::sys::{is_destroyed, zeroed};
-use crate::{Buffers, Domain, Error, Refused};
+use crate::{Buffers, Domain, Error, Failure};
 
 pub(super) struct Receive {
     pub(super) token: u64,
@@ -56,11 +56,11 @@ impl Receives {
         id: WorkId,
         buffers: Buffers,
         token: u64,
-    ) -> Result<(), Refused<Buffers>> {
+    ) -> Result<(), Failure<Buffers>> {
         match buffers.check(domain, true, self.max_scatter) {
-            Err(error) => return Err(Refused::new(error, buffers)),
+            Err(error) => return Err(Failure::new(error, buffers)),
             Ok(_) if self.room() == 0 => {
-                return Err(Refused::new(Error::Full("receive queue"), buffers));
+                return Err(Failure::new(Error::Full("receive queue"), buffers));
             }
             Ok(_) => {}
         }
@@ -150,14 +150,14 @@ impl SharedQueue {
         id: WorkId,
         buffers: Buffers,
         token: u64,
-    ) -> Result<(), Refused<Buffers>> {
+    ) -> Result<(), Failure<Buffers>> {
         let number = self.receives.posted.vacant_key();
         self.receives.stage(domain, id, buffers, token)?;
         // SAFETY: `receives` owns the buffers until the device reports them or the queue is destroyed.
         let code = self.receives.submit(|first| unsafe {
             ibv_post_srq_recv(self.raw.as_ptr(), first, &mut null_mut())
         });
-        let refused = |error| Refused::new(error, self.receives.posted.remove(number).buffers);
+        let refused = |error| Failure::new(error, self.receives.posted.remove(number).buffers);
         domain
             .device()
             .check("post a receive", code)

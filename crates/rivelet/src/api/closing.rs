@@ -63,12 +63,12 @@ impl Connection {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Connection::close`] and [`Connection::finish`].
     Close(Closing) -> Result<(), Error>
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Connection::closed`].
     Closed(Watching) -> Result<Reason, Error>
 }

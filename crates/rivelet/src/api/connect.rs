@@ -34,7 +34,7 @@ impl Endpoint {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Endpoint::connect`].
     Connect(Dialling) -> Result<Connection, Error>
 }

@@ -78,7 +78,7 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Endpoint::shutdown`].
     Shutdown(Draining) -> ShutdownReport
 }

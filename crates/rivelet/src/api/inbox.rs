@@ -90,7 +90,7 @@ impl fmt::Debug for Inbox {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Inbox::recv`].
     RecvAny(ReceivingAny) -> Option<(Connection, Result<Option<Message>, Error>)>
 }

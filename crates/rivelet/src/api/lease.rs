@@ -166,12 +166,12 @@ impl<M> fmt::Debug for Lease<M> {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Lease::ended`].
     Ended(Ending) -> LeaseEnd
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Lease::reclaim`].
     Reclaim<M: Memory>(Reclaiming<M>) -> Result<M, Failure<Lease<M>>>
 }

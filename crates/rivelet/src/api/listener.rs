@@ -278,7 +278,7 @@ impl fmt::Debug for Listener {
     }
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Listener::accept`].
     Accept(Accepting) -> Result<Option<Connection>, Error>
 }

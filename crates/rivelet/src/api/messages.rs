@@ -129,22 +129,22 @@ static WINDOW_FULL: LazyLock<Error> = LazyLock::new(|| {
 static NO_MESSAGE: LazyLock<Error> =
     LazyLock::new(|| Error::new(ErrorKind::WouldBlock, "no message has arrived"));
 
-future! {
+rivelet_core::future! {
     /// The future of [`Connection::send`] and [`Connection::feed`].
     SendMessage(Sending) -> Result<(), Failure<Message>>
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Connection::flush`].
     Flush(Flushing) -> Result<(), Error>
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Connection::recv`].
     Recv(Receiving<false>) -> Result<Option<Message>, Error>
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Connection::ping`].
     Ping(Pinging) -> Result<Duration, Error>
 }

@@ -203,17 +203,17 @@ fn still_in_use() -> Error {
     )
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Endpoint::pull`].
     Pull(Transferring<Plain<Buffer>>) -> Result<Buffer, Error>
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Endpoint::pull_into`] and [`Endpoint::push_from`].
     Transfer<M: Memory>(Transferring<GiveBack<M>>) -> Result<M, Failure<M>>
 }
 
-future! {
+rivelet_core::future! {
     /// The future of [`Endpoint::release`].
     Release(Transferring<Plain<()>>) -> Result<(), Error>
 }

@@ -15,7 +15,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_verbs::{
-    Completion, Domain, Fault, Kind, PairAddress, PairOptions, Refused, Registered,
+    Completion, Domain, Failure, Fault, Kind, PairAddress, PairOptions, Registered,
 };
 
 use self::incoming::Incoming;
@@ -41,9 +41,9 @@ impl From<rivelet_verbs::Error> for Error {
     }
 }
 
-impl<T> From<Refused<T>> for Error {
-    fn from(refused: Refused<T>) -> Self {
-        rivelet_verbs::Error::from(refused).into()
+impl<T> From<Failure<T>> for Error {
+    fn from(failure: Failure<T>) -> Self {
+        rivelet_verbs::Error::from(failure).into()
     }
 }
 
