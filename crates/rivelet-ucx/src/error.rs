@@ -16,6 +16,7 @@ impl Status {
     pub(crate) const OK: Self = Self(0);
     pub(crate) const IN_PROGRESS: Self = Self(1);
     pub(crate) const NO_RESOURCE: Self = Self(-2);
+    pub(crate) const NO_MEMORY: Self = Self(-4);
     pub(crate) const TRUNCATED: Self = Self(-9);
     pub(crate) const BUSY: Self = Self(-15);
 

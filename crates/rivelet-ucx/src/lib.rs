@@ -8,6 +8,7 @@ mod handles;
 mod key;
 mod lane;
 mod memory;
+mod room;
 mod sys;
 pub mod velo;
 mod worker;

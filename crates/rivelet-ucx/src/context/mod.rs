@@ -168,6 +168,7 @@ impl ContextBuilder {
     /// usable.
     pub fn build(&self) -> Result<Context, Error> {
         sys::initialise();
+        crate::room::check_descriptors("start UCX")?;
         let (config, peers_write) = self.configure()?;
         let mut params = ucp_params_t::empty();
         params.field_mask = (ucp_params_field::UCP_PARAM_FIELD_FEATURES

@@ -17,8 +17,10 @@ const TRANSPORTS: &str = "^tcp,sysv,self";
 
 /// What keeps shared memory and its single-copy lane in use under peer error handling, in less of
 /// `/dev/shm` than UCX takes by itself. `MM_FIFO_SIZE` must stay at UCX's default, because a sender
-/// supposes that its peer's queue has the size of its own.
-const SHARED_MEMORY: [(&str, &str); 3] = [
+/// supposes that its peer's queue has the size of its own. When `/dev/shm` is full, UCX would take
+/// private memory in its place and crash on that, so `MM_ALLOC` leaves it no such choice.
+const SHARED_MEMORY: [(&str, &str); 4] = [
+    ("MM_ALLOC", "md"),
     ("MM_ERROR_HANDLING", "y"),
     ("MEMORY_INVALIDATE", "y"),
     ("MM_RX_BUFS_GROW", "80"),

@@ -48,6 +48,7 @@ pub(crate) use self::table::{Key, Table};
 pub(crate) use self::tagged::MatchId;
 use crate::address::Process;
 use crate::error::set_up;
+use crate::room;
 use crate::sys::{self, Params};
 use crate::{Context, Error, Status, Version, WorkerAddress};
 
@@ -144,6 +145,7 @@ impl Worker {
     ) -> Result<Self, Error> {
         use ucp_worker_params_field as Field;
 
+        room::check_descriptors("make a UCX worker")?;
         let mut params = ucp_worker_params_t::empty();
         params.field_mask = (Field::UCP_WORKER_PARAM_FIELD_THREAD_MODE
             | Field::UCP_WORKER_PARAM_FIELD_CLIENT_ID)
@@ -155,7 +157,8 @@ impl Worker {
         // SAFETY: the context is live and locked.
         set_up("make a worker", || unsafe {
             sys::ucp_worker_create(context.0.raw.lock().0, &params, &mut raw)
-        })?;
+        })
+        .map_err(room::explain)?;
 
         let inbox = ports::Pinned::new(ids.clone());
         let mut worker = Self {

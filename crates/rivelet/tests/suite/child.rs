@@ -142,7 +142,12 @@ pub(crate) fn play_role_if_given() -> bool {
         "idle" => {}
         "flood" => _ = (0..).try_for_each(|number| parent.send(numbered(number)).wait()),
         "stop-while-sending" => {
-            parent.send(pattern(1, LENT)).wait().unwrap();
+            // A fabric's receiver can read all that was offered even from a stopped process, so the
+            // message has many more parts than are ever offered at once.
+            let whole = pattern(1, LENT);
+            let parts = whole.chunks(32 << 10).map(<[u8]>::to_vec);
+            let message = parts.fold(rivelet::Message::default(), rivelet::Message::with_part);
+            parent.send(message).wait().unwrap();
             // The ping follows the message's first piece, and passes the rest.
             let _ = parent.ping().wait();
             kill_process(rustix::process::getpid(), Signal::STOP).unwrap();

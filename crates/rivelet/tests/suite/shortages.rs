@@ -36,9 +36,18 @@ fn take_descriptors(spare: usize) -> Vec<File> {
 
 /// What is open, less the event counter that each thread makes when it first sleeps.
 fn descriptors() -> usize {
+    count_open(|target| target != "anon_inode:[eventfd]")
+}
+
+/// Every link has some, and unlike its poller's descriptors an endpoint makes none on first use.
+fn sockets() -> usize {
+    count_open(|target| target.starts_with("socket:"))
+}
+
+fn count_open(counts: fn(&str) -> bool) -> usize {
     let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
     let targets = open.filter_map(|entry| fs::read_link(entry.path()).ok());
-    targets.filter(|to| to != "anon_inode:[eventfd]").count()
+    targets.filter(|to| counts(&to.to_string_lossy())).count()
 }
 
 /// Waits until every endpoint that has been dropped is gone.
@@ -177,13 +186,13 @@ fn close_frees_everything_whether_it_succeeds_or_times_out(link: Link) {
 
         drop((left, far, child));
         eventually(|| Arc::strong_count(&payload) == 1);
-        eventually(|| counts.first().is_none_or(|&first| descriptors() <= first));
+        eventually(|| counts.first().is_none_or(|&first| sockets() <= first));
         let stats = server.stats();
         assert_eq!((stats.connections, stats.parked_bytes), (0, 0));
         // A socket lingers for at most two seconds.
         if counts.is_empty() {
             thread::sleep(Duration::from_millis(2100));
-            counts.push(descriptors());
+            counts.push(sockets());
         }
     }
 }
