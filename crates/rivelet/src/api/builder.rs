@@ -94,7 +94,7 @@ impl Builder {
         /// The service level of RDMA packets, from 0 to 15.
         service_level(u8) => fabric.service_level;
         /// How long a waiting caller polls before it sleeps: 50 µs by default, and six times that
-        /// during a transfer. Zero saves the processor at the cost of latency.
+        /// during a transfer or after a near miss. Zero saves the processor at the cost of latency.
         spin(Duration) => spin;
         /// How long a peer may be silent before its connection fails: 10 s by default, at least 100 ms.
         liveness_timeout(Duration) => liveness;
