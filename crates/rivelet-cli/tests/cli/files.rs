@@ -191,6 +191,7 @@ const LOSSY: &str = r#"
     ip link set lo mtu 1500 gso_max_segs 1
     nft "table inet lossy { chain input { type filter hook input priority 0;
         meta l4proto tcp drop; meta l4proto udp numgen random mod 100 < $LOSS counter drop; }; }"
+    export RIVELET_SECRET=sesame
     timeout 60 "$1" recv --out copy --transport rudp --listen "$LISTEN" --address-file address >/dev/null &
     while [ ! -e address ]; do kill -0 $!; sleep 0.01; done
     "$1" send original "$DIAL" --transport rudp --json
