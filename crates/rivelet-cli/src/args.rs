@@ -111,6 +111,9 @@ pub(crate) struct Bench {
     /// Measure bandwidth with messages, which arrive in pooled buffers, in place of pushes
     #[arg(long)]
     pub(crate) messages: bool,
+    /// Measure the rate with a call for each message on both sides, in place of batches
+    #[arg(long)]
+    pub(crate) singly: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

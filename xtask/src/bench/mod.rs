@@ -100,12 +100,12 @@ fn run_row(args: &Args, bench: &mut Bench<'_>, row: &Row) -> Result<Value> {
     if !args.json {
         let digits = if ours < 100.0 { 3 } else { 0 };
         println!(
-            "{:<24}{ours:>12.digits$}{peer:>12.digits$}  {:<13}{:<28}{}: {}",
+            "{:<24}{ours:>12.digits$}{peer:>12.digits$}  {:<13}{:<28}{}{}",
             row.name,
             row.unit,
             format!("{ratio:.2} ({least:.2} to {most:.2})"),
             row.target,
-            if met { "met" } else { "MISSED" }
+            if met { "" } else { ": MISSED" }
         );
     }
     Ok(
@@ -117,7 +117,7 @@ fn remark(args: &Args) -> &'static str {
     match &args.device {
         None => {
             "docs/performance.md names each peer.\n\
-             In shm-rate rivelet packs messages into frames, and ucx_perftest does not. \
+             In shm-rate rivelet takes messages in batches and packs them into frames, and ucx_perftest does not. \
              The peer of the rudp rows is quinn, which also encrypts."
         }
         Some(device) if device.starts_with("rxe") => {

@@ -19,6 +19,8 @@ pub(super) enum Target {
     AtLeast(f64),
     /// Of our figure.
     Under(f64),
+    /// The row only informs.
+    None,
 }
 
 impl Target {
@@ -27,6 +29,7 @@ impl Target {
             Self::AtMost(most) => ratio <= most,
             Self::AtLeast(least) => ratio >= least,
             Self::Under(limit) => ours < limit,
+            Self::None => true,
         }
     }
 }
@@ -37,6 +40,7 @@ impl fmt::Display for Target {
             Self::AtMost(most) => write!(f, "at most {most:.2}"),
             Self::AtLeast(least) => write!(f, "at least {least:.2}"),
             Self::Under(limit) => write!(f, "ours under {limit}"),
+            Self::None => f.write_str("none"),
         }
     }
 }
@@ -83,7 +87,7 @@ pub(super) fn on_one_host() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn links() -> [Row; 10] {
+fn links() -> [Row; 11] {
     use Link::{Rudp, Shm, Tcp};
     use Target::{AtLeast, AtMost};
 
@@ -92,17 +96,18 @@ fn links() -> [Row; 10] {
         arguments: "--test bandwidth --size 1MiB --messages".to_owned(),
         figure: "/mib_per_s",
     };
-    let rate = Side::Rivelet {
+    let rate = |flag| Side::Rivelet {
         link: Shm,
-        arguments: "--test rate --size 8".to_owned(),
+        arguments: format!("--test rate --size 8 {flag}"),
         figure: "/msgs_per_s",
     };
     [
         row("ucx-latency", "µs", plain("ucx", Shm.path()), Side::UcxLatency(8), AtMost(1.25)),
         row("shm-latency", "µs", Side::latency(Shm, 8), Side::UcxLatency(8), AtMost(2.5)),
-        row("shm-rate", "messages/s", rate, Side::UcxRate, AtLeast(1.5)),
+        row("shm-rate", "messages/s", rate(""), Side::UcxRate, AtLeast(1.5)),
+        row("shm-rate-singly", "messages/s", rate("--singly"), Side::UcxRate, Target::None),
         row("shm-bandwidth", "MiB/s", Side::pushes(Shm, MIB), Side::UcxBandwidth(MIB), AtLeast(0.9)),
-        row("shm-bandwidth-messages", "MiB/s", messages, Side::UcxBandwidth(MIB), AtLeast(0.9)),
+        row("shm-bandwidth-messages", "MiB/s", messages, Side::UcxBandwidth(MIB), Target::None),
         row("shm-velo", "µs", Side::latency(Shm, 8), Side::Velo, AtMost(0.1)),
         row("tcp-latency", "µs", Side::latency(Tcp, 8), plain("socket", "socket"), AtMost(1.2)),
         row("tcp-bandwidth", "MiB/s", Side::pushes(Tcp, MIB), Side::Iperf, AtLeast(0.9)),

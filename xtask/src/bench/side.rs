@@ -179,8 +179,8 @@ impl<'a> Bench<'a> {
             Side::Velo => compare(
                 Cores::Any.pin(program),
                 "",
-                &[("UCX_TLS", SHARED_MEMORY), ("UCX_MM_ERROR_HANDLING", "y")],
-                &format!("velo on {SHARED_MEMORY}"),
+                &[("UCX_TLS", "posix,sysv"), ("UCX_MM_ERROR_HANDLING", "y")],
+                "velo on posix,sysv",
             ),
             Side::UcxLatency(size) => {
                 Ok(self.ucx(program, "ucp_am_lat", *size, 1_000_000, 3)? * 2.0)

@@ -30,7 +30,9 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
             (times.text(), "rtt_us", times.json())
         }
         Test::Rate => {
-            let rate = warmed_up(time, |time| messages_per_second(&server, &payload, time))?;
+            let rate = warmed_up(time, |time| {
+                messages_per_second(&server, &payload, args.singly, time)
+            })?;
             (
                 format!("{rate:.0} messages a second"),
                 "msgs_per_s",
@@ -39,7 +41,9 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
         }
         Test::Bandwidth => {
             let rate = if args.messages {
-                warmed_up(time, |time| messages_per_second(&server, &payload, time))?
+                warmed_up(time, |time| {
+                    messages_per_second(&server, &payload, true, time)
+                })?
             } else {
                 server
                     .send(Message::new((size as u64).to_le_bytes(), []).with_tag(tag::LEND))
@@ -83,14 +87,28 @@ fn round_trips(server: &Connection, payload: &Buffer, time: Duration) -> Result<
 }
 
 /// Counts what the server says that it received, over the time until it says so.
-fn messages_per_second(server: &Connection, payload: &Buffer, time: Duration) -> Result<f64> {
-    let between_clock_reads = (65_536 / (payload.len() + 256)).max(1);
+fn messages_per_second(
+    server: &Connection,
+    payload: &Buffer,
+    singly: bool,
+    time: Duration,
+) -> Result<f64> {
+    let tag = if singly { tag::SINK } else { tag::SINK_MANY };
+    let message = Message::from(payload.clone()).with_tag(tag);
+    let batch = vec![message; (65_536 / (payload.len() + 256)).max(1)];
     let start = Instant::now();
     while start.elapsed() < time {
-        for _ in 0..between_clock_reads {
-            server
-                .feed(Message::from(payload.clone()).with_tag(tag::SINK))
-                .wait()?;
+        let fed = if singly {
+            0
+        } else {
+            server.try_feed_many(&batch)?
+        };
+        // One that waits is enough to bring credit.
+        for message in batch[fed..]
+            .iter()
+            .take(if singly { usize::MAX } else { 1 })
+        {
+            server.feed(message.clone()).wait()?;
         }
     }
     server

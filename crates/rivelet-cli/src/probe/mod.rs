@@ -30,6 +30,8 @@ mod tag {
     pub(super) const COUNT: u16 = 3;
     /// Names a size, and is answered with the token of a writable buffer of that size.
     pub(super) const LEND: u16 = 4;
+    /// Like `SINK`, and is received in batches.
+    pub(super) const SINK_MANY: u16 = 5;
 }
 
 /// Round-trip times, in nanoseconds.

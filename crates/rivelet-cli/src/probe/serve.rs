@@ -9,6 +9,7 @@ use crate::args::Listening;
 use crate::network::{abort_on_error, number, unexpected};
 use crate::output::note;
 
+const BATCH: usize = 128;
 const GRACE: Duration = Duration::from_secs(5);
 
 pub(crate) fn serve(args: &Listening) -> Result<()> {
@@ -49,11 +50,27 @@ fn attend(client: &Connection) {
 fn answer(client: &Connection) -> Result<()> {
     let mut dropped = 0u64;
     let mut lease = None;
-    while let Some(message) = client.recv().wait()? {
+    let (mut batch, mut next) = (Vec::new(), None);
+    loop {
+        let message = match next.take() {
+            Some(message) => message,
+            None => match client.recv().wait()? {
+                Some(message) => message,
+                None => return Ok(()),
+            },
+        };
         let reply = match message.tag() {
             tag::ECHO => message,
             tag::SINK => {
                 dropped += 1;
+                continue;
+            }
+            tag::SINK_MANY => {
+                dropped += 1;
+                client.try_recv_many(&mut batch, BATCH);
+                // The client sends nothing after another kind of message until that is answered.
+                next = batch.pop_if(|last| last.tag() != tag::SINK_MANY);
+                dropped += batch.drain(..).len() as u64;
                 continue;
             }
             tag::COUNT => {
@@ -73,5 +90,4 @@ fn answer(client: &Connection) -> Result<()> {
         };
         client.send(reply).wait().map_err(rivelet::Error::from)?;
     }
-    Ok(())
 }

@@ -39,6 +39,7 @@ fn bench_reports_each_figure() {
     let tests = [
         ("latency", "/rtt_us/p50"),
         ("Rate", "/msgs_per_s"),
+        ("rate --singly", "/msgs_per_s"),
         ("bandwidth", "/mib_per_s"),
         ("bandwidth --messages", "/mib_per_s"),
     ];

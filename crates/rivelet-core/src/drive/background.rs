@@ -112,8 +112,7 @@ fn drive<S: Source>(shared: &Shared<S>) -> Next {
             return Next::StandBy;
         }
         state.armed = false;
-        let polls = state.source.polls_per_turn();
-        let progress = state.turn(polls, |_| false);
+        let progress = state.turn(false, |_| false);
         if state.abandoned && state.source.is_settled() {
             return Next::Exit;
         }

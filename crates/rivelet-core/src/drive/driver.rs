@@ -70,7 +70,7 @@ impl<S: Source> Driver<S> {
         let mut result = attempt(&mut state.source);
         if result.is_none() {
             shared.note_poll(&mut state);
-            state.turn(1, |source| {
+            state.turn(true, |source| {
                 result = attempt(source);
                 true
             });

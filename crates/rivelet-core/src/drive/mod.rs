@@ -60,7 +60,10 @@ pub trait Source: Send + 'static {
 
 /// How much a poll should look at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Sweep {
+    /// Like [`Self::Hot`], without lingering: the caller, or its core, has other work to get to.
+    Glance,
     /// Only what has been busy lately. This is the hot path, and should not read the clock.
     Hot,
     /// Also what is armed, and timers. It comes after each sleep, and every few microseconds.
@@ -90,7 +93,7 @@ pub trait Operation: Unpin {
     /// Whether it is expected to take long, so that its waiter should neither spin nor drive.
     const PATIENT: bool = false;
 
-    /// Whether its task has other work to get to, so that each of its turns should be one poll.
+    /// Whether its task has other work to get to, so that each of its turns should be one glance.
     const POLLS_ONCE: bool = false;
 
     /// Whether [`Self::cancel`] must run even if the operation was never attempted.

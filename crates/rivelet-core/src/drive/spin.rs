@@ -12,11 +12,15 @@ const LONG: u32 = 6;
 /// What ends a gap of this length is more likely a heartbeat than the start of a conversation.
 const DORMANT: Duration = Duration::from_millis(10);
 
-/// A spinner yields its core once the source has been idle this long, in case the peer needs it.
-const IDLE_BEFORE_YIELD: Duration = Duration::from_micros(2);
+/// A spinner yields its core, in case the peer needs it. Each yield that finds nobody waiting doubles
+/// the time until the next, from the first of these to the second.
+const BETWEEN_YIELDS: [Duration; 2] = [Duration::from_micros(2), Duration::from_micros(16)];
+
+/// A yield that takes this long has run another thread.
+const SWITCH: Duration = Duration::from_micros(2);
 
 /// A yield that takes this long shows a busy neighbour, beside which spinning only loses time.
-pub(super) const SLOW_YIELD: Duration = Duration::from_millis(1);
+const SLOW_YIELD: Duration = Duration::from_millis(1);
 const CALM: Duration = Duration::from_millis(20);
 
 pub(super) struct Spin {
@@ -29,6 +33,9 @@ pub(super) struct Spin {
     /// Whether this gap has outlasted the short spin, or a sleep, and so is worth timing.
     is_overdue: bool,
     calm_until: Instant,
+    /// Zero while the core is shared.
+    between_yields: Duration,
+    last_yield: Instant,
 }
 
 impl Spin {
@@ -40,6 +47,8 @@ impl Spin {
             idle_since: None,
             is_overdue: false,
             calm_until: now,
+            between_yields: BETWEEN_YIELDS[0],
+            last_yield: now,
         }
     }
 
@@ -70,15 +79,29 @@ impl Spin {
     pub(super) fn handle_idle(&mut self, now: Instant) -> bool {
         let idle = now - *self.idle_since.get_or_insert(now);
         self.is_overdue |= idle >= self.short;
-        idle >= IDLE_BEFORE_YIELD
+        idle.min(now.saturating_duration_since(self.last_yield)) >= self.between_yields
     }
 
     pub(super) fn handle_sleep(&mut self) {
         self.is_overdue = true;
     }
 
-    pub(super) fn handle_slow_yield(&mut self, now: Instant) {
-        self.calm_until = now + CALM;
+    pub(super) fn handle_yield(&mut self, before: Instant, now: Instant) {
+        let [least, most] = BETWEEN_YIELDS;
+        self.last_yield = now;
+        self.between_yields = match now - before {
+            took if took >= SWITCH => Duration::ZERO,
+            _ => (2 * self.between_yields).clamp(least, most),
+        };
+        if now - before > SLOW_YIELD {
+            self.calm_until = now + CALM;
+        }
+    }
+
+    /// Whether the last yield ran another thread, which may be the peer that is waited for.
+    #[inline]
+    pub(super) fn shares_core(&self) -> bool {
+        self.between_yields.is_zero()
     }
 
     pub(super) fn idle_since(&self, now: Instant) -> Instant {
@@ -137,6 +160,20 @@ mod tests {
 
     #[test]
     fn busy_neighbour_stops_even_the_long_spin() {
-        assert_eq!(spin_after(&[60], Spin::handle_slow_yield), 0);
+        let slow_yield = |spin: &mut Spin, now| spin.handle_yield(now - 2 * SLOW_YIELD, now);
+        assert_eq!(spin_after(&[60], slow_yield), 0);
+    }
+
+    #[test]
+    fn yields_come_at_once_on_a_shared_core_and_ever_later_on_a_free_one() {
+        let mut now = Instant::now();
+        let mut spin = Spin::new(50 * MICRO, now);
+        let waits = [0, 0, 0, 0, 0, 5, 5, 0, 0].map(|took| {
+            let waited = (0..).find(|&spun| spin.handle_idle(now + spun * MICRO));
+            now += (waited.unwrap() + took) * MICRO;
+            spin.handle_yield(now - took * MICRO, now);
+            waited.unwrap()
+        });
+        assert_eq!(waits, [2, 4, 8, 16, 16, 16, 0, 0, 2]);
     }
 }

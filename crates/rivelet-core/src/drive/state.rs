@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::background::Bell;
 use super::reactor::Reactor;
 use super::signal::Ticket;
-use super::spin::{SLOW_YIELD, Spin};
+use super::spin::Spin;
 use super::{Arm, Signal, Source, Sweep};
 use crate::defer;
 
@@ -67,11 +67,18 @@ impl<S: Source> State<S> {
         self.turns_to_sweep = 0;
     }
 
-    /// Polls a few times, until `finish` succeeds after a poll that did something. Returns whether
-    /// any poll did something.
+    /// Polls a few times, or glances once if `is_hurried` or the core is shared, until `finish`
+    /// succeeds after a poll that did something. Returns whether any poll did something.
     #[inline]
-    pub(super) fn turn(&mut self, polls: u32, mut finish: impl FnMut(&mut S) -> bool) -> bool {
-        let mut sweep = Sweep::Hot;
+    pub(super) fn turn(
+        &mut self,
+        is_hurried: bool,
+        mut finish: impl FnMut(&mut S) -> bool,
+    ) -> bool {
+        let (polls, mut sweep) = match is_hurried || self.spin.shares_core() {
+            true => (1, Sweep::Glance),
+            false => (self.source.polls_per_turn(), Sweep::Hot),
+        };
         if self.turns_to_sweep == 0 {
             sweep = Sweep::All;
             self.turns_to_sweep = SWEEP_TURNS;
@@ -161,9 +168,7 @@ impl<S: Source> Shared<S> {
         let before = Instant::now();
         std::thread::yield_now();
         let now = Instant::now();
-        if now - before > SLOW_YIELD {
-            self.lock().spin.handle_slow_yield(now);
-        }
+        self.lock().spin.handle_yield(before, now);
     }
 }
 

@@ -41,6 +41,8 @@ enum Phase {
 enum Step {
     Done,
     Again,
+    /// Others have had the core, so the answer may well be there now.
+    Yielded,
     /// Spinning is over. The waiter in the seat should sleep on the descriptor, if it can.
     Tired {
         seated: bool,
@@ -89,10 +91,10 @@ impl<O: Operation> Wait<O> {
     #[inline]
     fn block(&mut self, deadline: Option<Instant>, output: &mut Option<O::Output>) {
         while output.is_none() {
-            match self.step(output) {
+            match self.step(output, true) {
                 Step::Done => return,
                 _ if deadline.is_some_and(|at| Instant::now() >= at) => return,
-                Step::Again => {}
+                Step::Again | Step::Yielded => {}
                 Step::Tired { seated } => *output = self.sleep_thread(seated, deadline),
             }
         }
@@ -145,7 +147,7 @@ impl<O: Operation> Wait<O> {
 
     /// Attempts the operation, and drives for one turn if that is this waiter's part.
     #[inline]
-    fn step(&mut self, output: &mut Option<O::Output>) -> Step {
+    fn step(&mut self, output: &mut Option<O::Output>, may_yield: bool) -> Step {
         let Self {
             handle,
             operation,
@@ -175,19 +177,15 @@ impl<O: Operation> Wait<O> {
         }
 
         shared.note_poll(state);
-        let polls = if O::POLLS_ONCE {
-            1
-        } else {
-            state.source.polls_per_turn()
-        };
-        let progress = state.turn(polls, attempt);
+        let progress = state.turn(O::POLLS_ONCE, attempt);
         if output.is_some() {
             waiter.leave(shared, state);
             return Step::Done;
         }
 
         let now = Instant::now();
-        let should_yield = state.end_turn(now);
+        // After its first turn a future lets its executor's other tasks send, before the peer has the core.
+        let should_yield = state.end_turn(now) && waiter.phase != Phase::Spinning(None);
         let since = match waiter.phase {
             // The waiter in the seat drives for the others too, and arming busy links would only slow them.
             Phase::Spinning(Some(since)) if waiter.is_seated(state) => {
@@ -203,8 +201,9 @@ impl<O: Operation> Wait<O> {
             };
         }
         drop(guard);
-        if should_yield {
+        if should_yield && may_yield {
             shared.yield_core();
+            return Step::Yielded;
         }
         Step::Again
     }
@@ -360,13 +359,22 @@ impl<O: Operation> Future for Wait<O> {
             return Poll::Pending;
         }
         let mut output = None;
-        reactor::cooperate(cx, |cx| match this.step(&mut output) {
-            Step::Done => output.map_or(Poll::Pending, Poll::Ready),
-            Step::Again => {
-                reactor::yield_task(cx);
-                Poll::Pending
+        reactor::cooperate(cx, |cx| {
+            let mut has_yielded = false;
+            loop {
+                return match this.step(&mut output, !has_yielded) {
+                    Step::Done => output.map_or(Poll::Pending, Poll::Ready),
+                    Step::Yielded => {
+                        has_yielded = true;
+                        continue;
+                    }
+                    Step::Again => {
+                        reactor::yield_task(cx);
+                        Poll::Pending
+                    }
+                    Step::Tired { seated } => this.sleep_task(seated, cx),
+                };
             }
-            Step::Tired { seated } => this.sleep_task(seated, cx),
         })
     }
 }

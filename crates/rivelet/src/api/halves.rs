@@ -46,7 +46,7 @@ impl Reader {
         }
         let received = ready!(poll_in(&mut self.next, cx, || Wait::new(
             connection.0.clone(),
-            Receiving
+            Receiving::default()
         )));
         match &received {
             Ok(Some(_)) => {}

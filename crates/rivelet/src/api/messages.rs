@@ -83,7 +83,7 @@ impl Connection {
     /// The connection's failure, once the messages that arrived whole have been received.
     #[inline]
     pub fn recv(&self) -> Recv {
-        Recv(Wait::new(self.0.clone(), Receiving::<false>))
+        Recv(Wait::new(self.0.clone(), Receiving::default()))
     }
 
     /// Like [`Self::recv`], but fails with [`ErrorKind::WouldBlock`] in place of waiting.
@@ -93,10 +93,7 @@ impl Connection {
     /// That, or any error of [`Self::recv`].
     #[inline]
     pub fn try_recv(&self) -> Result<Option<Message>, Error> {
-        let received = self
-            .0
-            .driver
-            .try_now(|engine| Receiving::<false>.attempt(&self.0, engine));
+        let received = self.0.driver.try_now(|engine| engine.recv(self.0.key));
         received.unwrap_or_else(|| Err(NO_MESSAGE.clone()))
     }
 
@@ -188,7 +185,10 @@ impl Operation for Flushing {
     }
 }
 
-pub(super) struct Receiving<const IN_STREAM: bool>;
+#[derive(Default)]
+pub(super) struct Receiving<const IN_STREAM: bool> {
+    has_begun: bool,
+}
 
 impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     type Source = Engine;
@@ -198,7 +198,10 @@ impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
 
     #[inline(always)]
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        engine.recv(connection.key)
+        match std::mem::replace(&mut self.has_begun, true) {
+            false => engine.recv(connection.key),
+            true => engine.recv_again(connection.key),
+        }
     }
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {

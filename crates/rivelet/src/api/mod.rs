@@ -1,5 +1,6 @@
 //! Handles and futures, over the engine that an endpoint keeps behind its lock.
 
+mod batches;
 pub(crate) mod builder;
 pub(crate) mod byte_stream;
 pub(crate) mod closing;

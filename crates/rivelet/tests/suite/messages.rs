@@ -13,6 +13,7 @@ use crate::fixture::{
 crate::tests! {
     messages_of_every_size_arrive_whole,
     parts_arrive_as_one_payload,
+    batches_stop_at_the_window_and_keep_their_order,
     many_messages_arrive_once_and_in_order,
     sent_and_fed_messages_need_no_further_call,
     message_over_the_limit_is_given_back,
@@ -297,4 +298,25 @@ fn many_threads_share_one_connection(link: Link) {
     });
     seen.sort_unstable();
     assert!(seen.into_iter().eq(0..4000));
+}
+
+fn batches_stop_at_the_window_and_keep_their_order(link: Link) {
+    let pair = link.pair_with(|builder| builder.window_messages(10).max_message(100_000));
+    let mut all =
+        Vec::from_iter((0..25).map(|number| Message::from(pattern(number, 9 << (number % 12)))));
+    all.push(vec![0; 100_001].into());
+    assert_eq!(pair.near.try_feed_many(&all).unwrap(), 10);
+    assert_eq!(pair.near.try_feed_many(&all[10..]).unwrap(), 0);
+
+    let (mut fed, mut received) = (10, Vec::new());
+    eventually(|| {
+        assert!(pair.far.try_recv_many(&mut received, 3) <= 3);
+        if fed < 25 {
+            fed += pair.near.try_feed_many(&all[fed..]).unwrap();
+        }
+        received.len() == 25
+    });
+    assert!((received.iter().map(Message::payload)).eq(all[..25].iter().map(Message::payload)));
+    let refusal = pair.near.try_feed_many(&all[fed..]).unwrap_err();
+    assert_eq!((fed, refusal.kind()), (25, ErrorKind::TooLarge));
 }

@@ -193,6 +193,14 @@ impl Engine {
         peer
     }
 
+    /// Makes a peer hot for what may be only a heartbeat.
+    fn rouse(&mut self, key: PeerKey) -> &mut Peer {
+        let was_cold = self.peers[key].heat.is_none();
+        let peer = self.touch(key);
+        peer.is_roused |= was_cold;
+        peer
+    }
+
     /// Takes a peer off the hot list without arming it.
     fn chill(&mut self, key: PeerKey) {
         if let Some(is_socket) = self.peers[key].heat.take() {
@@ -224,12 +232,12 @@ impl Engine {
         for token in ready.drain(..) {
             match token {
                 Token::Dialled(key) if self.peers.contains(key) => {
-                    self.touch(key).dialled_ready = true
+                    self.rouse(key).dialled_ready = true
                 }
                 Token::Routed(key) if self.peers.contains(key) => {
                     let is_muted = self.peers[key].mute_if_hot(&self.poller);
                     if !is_muted {
-                        self.touch(key);
+                        self.rouse(key);
                     }
                 }
                 Token::Listener(key) if self.ports.contains(key) => self.accept_sockets(key),
@@ -249,9 +257,9 @@ impl Engine {
             && at <= now
         {
             self.timers.0.pop_first();
-            any = true;
+            any |= !matches!(timer, Timer::Peer(_));
             match timer {
-                Timer::Peer(key) => self.handle_peer_timer(key, now),
+                Timer::Peer(key) => any |= self.handle_peer_timer(key, now),
                 Timer::Listener(key) => self.resume_port(key),
                 Timer::Leftover(key) => self.poll_leftover(key),
                 Timer::Expiry(lease) => self.expire(lease),
@@ -301,7 +309,12 @@ impl Engine {
                 .for_each(|socket| self.read_datagrams(socket));
         }
         let mut progress = false;
-        self.each_hot(|engine, key| progress |= engine.drive(key, look));
+        self.each_hot(|engine, key| {
+            progress |= match engine.peers[key].is_roused {
+                true => engine.drive_roused(key, look),
+                false => engine.drive(key, look),
+            }
+        });
         (sweep == Sweep::All && self.sweep()) || progress
     }
 
@@ -322,10 +335,16 @@ impl Engine {
 impl Source for Engine {
     #[inline]
     fn poll(&mut self, sweep: Sweep) -> bool {
-        if let (Sweep::Hot, &[only]) = (sweep, &self.hot[..])
+        if let [only] = self.hot[..]
+            && sweep != Sweep::All
             && self.hot_sockets == 0
         {
-            return self.drive(only, Look::Spin);
+            let look = if sweep == Sweep::Hot {
+                Look::Spin
+            } else {
+                Look::Once
+            };
+            return self.drive(only, look);
         }
         self.poll_all(sweep)
     }

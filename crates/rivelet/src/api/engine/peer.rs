@@ -88,6 +88,8 @@ pub(super) struct Peer {
     pub(super) heat: Option<bool>,
     /// Whether it has done anything since the last cooling.
     pub(super) active: bool,
+    /// Whether it is hot only because a descriptor was ready, and has not been polled since.
+    pub(super) is_roused: bool,
     /// Whether the dialled link may have something to read.
     pub(super) dialled_ready: bool,
     /// The shared socket that its dialled link is on, if that is RUDP.
@@ -108,6 +110,7 @@ impl Peer {
             nonce: [0; 16],
             heat: None,
             active: false,
+            is_roused: false,
             dialled_ready: false,
             udp: None,
             timer: None,
@@ -233,6 +236,24 @@ impl Engine {
         self.drive(key, Look::Once);
     }
 
+    /// Polls a peer that was cold. A heartbeat leaves it cold, and is no progress: otherwise idle peers
+    /// would slow a busy one, and keep an idle endpoint spinning.
+    #[inline(never)]
+    pub(super) fn drive_roused(&mut self, key: PeerKey, look: Look) -> bool {
+        self.peers[key].is_roused = false;
+        let before = self.calm_mark(key);
+        let progress = self.drive(key, look);
+        let is_heartbeat = progress && before.is_some() && self.calm_mark(key) == before;
+        progress && !(is_heartbeat && self.cool(key) < Armed::Stalled)
+    }
+
+    fn calm_mark(&self, key: PeerKey) -> Option<(u32, u64)> {
+        match &self.peers.get(key)?.phase {
+            Phase::Open(open) if open.wire.is_some() => open.session.calm_mark(),
+            _ => None,
+        }
+    }
+
     /// Tells waiters what has changed in a session, and acts on its end.
     #[inline(always)]
     pub(super) fn settle(&mut self, key: PeerKey) {
@@ -295,7 +316,17 @@ impl Engine {
             .set(Timer::Peer(key), &mut self.peers[key].timer, at);
     }
 
-    pub(super) fn handle_peer_timer(&mut self, key: PeerKey, now: Instant) {
+    /// Returns whether there was more to it than a heartbeat.
+    pub(super) fn handle_peer_timer(&mut self, key: PeerKey, now: Instant) -> bool {
+        let was_cold = self.peers[key].heat.is_none();
+        let begun = |mark: Option<(u32, u64)>| mark.map(|(_, messages)| messages);
+        let before = begun(self.calm_mark(key)).filter(|_| was_cold);
+        self.run_peer_timer(key, now);
+        let is_heartbeat = before.is_some() && begun(self.calm_mark(key)) == before;
+        !(is_heartbeat && self.cool(key) < Armed::Stalled)
+    }
+
+    fn run_peer_timer(&mut self, key: PeerKey, now: Instant) {
         let peer = self.touch(key);
         peer.timer = None;
         peer.dialled_ready = true;

@@ -112,13 +112,36 @@ impl Engine {
     /// The next message, a clean end or the failure. Credit goes out first, so that the message is moved only once.
     #[inline(always)]
     pub(in crate::api) fn recv(&mut self, key: PeerKey) -> Option<Result<Option<Message>, Error>> {
-        let mut session = &mut self.touch(key).open().session;
+        self.touch(key);
+        self.recv_again(key)
+    }
+
+    /// Like [`Self::recv`], and leaves a cold peer cold. A waiter is often woken only to drive for others.
+    #[inline(always)]
+    pub(in crate::api) fn recv_again(
+        &mut self,
+        key: PeerKey,
+    ) -> Option<Result<Option<Message>, Error>> {
+        let mut session = self.session(key);
         let claimed = session.claim();
         if session.may_transmit() {
+            self.touch(key);
             self.transmit(key, |_| true);
             session = self.session(key);
         }
         session.take_claimed(claimed)
+    }
+
+    /// Takes up to `limit` of the messages that are there.
+    pub(in crate::api) fn recv_many(
+        &mut self,
+        key: PeerKey,
+        into: &mut Vec<Message>,
+        limit: usize,
+    ) {
+        self.with_session(key, |session| {
+            into.extend(std::iter::from_fn(|| session.take_ready()).take(limit))
+        });
     }
 
     /// Whether every accepted message has left this process.

@@ -189,6 +189,11 @@ impl Session {
         claimed
     }
 
+    #[inline]
+    pub(crate) fn take_ready(&mut self) -> Option<Message> {
+        self.claim().then(|| self.inbox.pop())?
+    }
+
     /// The message that was `claimed`, or else a clean end or the failure. `None` if there is nothing yet.
     #[inline]
     pub(crate) fn take_claimed(&mut self, claimed: bool) -> Option<Result<Option<Message>, Error>> {
@@ -237,6 +242,12 @@ impl Session {
     /// Whether large buffers are moving.
     pub(crate) fn is_transferring(&self) -> bool {
         !(self.bodies.is_empty() && self.transfers.is_idle() && self.inbox.is_whole())
+    }
+
+    /// The frames that it has sent and the messages that it has received, while nothing is under way.
+    pub(crate) fn calm_mark(&self) -> Option<(u32, u64)> {
+        let is_calm = !self.is_transferring() && self.outbox.is_empty() && !self.may_transmit;
+        is_calm.then(|| (self.next_frame, self.inbox.received()))
     }
 
     /// Whether a send, a transfer, a ping or a close is waiting on the peer.
