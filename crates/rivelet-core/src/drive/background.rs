@@ -2,10 +2,12 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{
     AtomicBool,
     Ordering::{Relaxed, SeqCst},
 };
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -27,6 +29,7 @@ pub(super) struct Bell {
     /// Whether the thread is asleep on the source's descriptor, where no command reaches it.
     asleep: AtomicBool,
     wakeup: Wakeup,
+    thread: OnceLock<Thread>,
 }
 
 impl Bell {
@@ -37,6 +40,7 @@ impl Bell {
                 commands,
                 asleep: false.into(),
                 wakeup: Wakeup::new()?,
+                thread: OnceLock::new(),
             },
             receiver,
         ))
@@ -54,6 +58,7 @@ impl Bell {
     pub(super) fn summon(&self) {
         // A full channel already holds this command.
         let _ = self.commands.try_send(TakeOver);
+        self.thread.get().inspect(|thread| thread.unpark());
     }
 }
 
@@ -66,6 +71,7 @@ enum Next {
 }
 
 pub(super) fn run<S: Source>(shared: &Shared<S>, commands: &Receiver<TakeOver>) {
+    shared.bell.thread.get_or_init(thread::current);
     let mut next = Next::Drive;
     loop {
         next = match next {
@@ -93,7 +99,9 @@ pub(super) fn run<S: Source>(shared: &Shared<S>, commands: &Receiver<TakeOver>) 
 fn stand_by<S: Source>(shared: &Shared<S>, commands: &Receiver<TakeOver>) -> bool {
     let mut driven = false;
     loop {
-        let summoned = commands.recv_timeout(TICK).is_ok();
+        // A blocking receive would first yield several times, to a caller that spins on this core.
+        thread::park_timeout(TICK);
+        let summoned = commands.try_recv().is_ok();
         let polled = shared.polled.swap(false, Relaxed);
         driven |= polled;
         if summoned || !polled {

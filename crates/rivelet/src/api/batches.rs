@@ -12,16 +12,7 @@ impl Connection {
     ///
     /// That of [`Self::send`] for the first message. A later one that would fail only ends the count.
     pub fn try_feed_many(&self, messages: &[Message]) -> Result<usize, Error> {
-        self.0.driver.with(|engine| {
-            for (count, message) in messages.iter().enumerate() {
-                match engine.send(self.0.key, &mut message.clone(), false) {
-                    Ok(true) => {}
-                    Err(error) if count == 0 => return Err(error),
-                    Ok(false) | Err(_) => return Ok(count),
-                }
-            }
-            Ok(messages.len())
-        })
+        (self.0.driver).with(|engine| engine.feed_many(self.0.key, messages))
     }
 
     /// Appends to `into` up to `limit` of the messages that have already arrived, and returns how many.
@@ -30,7 +21,9 @@ impl Connection {
     /// [`Self::recv`], which does.
     pub fn try_recv_many(&self, into: &mut Vec<Message>, limit: usize) -> usize {
         let before = into.len();
-        (self.0.driver).with(|engine| engine.recv_many(self.0.key, into, limit));
+        (self.0.driver).with(|engine| {
+            engine.with_session(self.0.key, |session| session.take_many(into, limit))
+        });
         into.len() - before
     }
 }

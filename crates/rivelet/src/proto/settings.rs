@@ -23,12 +23,6 @@ impl Limits {
     /// Returns the message's size, if the limits allow it.
     #[inline]
     pub(crate) fn check(&self, message: &Message) -> Result<usize, Error> {
-        let too_large = |what, size, limit| {
-            Error::new(
-                ErrorKind::TooLarge,
-                format!("a {what} of {size} bytes is over this connection's limit of {limit}"),
-            )
-        };
         match (message.header.len(), message.size()) {
             (len, _) if len > Message::MAX_HEADER => {
                 Err(too_large("header", len, Message::MAX_HEADER))
@@ -39,6 +33,12 @@ impl Limits {
             (_, size) => Ok(size),
         }
     }
+}
+
+#[cold]
+fn too_large(what: &str, size: usize, limit: usize) -> Error {
+    let text = format!("a {what} of {size} bytes is over this connection's limit of {limit}");
+    Error::new(ErrorKind::TooLarge, text)
 }
 
 impl Default for Limits {

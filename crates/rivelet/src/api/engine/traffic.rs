@@ -97,6 +97,30 @@ impl Engine {
         Ok(true)
     }
 
+    /// Returns how many were accepted. Only the first one's refusal is an error.
+    pub(in crate::api) fn feed_many(
+        &mut self,
+        key: PeerKey,
+        messages: &[Message],
+    ) -> Result<usize, Error> {
+        let mut count = 0;
+        while count < messages.len() {
+            // The last goes the ordinary way, which sends the frames that are full.
+            count += self
+                .session(key)
+                .send_small(&messages[count..messages.len() - 1]);
+            match self.send(key, &mut messages[count].clone(), false) {
+                Ok(true) => count += 1,
+                Err(error) if count == 0 => return Err(error),
+                Ok(false) | Err(_) => {
+                    self.with_session(key, |_| ());
+                    break;
+                }
+            }
+        }
+        Ok(count)
+    }
+
     /// Whether a message would be accepted now, or never will be. `None` while there is no credit.
     #[inline]
     pub(in crate::api) fn credit(&mut self, key: PeerKey) -> Option<Result<(), Error>> {
@@ -130,18 +154,6 @@ impl Engine {
             session = self.session(key);
         }
         session.take_claimed(claimed)
-    }
-
-    /// Takes up to `limit` of the messages that are there.
-    pub(in crate::api) fn recv_many(
-        &mut self,
-        key: PeerKey,
-        into: &mut Vec<Message>,
-        limit: usize,
-    ) {
-        self.with_session(key, |session| {
-            into.extend(std::iter::from_fn(|| session.take_ready()).take(limit))
-        });
     }
 
     /// Whether every accepted message has left this process.

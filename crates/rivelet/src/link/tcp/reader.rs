@@ -1,9 +1,10 @@
 //! Cuts a stream into frames, and reads bodies straight into place.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io;
 
 use rivelet_core::Exposed;
+use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
 use super::{PREAMBLE, PREFIX};
@@ -121,7 +122,7 @@ impl Reader {
     }
 
     /// Returns whether the read got all that it asked for, so that more may be waiting.
-    fn read_once(&mut self, mut socket: &Socket) -> io::Result<bool> {
+    fn read_once(&mut self, socket: &Socket) -> io::Result<bool> {
         let (asked, got);
         if let Some(body) = &mut self.body
             && let Some(target) = body.targets.front()
@@ -139,7 +140,12 @@ impl Reader {
             } else {
                 BUFFER - self.end
             };
-            got = socket.read(&mut self.buffer[self.end..][..asked])?;
+            got = recv(
+                socket,
+                &mut self.buffer[self.end..][..asked],
+                RecvFlags::empty(),
+            )?
+            .0;
             self.end += got;
             self.after_body = false;
         }

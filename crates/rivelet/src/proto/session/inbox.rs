@@ -202,6 +202,14 @@ impl Inbox {
         self.ready.pop_front()
     }
 
+    pub(super) fn take_many(&mut self, into: &mut Vec<Message>, limit: usize) {
+        let count = self.ready.len().min(limit);
+        let sizes = self.ready.range(..count).map(Message::size);
+        self.progress.taken += count as u64;
+        self.progress.taken_bytes += sizes.sum::<usize>() as u64;
+        into.extend(self.ready.drain(..count));
+    }
+
     /// A sender stops only at a full window, so a report at each quarter always reaches it.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::proto::settings::Terms;
 const BEATS: u32 = 5;
 /// An endpoint's heartbeats leave together, at this many moments in an interval. Fewer would wake an
 /// idle endpoint less often, and hold up a busy one for longer.
-const MOMENTS: u32 = 64;
+const MOMENTS: u32 = 16;
 
 pub(super) struct Liveness {
     timeout: Duration,
@@ -21,7 +21,7 @@ pub(super) struct Liveness {
     last_heard: Instant,
     next_beat: Instant,
     /// What the moments are counted from.
-    pub(super) epoch: Instant,
+    epoch: Instant,
     pings: Counter,
     pongs: Counter,
     /// The last of our pings that was answered.
@@ -58,6 +58,16 @@ impl Liveness {
         }
     }
 
+    pub(super) fn beat_from(&mut self, epoch: Instant) {
+        self.epoch = epoch;
+        self.next_beat = self.moment_before(self.next_beat);
+    }
+
+    fn moment_before(&self, time: Instant) -> Instant {
+        let late = (time - self.epoch).as_nanos() % (self.interval / MOMENTS).as_nanos().max(1);
+        time - Duration::from_nanos(late as u64)
+    }
+
     pub(super) fn deadline(&self) -> Instant {
         self.next_beat.min(self.last_heard + self.timeout)
     }
@@ -77,8 +87,7 @@ impl Liveness {
         }
         let due = now >= self.next_beat;
         if due {
-            let late = (now - self.epoch).as_nanos() % (self.interval / MOMENTS).as_nanos().max(1);
-            self.next_beat = now + self.interval - Duration::from_nanos(late as u64);
+            self.next_beat = self.moment_before(now + self.interval);
         }
         Ok(due)
     }
@@ -125,15 +134,15 @@ mod tests {
             liveness,
             peer_liveness: liveness,
         };
-        let second_beat = |opened| {
+        let first_beat = |opened| {
             let mut liveness = Liveness::new(epoch + Duration::from_millis(opened), &terms);
-            liveness.epoch = epoch;
+            liveness.beat_from(epoch);
             let first = liveness.deadline();
             assert!(liveness.handle_timeout(first).unwrap());
             let gap = liveness.deadline() - first;
-            assert!((1968..=2000).contains(&gap.as_millis()));
-            liveness.deadline()
+            assert_eq!(gap.as_millis(), 2000);
+            first
         };
-        assert_eq!(BTreeSet::from_iter((0..2000).map(second_beat)).len(), 64);
+        assert_eq!(BTreeSet::from_iter((0..2000).map(first_beat)).len(), 16);
     }
 }

@@ -112,7 +112,7 @@ impl Session {
 
     /// Lets its heartbeats leave with those of other sessions that are given the same `epoch`.
     pub(crate) fn beating_from(mut self, epoch: Instant) -> Self {
-        self.liveness.epoch = epoch;
+        self.liveness.beat_from(epoch);
         self
     }
 
@@ -171,6 +171,16 @@ impl Session {
         Ok(Some(Accepted::Queued))
     }
 
+    /// Accepts as many of `messages` as are small and need not wait, and returns how many.
+    pub(crate) fn send_small(&mut self, messages: &[Message]) -> usize {
+        let count = match self.check_before(Stage::Finished) {
+            Ok(()) => self.outbox.push_small(messages),
+            Err(_) => 0,
+        };
+        self.may_transmit |= count > 0;
+        count
+    }
+
     #[inline]
     pub(crate) fn fills_a_frame(&self) -> bool {
         self.outbox.fills_a_frame()
@@ -189,9 +199,10 @@ impl Session {
         claimed
     }
 
-    #[inline]
-    pub(crate) fn take_ready(&mut self) -> Option<Message> {
-        self.claim().then(|| self.inbox.pop())?
+    /// Takes up to `limit` of the messages that are whole.
+    pub(crate) fn take_many(&mut self, into: &mut Vec<Message>, limit: usize) {
+        self.inbox.take_many(into, limit);
+        self.may_transmit |= self.end.is_none() && self.inbox.owes_credit();
     }
 
     /// The message that was `claimed`, or else a clean end or the failure. `None` if there is nothing yet.

@@ -102,6 +102,11 @@ impl Outbox {
         if size > MAX_WHOLE {
             return self.queue.push_back(Entry::Large(std::mem::take(message)));
         }
+        self.copy_to_batch(message, size);
+    }
+
+    #[inline(always)]
+    fn copy_to_batch(&mut self, message: &Message, size: usize) {
         if !matches!(self.queue.back(), Some(Entry::Small(batch)) if batch.records.len() + size <= MAX_WHOLE)
         {
             self.queue
@@ -111,6 +116,21 @@ impl Outbox {
             write_whole(message, size, &mut batch.records);
             batch.ids.push(message.id());
         }
+    }
+
+    /// Copies messages for as long as they are small, within the limits and have credit. Returns how many.
+    pub(super) fn push_small(&mut self, messages: &[Message]) -> usize {
+        let mut count = 0;
+        while let Some(message) = messages.get(count)
+            && let Ok(size @ ..=MAX_WHOLE) = self.limits.check(message)
+            && self.has_credit()
+        {
+            self.accepted += 1;
+            self.accepted_bytes += size as u64;
+            self.copy_to_batch(message, size);
+            count += 1;
+        }
+        count
     }
 
     /// Accepts a message and writes it to `frame`, without queueing it. The queue must be empty.
