@@ -21,10 +21,10 @@ pub(crate) fn check_descriptors(doing: &'static str) -> Result<(), Error> {
     }
 }
 
-/// UCX calls a full `/dev/shm` only a lack of memory.
+/// UCX 1.12 calls a full `/dev/shm` only a lack of memory, and 1.22 a lack of transports.
 pub(crate) fn explain(mut error: Error) -> Error {
     if let Error::Ucx {
-        status: Status::NO_MEMORY | Status::NO_RESOURCE,
+        status: Status::NO_MEMORY | Status::NO_RESOURCE | Status::UNREACHABLE,
         detail,
         ..
     } = &mut error
@@ -32,7 +32,7 @@ pub(crate) fn explain(mut error: Error) -> Error {
         && let free @ ..SPARE_SHARED_MEMORY = shm.f_bavail * shm.f_frsize
     {
         *detail = format!(
-            "/dev/shm has {free} bytes free; enlarge it, with `--shm-size` for a container"
+            "{detail}, and /dev/shm has {free} bytes free; enlarge it, with `--shm-size` for a container"
         );
     }
     error

@@ -16,6 +16,7 @@ use super::parker::Wakeup;
 use super::state::Shared;
 use super::{Arm, Source};
 use crate::defer;
+use crate::memory::recycled;
 
 /// How long callers may leave the source unpolled, and how long a stalled source is left alone.
 const TICK: Duration = Duration::from_millis(1);
@@ -152,6 +153,7 @@ fn drive<S: Source>(shared: &Shared<S>) -> Next {
 }
 
 fn sleep<S: Source>(shared: &Shared<S>, deadline: Option<Instant>) -> Next {
+    recycled::trim();
     let woken = shared.bell.wakeup.sleep(shared.fd.as_fd(), deadline);
     shared.bell.asleep.store(false, SeqCst);
     if woken.rung {

@@ -8,7 +8,7 @@ mod exposed;
 mod frozen;
 mod piece;
 mod pool;
-mod recycled;
+pub(crate) mod recycled;
 
 pub use allocation::Allocation;
 pub use buffer::Buffer;

@@ -12,6 +12,18 @@ thread_local! {
     static SHELVES: RefCell<[Vec<Vec<u8>>; CAPACITIES.len()]> = RefCell::default();
 }
 
+/// Frees all but a few of this thread's idle allocations. A thread that drops what others made would
+/// otherwise fill its shelves, and never take from them.
+pub(crate) fn trim() {
+    const KEPT: usize = 4;
+    SHELVES.with_borrow_mut(|shelves| {
+        for shelf in shelves.iter_mut().filter(|shelf| shelf.len() > KEPT) {
+            shelf.truncate(KEPT);
+            shelf.shrink_to(2 * KEPT);
+        }
+    });
+}
+
 /// Bytes whose allocation is shelved when they are dropped.
 pub(super) struct Recycled(pub(super) Vec<u8>);
 

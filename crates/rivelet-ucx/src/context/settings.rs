@@ -112,6 +112,8 @@ impl ContextBuilder {
         // UCX warns of a key that no transport takes.
         if shared_memory {
             defaults.extend(SHARED_MEMORY);
+            // Otherwise a context that is made while `/dev/shm` is nearly full never uses it.
+            defaults.extend(has_new_protocols.then_some(("POSIX_SHM_MIN_SIZE", "0")));
         }
         if rdma && has_soft_roce() {
             // UCX 1.12 filters out the datagrams with which it connects over Soft-RoCE.

@@ -130,7 +130,8 @@ impl Worker {
         // is used once, and the inbox outlives the worker.
         set_up("connect", || unsafe {
             sys::ucp_ep_create(self.raw, &params, &mut raw)
-        })?;
+        })
+        .map_err(crate::room::explain)?;
         let id = EndpointId(self.endpoints.insert(Endpoint {
             raw,
             ids,

@@ -13,6 +13,7 @@ use rivelet_core::drive::Arm;
 use rivelet_ucx::{
     Context, EndpointId, Event, Offer, Posted, Protocol, Status, Worker, WorkerAddress,
 };
+use rustix::fs::statvfs;
 use slab::Slab;
 
 use super::routes::{FabricSettings, interface_of, rdma_ports};
@@ -26,6 +27,7 @@ const FRAME: u64 = u64::MAX;
 /// Longer frames never go at once from borrowed bytes, so trying would be wasted.
 const MAX_BORROWED: usize = 256;
 const MAX_QUEUED: usize = 2;
+const CRAMPED: u64 = 2 << 20;
 
 impl From<rivelet_ucx::Error> for Error {
     #[cold]
@@ -45,9 +47,10 @@ impl From<rivelet_ucx::Error> for Error {
     }
 }
 
-/// An endpoint's contexts, made on first need. One that can use TCP is tied to an interface.
+/// An endpoint's contexts, made on first need. One that can use TCP is tied to an interface. One
+/// that UCX 1.22 makes while `/dev/shm` is full never has shared memory, so it serves only then.
 #[derive(Default)]
-pub(super) struct Contexts(HashMap<(bool, Option<String>), Context>);
+pub(super) struct Contexts(HashMap<(bool, Option<String>, bool), Context>);
 
 impl Contexts {
     /// Makes this side's half of a link, for a peer that was dialled from or at `local`.
@@ -62,7 +65,8 @@ impl Contexts {
         let interface = (may_use_tcp && settings.device.is_none())
             .then(|| interface_of(local))
             .transpose()?;
-        let key = (on_tcp, interface);
+        let is_cramped = statvfs("/dev/shm").is_ok_and(|shm| shm.f_bavail * shm.f_frsize < CRAMPED);
+        let key = (on_tcp, interface, is_cramped);
         if !self.0.contains_key(&key) {
             self.0.insert(
                 key.clone(),

@@ -51,7 +51,10 @@ fn counts(usage: Usage) -> (usize, usize, i64) {
 pub(crate) fn trial(link: Transport, rounds: u32) -> Result<[Usage; 2]> {
     let (pair, mut random) = (Pair::new(builder(link))?, Rng::with_seed(0));
     let mut churn = |numbers: std::ops::Range<u32>| {
-        (numbers.into_iter()).try_for_each(|number| round(&pair, link, number, &mut random))?;
+        let rounds =
+            || (numbers.into_iter()).try_for_each(|number| round(&pair, link, number, &mut random));
+        // A thread keeps small buffers for reuse, up to a cap, until it ends.
+        thread::scope(|scope| scope.spawn(rounds).join()).expect("a panic aborts")?;
         settle(&pair)
     };
     Ok([churn(0..WARM_UP)?, churn(WARM_UP..WARM_UP + rounds)?])

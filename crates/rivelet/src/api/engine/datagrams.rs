@@ -203,7 +203,9 @@ impl Engine {
     }
 
     pub(super) fn read_datagrams(&mut self, key: usize) {
-        for _ in 0..READS_PER_POLL {
+        // A poll visits every hot peer. If reading did not keep pace with that, thousands of them
+        // would resend faster than their answers were read.
+        for _ in 0..READS_PER_POLL + self.hot.len() / 2 {
             let Some(shared) = self.datagrams.sockets.get(key) else {
                 return;
             };
