@@ -9,6 +9,11 @@ const LEAST_DATAGRAMS: usize = 2;
 /// What may leave at once. It must cover a timer that fires late, or the rate is never reached.
 const BURST: Duration = Duration::from_millis(2);
 
+/// Bytes in a microsecond at 100 Gbit/s. More than a round trip's worth at that rate only queues in
+/// the receiver's socket, where a small message must wait behind it.
+const FASTEST: usize = 12_500;
+const LEAST_USEFUL: usize = 512 << 10;
+
 pub(super) struct Congestion {
     pub(super) window: usize,
     pub(super) in_flight: usize,
@@ -37,8 +42,11 @@ impl Congestion {
     }
 
     /// A full window still lets two datagrams out, so that an acknowledgement is not held back.
-    pub(super) fn has_room(&self, datagram: usize) -> bool {
-        self.in_flight < self.window.max(datagram + 1)
+    pub(super) fn has_room(&self, datagram: usize, least_rtt: Duration) -> bool {
+        let useful = (least_rtt.as_micros() as usize)
+            .saturating_mul(FASTEST)
+            .max(LEAST_USEFUL);
+        self.in_flight < self.window.min(useful).max(datagram + 1)
     }
 
     /// When the next packet may leave, which may be in the past.
@@ -97,5 +105,18 @@ impl Congestion {
     pub(super) fn collapse(&mut self, datagram: usize) {
         self.threshold = self.threshold.min(self.window);
         self.window = LEAST_DATAGRAMS * datagram;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_path_holds_little_however_large_the_window() {
+        let mut congestion = Congestion::new(Instant::now());
+        (congestion.window, congestion.in_flight) = (8 << 20, 512 << 10);
+        assert!(!congestion.has_room(1200, Duration::from_micros(10)));
+        assert!(congestion.has_room(1200, Duration::from_micros(100)));
     }
 }

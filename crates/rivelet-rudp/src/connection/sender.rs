@@ -229,7 +229,7 @@ impl Sender {
     }
 
     fn has_packet(&self, datagram: usize) -> bool {
-        self.congestion.has_room(datagram)
+        self.congestion.has_room(datagram, self.rtt.least)
             && (!self.lost.is_empty() || (self.queue.unsent > 0 && self.next_number() < self.edge))
     }
 

@@ -13,9 +13,9 @@ use crate::pair::{Pair, accept, builder, recv, wait};
 use crate::trial::Trial;
 use crate::usage::Usage;
 
-/// Tables keep the size of their busiest moment. Over 10,000 rounds, a leak of one allocation of
-/// the smallest size in each would be more than this.
-const HEAP_TOLERANCE: i64 = 128 << 10;
+/// Tables keep the size of their busiest moment, and the allocator counts its caches as used. Over
+/// 10,000 rounds, a leak of one allocation of the smallest size in each would be 312 KiB.
+const HEAP_TOLERANCE: i64 = 256 << 10;
 const RESIDENT_TOLERANCE: i64 = 4 << 20;
 /// Fills the caches that are made on first use.
 const WARM_UP: u32 = 120;
