@@ -113,10 +113,16 @@ pub(crate) fn play_role_if_given() -> bool {
     let [role, transport, address] = Vec::from_iter(role.split(' '))[..] else {
         panic!("bad role {role}")
     };
-    let endpoint = Link {
-        transport: transport.parse().unwrap(),
-    }
-    .endpoint();
+    let transport = transport.parse().unwrap();
+    let builder = Link { transport }.builder();
+    let (builder, role) = match role.strip_suffix("-dialling-rudp") {
+        Some(role) => (
+            builder.transports([transport, rivelet::Transport::Rudp]),
+            role,
+        ),
+        None => (builder, role),
+    };
+    let endpoint = builder.build().unwrap();
     // The parent holds the other end of standard input, so no child outlives it.
     let orphaned = thread::spawn(|| {
         let _ = std::io::stdin().read_line(&mut String::new());

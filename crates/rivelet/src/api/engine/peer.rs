@@ -161,8 +161,9 @@ impl Peer {
 
     pub(super) fn arm(&mut self, poller: &Poller) -> Armed {
         if self.udp.is_some() {
-            let expecting =
-                !matches!(&self.phase, Phase::Open(open) if !open.session.expects_answer());
+            // Under a fabric the dialled link carries no heartbeats, which would show a death.
+            let is_content = |open: &Open| !open.session.expects_answer() && self.is_socket();
+            let expecting = !matches!(&self.phase, Phase::Open(open) if is_content(open));
             self.rudp()
                 .into_iter()
                 .for_each(|link| link.set_expecting(expecting));
