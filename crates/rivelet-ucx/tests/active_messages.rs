@@ -416,3 +416,18 @@ fn damaged_address_never_reaches_ucx() {
         );
     }
 }
+
+#[test]
+fn worker_can_end_with_thousands_of_copies_to_make() {
+    const SIZE: usize = 20_000;
+    let mut pair = Pair::new(&shared_memory());
+    let data = Buffer::from(pattern(SIZE));
+    let offers = Vec::from_iter((0..3000).map(|_| pair.offer(data.clone())));
+    let landing = landing(SIZE);
+    for offer in offers {
+        let posted = pair.receiver.receive(offer, vec![landing.clone()], 0);
+        assert_eq!(posted, Ok(Posted::Pending));
+    }
+    drop(pair.receiver);
+    assert_eq!(landing.seal().unwrap().bytes().unwrap(), &data[..]);
+}

@@ -19,8 +19,12 @@ use super::{EndpointId, ErrorHandling, ListenerId, MatchId, Parked, Started, Tab
 use crate::sys::{self, Params};
 use crate::{Error, Status};
 
-/// How many times an ending worker polls for its cancelled requests. Some never complete.
-const FINAL_POLLS: usize = 1000;
+/// How many times an ending worker polls in vain for its cancelled requests. Some never complete.
+const IDLE_POLLS: usize = 1000;
+
+/// How many times it polls in all, in case a peer keeps sending. On shared memory each poll copies one
+/// piece of one receive, and UCX aborts the process if the worker is destroyed with any left.
+const FINAL_POLLS: usize = 1 << 20;
 
 /// How long an ending worker waits for what could not be forced.
 const LINGER: Duration = Duration::from_secs(1);
@@ -160,8 +164,17 @@ impl Worker {
         for offer in self.inbox.offers() {
             self.decline(offer);
         }
+        let mut idle = 0;
         for _ in 0..FINAL_POLLS {
-            if !self.progress(|_| {}) && self.requests.is_empty() {
+            idle = if self.progress(|_| {}) { 0 } else { idle + 1 };
+            // One quiet poll is not enough: UCX reports none in which it only schedules work.
+            if idle
+                >= if self.requests.is_empty() {
+                    8
+                } else {
+                    IDLE_POLLS
+                }
+            {
                 break;
             }
         }
