@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 
 use super::{Driver, Endpoint, EndpointOptions, Request};
 use crate::Error;
-use crate::engine::Topic;
+use crate::engine::{Engine, Topic};
 use crate::worker::{Caller, ListenerId, Peer};
 
 /// A port that peers can [`dial`](crate::AsyncWorker::dial).
@@ -55,7 +55,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.driver.with(|engine| {
+        reject_then_poll(&self.driver, |engine| {
             engine.worker.stop_listening(self.id);
             engine.listeners.remove(self.token);
             engine.board.close(self.topic);
@@ -99,7 +99,19 @@ impl ConnectionRequest {
 
 impl Drop for ConnectionRequest {
     fn drop(&mut self) {
-        self.driver
-            .with(|engine| engine.worker.reject(&self.caller));
+        reject_then_poll(&self.driver, |engine| engine.worker.reject(&self.caller));
     }
+}
+
+/// Rejecting closes a socket, and can leave an event for its descriptor queued in the worker. Unless a
+/// poll discards that at once, UCX gives it to the next socket with that number, and hangs or crashes.
+fn reject_then_poll(driver: &Driver, reject: impl FnOnce(&mut Engine)) {
+    let mut reject = Some(reject);
+    driver.try_now(|engine| match reject.take() {
+        Some(reject) => {
+            reject(engine);
+            None
+        }
+        None => Some(()),
+    });
 }

@@ -17,8 +17,6 @@ use crate::usage::Usage;
 /// 10,000 rounds, a leak of one allocation of the smallest size in each would be 312 KiB.
 const HEAP_TOLERANCE: i64 = 256 << 10;
 const RESIDENT_TOLERANCE: i64 = 4 << 20;
-/// Fills the caches that are made on first use.
-const WARM_UP: u32 = 120;
 
 pub(crate) fn check(args: &Args) -> Result<()> {
     let rounds = if args.short { 300 } else { 10_000 };
@@ -57,7 +55,9 @@ pub(crate) fn trial(link: Transport, rounds: u32) -> Result<[Usage; 2]> {
         thread::scope(|scope| scope.spawn(rounds).join()).expect("a panic aborts")?;
         settle(&pair)
     };
-    Ok([churn(0..WARM_UP)?, churn(WARM_UP..WARM_UP + rounds)?])
+    // Tables and each thread's buffers are made on first need, which for some is rare.
+    let warm_up = (rounds / 4).max(120);
+    Ok([churn(0..warm_up)?, churn(warm_up..warm_up + rounds)?])
 }
 
 /// Waits until the ends of connections have been dealt with, which takes up to two seconds.
