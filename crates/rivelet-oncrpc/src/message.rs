@@ -70,7 +70,7 @@ pub(crate) type Locate = fn(&[u8]) -> Option<usize>;
 pub struct Request {
     pub(crate) message: Message,
     pub(crate) results: Vec<(usize, Locate)>,
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+    #[cfg_attr(not(any(test, feature = "verbs")), expect(dead_code))]
     pub(crate) max_reply: usize,
     pub(crate) timeout: Option<std::time::Duration>,
 }
