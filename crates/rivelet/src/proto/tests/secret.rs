@@ -72,20 +72,30 @@ fn is_admitted(dialler: &[u8], listener: &[u8]) -> bool {
     sides.iter().all(|side| side.fabric.is_open)
 }
 
-/// The bytes here and below come from Python's `hmac`, `zlib` and `struct`.
+/// Hello, challenge and both proofs. The proofs, and the checksums below, agree with Python's `hmac`
+/// and `zlib`.
+fn released() -> Vec<Vec<u8>> {
+    let lines = include_str!("../../../tests/released/handshake-with-secret-1.txt").lines();
+    let frame = |line: &str| HEXLOWER.decode(line.split_once(' ').unwrap().1.as_bytes());
+    lines.map(|line| frame(line).unwrap()).collect()
+}
+
 #[test]
 fn proofs_have_fixed_bytes() {
     let (sides, frames) = talk(with(0, SESAME), with(1, SESAME));
     assert!(sides.iter().all(|side| side.handshake.is_proven()));
-    assert_eq!(
-        Vec::from_iter(frames[1..4].iter().map(|frame| HEXLOWER.encode(frame))),
-        [
-            "52564c480124002481a96368616c6c656e676581a56e6f6e6365c4100101010101010101010101010101010101c924aa",
-            "52564c48012e002e81a570726f6f6681a36d6163c4201252901f35fcee6f8a74acd8fab122fdef82e32925ad00bf7f18aa2a378057546eafddb9",
-            "52564c48012e002e81a570726f6f6681a36d6163c420c09864c0b86bafd58cb0589bc898a0a6762c9cff3e92b981ad1a5a2c4c3c142b9f9d42b4",
-        ]
-    );
+    assert_eq!(frames[..4], released());
     assert!(matches!(Step::from_frame(&frames[4]), Ok(Step::Welcome(_))));
+}
+
+/// A later hello may say more, but this one must still be let in.
+#[test]
+fn released_dialler_proves_its_secret() {
+    let frames = released();
+    let mut listener = Side::new(Handshake::listen, with(1, SESAME));
+    assert_eq!(listener.hear(&frames[..1]), frames[1..2]);
+    assert_eq!(listener.hear(&frames[2..3])[0], frames[3]);
+    assert!(listener.handshake.is_proven());
 }
 
 #[test]
