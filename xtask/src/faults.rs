@@ -1,14 +1,13 @@
 //! The harness's programs that try rivelet against faults, and against scale and time.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
 
 use crate::lab;
-use crate::process::{self, cargo, step};
+use crate::process::{self, step};
 
 /// The lab's processor is emulated, so it gets fewer faults, and more time for each.
 const IN_LAB: &str = "--faults 100 --nodes 3 --pace 1s --liveness 20s";
@@ -23,14 +22,11 @@ pub(crate) struct Args {
 
 pub(crate) fn chaos(args: &Args) -> Result<()> {
     let arguments = Vec::from_iter(args.arguments.iter().map(|it| it.to_string_lossy()));
-    let names_lab = (arguments.join("=")).contains(&format!("--device={}", lab::VM_DEVICE));
+    let words = arguments.join("=");
+    let mut from_device = words.split('=').skip_while(|&word| word != "--device");
     let program = build("chaos")?;
     let mut chaos = Command::new(&program);
-    if names_lab
-        && !Path::new("/sys/class/infiniband")
-            .join(lab::VM_DEVICE)
-            .exists()
-    {
+    if from_device.nth(1).is_some_and(lab::provides) {
         chaos = lab::vm()?;
         // The program bounds its own time.
         (chaos.env("RDMA_VM_TIMEOUT", "0").arg(program)).args(IN_LAB.split(' '));
@@ -54,11 +50,6 @@ pub(crate) fn briefly() -> Result<()> {
 fn build(name: &str) -> Result<PathBuf> {
     process::install("build faults")?;
     // With these flags it shares what the tests have built.
-    let built = process::output(&mut cargo(&format!(
-        "build --workspace --all-features --locked --bin {name} --message-format json-render-diagnostics"
-    )))?;
-    let mut artifacts = (built.lines()).filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    artifacts
-        .find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from))
-        .with_context(|| format!("cargo did not build {name}"))
+    let build = format!("build --workspace --all-features --locked --bin {name}");
+    Ok(process::executables(&build, name)?.remove(0))
 }

@@ -1,15 +1,20 @@
 //! A real kernel RDMA device, in a virtual machine or on a named card.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use serde_json::Value;
+use anyhow::Result;
 
-use crate::process::{self, cargo, command};
+use crate::process::{self, command};
 
 const VM: &str = "scripts/rdma-vm";
-pub(crate) const VM_DEVICE: &str = "rxe0";
+const VM_DEVICE: &str = "rxe0";
+
+/// Whether `device` means the lab's, which it does unless this machine has one of that name.
+pub(crate) fn provides(device: &str) -> bool {
+    device == VM_DEVICE && !Path::new("/sys/class/infiniband").join(device).exists()
+}
 
 /// The lab, ready to be given a command.
 pub(crate) fn vm() -> Result<Command> {
@@ -24,18 +29,8 @@ pub(crate) fn open(arguments: &[OsString]) -> Result<()> {
 /// Runs each crate's `lab` tests: on `device`, or else all in one boot of the lab.
 pub(crate) fn test(device: Option<&str>) -> Result<()> {
     process::install("build lab")?;
-    let built = process::output(&mut cargo(
-        "test --workspace --all-features --locked --test lab --no-run --message-format json-render-diagnostics",
-    ))?;
-    let artifacts = built
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let tests = Vec::from_iter(
-        artifacts
-            .filter(|artifact| artifact["target"]["name"] == "lab")
-            .filter_map(|artifact| artifact["executable"].as_str().map(str::to_owned)),
-    );
-    ensure!(!tests.is_empty(), "cargo built no lab tests");
+    let build = "test --workspace --all-features --locked --test lab --no-run";
+    let tests = process::executables(build, "lab")?;
 
     let (mut runner, filter) = match device {
         Some(_) => (command("sh", "-ec"), "--skip only_in_lab"),

@@ -89,6 +89,19 @@ pub(crate) fn install(sets: &str) -> Result<()> {
     run(&mut command("scripts/install-tools.sh", sets))
 }
 
+/// Runs a cargo command that builds, and returns the programs that it made for targets called `name`.
+pub(crate) fn executables(arguments: &str, name: &str) -> Result<Vec<PathBuf>> {
+    let built = output(cargo(arguments).arg("--message-format=json-render-diagnostics"))?;
+    let artifacts = (built.lines()).filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let programs = Vec::from_iter(
+        artifacts
+            .filter(|artifact| artifact["target"]["name"] == name)
+            .filter_map(|artifact| artifact["executable"].as_str().map(PathBuf::from)),
+    );
+    ensure!(!programs.is_empty(), "cargo built no program called {name}");
+    Ok(programs)
+}
+
 pub(crate) fn metadata() -> Result<Value> {
     json(&mut cargo("metadata --format-version 1 --no-deps --locked"))
 }
@@ -98,11 +111,8 @@ pub(crate) fn build_rivelet() -> Result<PathBuf> {
     if !Path::new("target/ucx/done").exists() {
         eprintln!("The first build compiles UCX, which takes a few minutes.");
     }
-    run(&mut cargo("build --release --locked --package rivelet-cli"))?;
-    let target = metadata()?["target_directory"].as_str().map(PathBuf::from);
-    Ok(target
-        .context("cargo named no target directory")?
-        .join("release/rivelet"))
+    let build = "build --release --locked --package rivelet-cli";
+    Ok(executables(build, "rivelet")?.remove(0))
 }
 
 /// A process that is killed when this is dropped.

@@ -8,7 +8,7 @@ mod programs;
 mod rows;
 mod side;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
@@ -137,10 +137,7 @@ fn prepare_and_run_again(args: &Args, rows: Vec<Row>) -> Result<()> {
     let mut inner = match &args.device {
         // `ucx_perftest` listens on every interface, so it runs where there is only loopback.
         None => command("unshare", "--map-root-user --net"),
-        Some(device)
-            if device == lab::VM_DEVICE
-                && !Path::new("/sys/class/infiniband").join(device).exists() =>
-        {
+        Some(device) if lab::provides(device) => {
             let mut vm = lab::vm()?;
             vm.env("RDMA_VM_CPUS", "2");
             vm

@@ -112,7 +112,7 @@ impl ContextBuilder {
         // UCX warns of a key that no transport takes.
         if shared_memory {
             defaults.extend(SHARED_MEMORY);
-            // Otherwise a context that is made while `/dev/shm` is nearly full never uses it.
+            // Otherwise UCX passes over a `/dev/shm` that is small but has room for a worker.
             defaults.extend(has_new_protocols.then_some(("POSIX_SHM_MIN_SIZE", "0")));
         }
         if rdma && has_soft_roce() {

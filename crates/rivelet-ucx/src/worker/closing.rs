@@ -168,13 +168,11 @@ impl Worker {
         for _ in 0..FINAL_POLLS {
             idle = if self.progress(|_| {}) { 0 } else { idle + 1 };
             // One quiet poll is not enough: UCX reports none in which it only schedules work.
-            if idle
-                >= if self.requests.is_empty() {
-                    8
-                } else {
-                    IDLE_POLLS
-                }
-            {
+            let enough = match self.requests.is_empty() {
+                true => 8,
+                false => IDLE_POLLS,
+            };
+            if idle >= enough {
                 break;
             }
         }

@@ -84,12 +84,17 @@ impl Drop for Child {
     }
 }
 
-/// Runs the test whose name begins with `test` again in a process of its own, which the shell
-/// words `wrapper` start. Returns whether this is that process.
+/// Like [`run_alone`]. Returns whether this is that process.
 pub(crate) fn is_alone(link: Link, test: &str, wrapper: &str) -> bool {
+    run_alone(link, test, wrapper).is_none()
+}
+
+/// Runs the test whose name begins with `test` again in a process of its own, which the shell
+/// words `wrapper` start. Returns its standard error, or `None` in that process.
+pub(crate) fn run_alone(link: Link, test: &str, wrapper: &str) -> Option<String> {
     const ALONE: &str = "RIVELET_SUITE_ALONE";
     if env::var_os(ALONE).is_some() {
-        return true;
+        return None;
     }
     let output = Command::new("sh")
         .args(["-ec", &format!(r#"{wrapper} "$@""#), "sh"])
@@ -98,12 +103,13 @@ pub(crate) fn is_alone(link: Link, test: &str, wrapper: &str) -> bool {
         .env(ALONE, "1")
         .output()
         .unwrap();
-    let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    let [report, errors] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     assert!(
         output.status.success() && report.contains(" 1 passed"),
-        "{report}"
+        "{report}{errors}"
     );
-    false
+    Some(errors)
 }
 
 pub(crate) fn play_role_if_given() -> bool {

@@ -2,11 +2,11 @@
 
 use std::alloc::System;
 use std::io::Write;
-use std::process::Command;
 use std::time::Duration;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
+use crate::child::{is_alone, run_alone};
 use crate::fixture::{Link, Pair, eventually};
 
 pub(crate) const TESTS: &[crate::Test] = &[(
@@ -23,27 +23,6 @@ pub(crate) const SHARED_MEMORY_TESTS: &[crate::Test] = &[(
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-/// Set in a process that runs one test alone, so that no other test's work is counted.
-const ALONE: &str = "RIVELET_SUITE_ALONE";
-
-/// Runs the test again under `wrapper`, and returns its standard error. `None` in that run.
-fn again_alone(link: Link, test: &str, wrapper: &[&str]) -> Option<String> {
-    if std::env::var_os(ALONE).is_some() {
-        return None;
-    }
-    let output = Command::new("env")
-        .args(wrapper)
-        .arg(std::env::current_exe().unwrap())
-        .args(["--exact", &format!("{}::{test}", link.transport)])
-        .env(ALONE, "")
-        .output()
-        .unwrap();
-    let [report, errors] =
-        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-    assert!(report.contains(" 1 passed"), "{report}{errors}");
-    Some(errors)
-}
-
 fn pair_without_heartbeats(link: Link) -> Pair {
     link.pair_with(|builder| builder.liveness_timeout(Duration::MAX))
 }
@@ -58,7 +37,8 @@ fn round_trips(pair: &Pair, payload: &[u8], count: usize) {
 }
 
 fn steady_messages_allocate_nothing(link: Link) {
-    if again_alone(link, "steady_messages_allocate_nothing", &[]).is_some() {
+    // No other test's allocations may be counted.
+    if !is_alone(link, "steady_messages_allocate_nothing", "") {
         return;
     }
     let pair = pair_without_heartbeats(link);
@@ -78,11 +58,7 @@ fn steady_messages_allocate_nothing(link: Link) {
 fn steady_messages_make_no_system_call(link: Link) {
     const BATCHES: usize = 400;
     const MARK: &str = "batch";
-    let Some(trace) = again_alone(
-        link,
-        "steady_messages_make_no_system_call",
-        &["strace", "-f"],
-    ) else {
+    let Some(trace) = run_alone(link, "steady_messages_make_no_system_call", "strace -f") else {
         let pair = pair_without_heartbeats(link);
         for _ in 0..BATCHES {
             round_trips(&pair, &[1; 8], 10);

@@ -29,6 +29,12 @@ impl Engine {
         result
     }
 
+    /// Sends the messages that were left waiting for others to share their frame.
+    #[inline]
+    pub(in crate::api) fn send_fed(&mut self, key: PeerKey) {
+        self.with_session(key, |_| ());
+    }
+
     pub(in crate::api) fn session(&mut self, key: PeerKey) -> &mut Session {
         &mut self.peers[key].open().session
     }
@@ -113,7 +119,7 @@ impl Engine {
                 Ok(true) => count += 1,
                 Err(error) if count == 0 => return Err(error),
                 Ok(false) | Err(_) => {
-                    self.with_session(key, |_| ());
+                    self.send_fed(key);
                     break;
                 }
             }
@@ -158,7 +164,7 @@ impl Engine {
 
     /// Whether every accepted message has left this process.
     pub(in crate::api) fn flush(&mut self, key: PeerKey) -> Option<Result<(), Error>> {
-        self.with_session(key, |_| ());
+        self.send_fed(key);
         let Open {
             session,
             wire,
