@@ -40,7 +40,7 @@ pub(crate) fn converse(program: &Path, fabric: Fabric) -> Result<String> {
 
     // Each side gets the first half of the other's memory, and puts the second.
     let memory = context.allocate(2 * LONG)?;
-    memory.write(0, &pattern(5, LONG))?;
+    memory.copy_in(0, &pattern(5, LONG))?;
     let key = memory.key()?;
     finish(endpoint.send_tagged(5, [&key.address().to_ne_bytes(), key.as_raw()].concat()))?;
     let theirs = receive(6)?;
@@ -60,7 +60,7 @@ pub(crate) fn converse(program: &Path, fabric: Fabric) -> Result<String> {
     finish(endpoint.send_tagged(7, ""))?;
     receive(8)?;
     let mut put = vec![0; LONG];
-    memory.read(LONG, &mut put)?;
+    memory.copy_out(LONG, &mut put)?;
     ensure!(put == pattern(8, LONG), "the peer's put is wrong");
     peer.expect("all correct")?;
     Ok(format!(

@@ -13,6 +13,10 @@ mod sys;
 pub mod velo;
 mod worker;
 
+pub use rivelet_blob::{FormatError, Problem};
+pub use rivelet_core::drive::Arm;
+pub use rivelet_core::{Buffer, Exposed, Frozen, NotHostMemory, Piece, Region};
+
 pub use address::{Version, WorkerAddress};
 pub use context::{Context, ContextBuilder};
 pub use error::{Error, Status};

@@ -140,7 +140,7 @@ impl Memory {
     /// # Errors
     ///
     /// [`Error::OutOfRange`] if the memory has too few bytes.
-    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), Error> {
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<(), Error> {
         Error::check_range(offset, target.len(), self.size())?;
         Ok(self.0.bytes.copy_out(offset, target)?)
     }
@@ -150,7 +150,7 @@ impl Memory {
     /// # Errors
     ///
     /// [`Error::OutOfRange`] if they do not fit.
-    pub fn write(&self, offset: usize, source: &[u8]) -> Result<(), Error> {
+    pub fn copy_in(&self, offset: usize, source: &[u8]) -> Result<(), Error> {
         Error::check_range(offset, source.len(), self.size())?;
         Ok(self.0.bytes.copy_in(offset, source)?)
     }

@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rivelet_blob::Problem;
-use rivelet_core::{Buffer, Exposed, Frozen, Region};
+use rivelet_ucx::Problem;
+use rivelet_ucx::{Buffer, Exposed, Frozen, Region};
 use rivelet_ucx::{
     Context, EndpointId, Error, Event, Offer, Posted, Protocol, Worker, WorkerAddress,
 };

@@ -1,10 +1,10 @@
 #![doc = include_str!("../README.md")]
 
 mod address;
+mod async_queue;
 mod completion;
 mod device;
 mod domain;
-mod driven;
 mod error;
 mod events;
 mod gid;
@@ -19,14 +19,14 @@ mod remote;
 mod sys;
 mod work;
 
-pub use rivelet_blob::{Gid, GidType};
-pub use rivelet_core::{Exposed, Frozen, Piece, Region};
+pub use rivelet_blob::{Gid, GidError, GidType};
+pub use rivelet_core::{Exposed, Frozen, NotHostMemory, Piece, Region};
 
 pub use crate::address::{AddressAttributes, GlobalRoute};
+pub use crate::async_queue::{AsyncQueue, Pending};
 pub use crate::completion::{Completion, Fault, Kind};
 pub use crate::device::{Device, Limits};
 pub use crate::domain::{AddressHandle, Domain};
-pub use crate::driven::{Driven, Pending};
 pub use crate::error::{Error, Failure};
 pub use crate::events::DeviceEvent;
 pub use crate::gid::{GidEntry, gid_as_raw, gid_from_raw};

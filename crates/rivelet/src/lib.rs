@@ -6,7 +6,8 @@ mod link;
 mod proto;
 
 pub use rivelet_blob::{
-    Address, DialPoint, DialPointError, DialProtocol, FormatError, Incarnation, LeaseToken,
+    Address, DialPoint, DialPointCountError, DialPointError, DialProtocol, FormatError,
+    Incarnation, LeaseToken, Problem,
 };
 pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, Piece, Region};
 

@@ -24,7 +24,7 @@ mod station;
 
 use std::sync::Arc;
 
-use rivelet_blob::Incarnation;
+pub use rivelet_blob::Incarnation;
 use rivelet_blob::velo::{AM_ID_BASE, DEFAULT_EAGER_MAX};
 pub use rivelet_blob::velo::{Blob, BlobError, Kind, Version};
 use rivelet_core::Buffer;

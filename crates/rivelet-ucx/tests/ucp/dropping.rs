@@ -3,7 +3,7 @@
 
 use std::any::Any;
 
-use rivelet_core::Region;
+use rivelet_ucx::Region;
 use rivelet_ucx::{Atomic, Body, EndpointOptions, ErrorHandling, Memory, Outgoing, Protocol};
 
 use crate::endpoints::{ANY_PORT, dialled};
@@ -105,7 +105,7 @@ fn dropped_operations_go_on_with_their_own_bytes() {
         );
         pair.to_far.flush().done();
         expected.truncate(LONG);
-        memory.read(0, &mut expected).unwrap();
+        memory.copy_out(0, &mut expected).unwrap();
         assert!(expected[8..] == pattern(LONG)[8..]);
 
         drop((pair, memory));
@@ -169,7 +169,7 @@ fn dropped_atomic_operation_still_happens() {
         drop(remote);
         pair.to_far.flush().done();
         let mut word = [0; 8];
-        memory.read(0, &mut word).unwrap();
+        memory.copy_out(0, &mut word).unwrap();
         assert_eq!(u64::from_ne_bytes(word), 200);
     }
 }

@@ -1,7 +1,7 @@
 //! Calls that safe code can make at the edge of what UCX expects.
 
-use rivelet_core::{Buffer, Region};
 use rivelet_ucx::{Body, Context, EndpointOptions, ErrorHandling, Outgoing, Protocol};
+use rivelet_ucx::{Buffer, Region};
 
 use crate::endpoints::{ANY_PORT, dialled};
 use crate::support::{

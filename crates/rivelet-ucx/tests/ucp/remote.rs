@@ -1,5 +1,5 @@
-use rivelet_blob::Problem;
-use rivelet_core::Region;
+use rivelet_ucx::Problem;
+use rivelet_ucx::Region;
 use rivelet_ucx::{
     AsyncWorker, Atomic, Context, EndpointOptions, Error, Memory, MemoryKey, RemoteMemory, Version,
 };
@@ -35,7 +35,7 @@ fn with_memory_of(
 
 fn read(memory: &Memory, offset: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
-    memory.read(offset, &mut bytes).unwrap();
+    memory.copy_out(offset, &mut bytes).unwrap();
     bytes
 }
 
@@ -53,7 +53,7 @@ fn put_changes_only_its_range() {
 #[test]
 fn get_reads_its_range() {
     with_memory(|_, memory, remote| {
-        memory.write(7, &pattern(LONG)).unwrap();
+        memory.copy_in(7, &pattern(LONG)).unwrap();
         for len in SIZES {
             assert!(remote.get(7, vec![9; len]).done() == pattern(len));
         }
@@ -68,7 +68,7 @@ fn implicit_operations_are_completed_by_either_flush() {
             |pair: &Pair| pair.near.flush(),
         ] {
             for len in SIZES {
-                memory.write(0, &vec![0; len]).unwrap();
+                memory.copy_in(0, &vec![0; len]).unwrap();
                 remote.put_implicit(0, pattern(len)).unwrap();
                 flush(pair).done();
                 assert!(read(memory, 0, len) == pattern(len));
@@ -191,8 +191,8 @@ fn range_is_checked_before_anything_is_sent() {
                 remote.get(offset, vec![0; 4]).error(),
                 remote.get_implicit(offset, target).unwrap_err(),
                 remote.atomic(offset, Atomic::Add(1u32)).error(),
-                memory.write(offset, &[1; 4]).unwrap_err(),
-                memory.read(offset, &mut [0; 4]).unwrap_err(),
+                memory.copy_in(offset, &[1; 4]).unwrap_err(),
+                memory.copy_out(offset, &mut [0; 4]).unwrap_err(),
             ] {
                 assert_eq!(
                     error.to_string(),

@@ -1,4 +1,4 @@
-use rivelet_core::Region;
+use rivelet_ucx::Region;
 use rivelet_ucx::{EndpointOptions, Error};
 
 use crate::support::{EXACT, Finish, LONG, Pair, pattern, shared_memory, tcp, worker};

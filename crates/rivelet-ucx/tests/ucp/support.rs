@@ -2,11 +2,11 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rivelet_core::{Buffer, Frozen};
 use rivelet_ucx::{
     AsyncWorker, AsyncWorkerBuilder, Context, ContextBuilder, Endpoint, EndpointOptions, Error,
     ErrorHandling, Request, Version,
 };
+use rivelet_ucx::{Buffer, Frozen};
 
 pub(crate) const ID: u16 = 9;
 pub(crate) const EXACT: u64 = u64::MAX;
@@ -197,8 +197,8 @@ impl Ledger {
             .unwrap()
     }
 
-    pub(crate) fn target(&self, len: usize) -> rivelet_core::Piece {
-        rivelet_core::Region::new(Counted(vec![0; len], self.0.clone())).into_piece()
+    pub(crate) fn target(&self, len: usize) -> rivelet_ucx::Piece {
+        rivelet_ucx::Region::new(Counted(vec![0; len], self.0.clone())).into_piece()
     }
 
     pub(crate) fn alive(&self) -> usize {

@@ -1,6 +1,6 @@
 use std::sync::mpsc;
 
-use rivelet_core::{Buffer, Region};
+use rivelet_ucx::{Buffer, Region};
 use rivelet_ucx::{Error, Status};
 
 use crate::support::{EXACT, Finish, LONG, Ledger, PATIENCE, Pair, SIZES, pattern};

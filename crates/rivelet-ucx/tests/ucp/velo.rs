@@ -1,7 +1,7 @@
 //! velo's protocol between two of our own. `cargo xtask interop` tries the real thing.
 
-use rivelet_blob::Incarnation;
 use rivelet_blob::velo::AM_ID_BASE;
+use rivelet_ucx::velo::Incarnation;
 use rivelet_ucx::velo::{Blob, BlobError, Kind, Peer, Transport, Version};
 use rivelet_ucx::{
     AsyncWorker, Context, EndpointOptions, Error, Outgoing, Protocol, WorkerAddress,

@@ -100,7 +100,7 @@ impl WorkId {
 ///
 /// It is a plain state object with no thread or lock: [poll](Self::poll) it, or
 /// [wait](Self::wait), or [arm](Self::arm) it and sleep on its descriptor, or make it
-/// [`Driven`](crate::Driven) for futures. Dropping it destroys its queues before it frees their memory.
+/// [`AsyncQueue`](crate::AsyncQueue) for futures. Dropping it destroys its queues before it frees their memory.
 pub struct CompletionQueue {
     // The fields are dropped in this order, which is the one that the device needs.
     pairs: Slab<Pair>,

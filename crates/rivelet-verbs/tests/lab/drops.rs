@@ -7,7 +7,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rivelet_verbs::{Access, Driven, Kind, PairOptions, Region, Work};
+use rivelet_verbs::{Access, AsyncQueue, Kind, PairOptions, Region, Work};
 
 use crate::fixture::{connected_on, device};
 
@@ -43,7 +43,7 @@ fn nothing_is_freed_while_the_device_can_touch_it() {
         let (ours, mut peer) = connected_on(&device(), options);
         let (id, domain) = (ours.id, ours.queue.domain().clone());
         let memory = || domain.register(watched()).unwrap();
-        let driven = Driven::new(ours.queue).unwrap();
+        let driven = AsyncQueue::new(ours.queue).unwrap();
 
         let theirs = peer
             .queue
@@ -146,7 +146,7 @@ impl<T, F: FnMut() -> T> Drop for OnDrop<T, F> {
 fn work_goes_on_after_its_future_is_dropped() {
     let (ours, mut peer) = connected_on(&device(), PairOptions::reliable());
     let (graveyard, domain) = (Graveyard::default(), ours.queue.domain().clone());
-    let driven = Driven::new(ours.queue).unwrap();
+    let driven = AsyncQueue::new(ours.queue).unwrap();
     for round in 0..20 {
         peer.post_receive(LEN);
         let memory = domain

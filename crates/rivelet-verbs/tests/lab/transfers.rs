@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rivelet_verbs::{
-    Access, CompletionQueue, Domain, Driven, Kind, Memory, PairOptions, Region, Work,
+    Access, AsyncQueue, CompletionQueue, Domain, Kind, Memory, PairOptions, Region, Work,
 };
 
 use crate::fixture::{
@@ -265,8 +265,8 @@ fn region_is_registered_once_in_the_shared_domain() {
 #[test]
 fn futures_finish_from_other_threads() {
     let (a, b) = connected();
-    let [near, far] = [a.queue, b.queue].map(|queue| Driven::new(queue).unwrap());
-    let memory = |driven: &Driven, bytes: Vec<u8>| {
+    let [near, far] = [a.queue, b.queue].map(|queue| AsyncQueue::new(queue).unwrap());
+    let memory = |driven: &AsyncQueue, bytes: Vec<u8>| {
         driven.with(|queue| queue.domain().register(bytes).unwrap())
     };
     let (at, ended) = far

@@ -34,7 +34,12 @@ impl Connection {
     }
 
     /// Like [`Self::send`], but lets the message wait for others to share its frame. That is much
-    /// faster for many small messages. Follow the last with [`Self::flush`].
+    /// faster for many small messages. Follow the last with [`Self::flush`]. If the future is
+    /// dropped before it is done, nothing is sent.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::send`].
     #[inline]
     pub fn feed(&self, message: impl Into<Message>) -> SendMessage {
         SendMessage(Wait::new(

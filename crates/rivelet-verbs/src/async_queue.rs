@@ -17,7 +17,7 @@ const AWAITED: u64 = 1 << 63;
 ///
 /// Whoever waits polls the queue, and a background thread does when nobody else is. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Driven(Driver<State>);
+pub struct AsyncQueue(Driver<State>);
 
 struct State {
     queue: CompletionQueue,
@@ -31,7 +31,7 @@ struct Waiter {
     is_dropped: bool,
 }
 
-impl Driven {
+impl AsyncQueue {
     /// Starts to drive `queue`. Completions of work that has no future are dropped.
     ///
     /// # Errors
