@@ -17,6 +17,8 @@ use crate::usage::Usage;
 /// 10,000 rounds, a leak of one allocation of the smallest size in each would be 312 KiB.
 const HEAP_TOLERANCE: i64 = 256 << 10;
 const RESIDENT_TOLERANCE: i64 = 4 << 20;
+/// An RUDP listener cannot tell that a dial was abandoned halfway, and keeps it this long.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn check(args: &Args) -> Result<()> {
     let rounds = if args.short { 300 } else { 10_000 };
@@ -47,12 +49,16 @@ fn counts(usage: Usage) -> (usize, usize, i64) {
 }
 
 pub(crate) fn trial(link: Transport, rounds: u32) -> Result<[Usage; 2]> {
-    let (pair, mut random) = (Pair::new(builder(link))?, Rng::with_seed(0));
+    let pair = Pair::new(builder(link).connect_timeout(CONNECT_TIMEOUT))?;
+    let mut random = Rng::with_seed(0);
     let mut churn = |numbers: std::ops::Range<u32>| {
         let rounds =
             || (numbers.into_iter()).try_for_each(|number| round(&pair, link, number, &mut random));
         // A thread keeps small buffers for reuse, up to a cap, until it ends.
         thread::scope(|scope| scope.spawn(rounds).join()).expect("a panic aborts")?;
+        if link == Transport::Rudp {
+            thread::sleep(CONNECT_TIMEOUT);
+        }
         settle(&pair)
     };
     // Tables and each thread's buffers are made on first need, which for some is rare.
