@@ -165,6 +165,7 @@ impl World {
                 unavailable: Vec::new(),
                 hello: HELLO.to_vec(),
                 secret: secrets[side].map(|secret| Secret::new(secret).unwrap()),
+                network: None,
             };
             Side {
                 handshake: [Handshake::dial, Handshake::listen][side](now, TIMEOUT, local),

@@ -93,6 +93,10 @@ pub(crate) trait Routed: Link {
     /// Connects to the half that the peer described.
     fn join(&mut self, params: &[u8]) -> Result<(), Error>;
 
+    fn is_on_shared_memory(&self) -> bool {
+        false
+    }
+
     /// What it runs on, for people.
     fn details(&self) -> Vec<String>;
 

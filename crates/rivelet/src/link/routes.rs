@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
 
 use super::Routed;
 use crate::proto::error::{Error, ErrorKind};
@@ -152,6 +153,11 @@ pub(crate) fn pinned_bytes() -> u64 {
     return rivelet_verbs::pinned_bytes();
     #[cfg(not(feature = "verbs"))]
     0
+}
+
+/// The inode of the network namespace in which this thread makes its links.
+pub(crate) fn network_namespace() -> Option<u64> {
+    Some(fs::metadata("/proc/thread-self/ns/net").ok()?.ino())
 }
 
 /// Every RDMA port of this host, as `device:port`.

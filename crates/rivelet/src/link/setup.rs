@@ -49,6 +49,10 @@ impl Fabric for Halves<'_> {
             .map_err(|error| error.to_string())
     }
 
+    fn is_on_shared_memory(&self) -> bool {
+        (self.wire.routed.as_ref()).is_some_and(|link| link.is_on_shared_memory())
+    }
+
     fn send(&mut self, frame: &[u8]) -> Result<(), String> {
         self.routed()?
             .send(frame, None)

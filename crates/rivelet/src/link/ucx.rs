@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rivelet_core::Buffer;
 use rivelet_core::drive::Arm;
 use rivelet_ucx::{
-    Context, EndpointId, Event, Offer, Posted, Protocol, Status, Worker, WorkerAddress,
+    Context, EndpointId, Event, Lane, Offer, Posted, Protocol, Status, Worker, WorkerAddress,
 };
 use rustix::fs::statvfs;
 use slab::Slab;
@@ -28,6 +28,8 @@ const FRAME: u64 = u64::MAX;
 const MAX_BORROWED: usize = 256;
 const MAX_QUEUED: usize = 2;
 const CRAMPED: u64 = 2 << 20;
+/// UCX's name for that device.
+const SHARED_MEMORY: &str = "memory";
 
 impl From<rivelet_ucx::Error> for Error {
     #[cold]
@@ -128,6 +130,12 @@ struct UcxLink {
 }
 
 impl UcxLink {
+    fn lanes(&self) -> Vec<Lane> {
+        self.endpoint
+            .and_then(|endpoint| self.worker.lanes(endpoint).ok())
+            .unwrap_or_default()
+    }
+
     #[inline(never)]
     fn fetch_bodies(&mut self, inbound: &mut dyn Inbound) -> Result<(), Error> {
         while let Some(placement) = inbound.next_placement() {
@@ -238,15 +246,15 @@ impl Routed for UcxLink {
         Ok(())
     }
 
+    fn is_on_shared_memory(&self) -> bool {
+        (self.lanes().iter()).any(|lane| lane.device() == SHARED_MEMORY)
+    }
+
     fn details(&self) -> Vec<String> {
-        let lanes = self
-            .endpoint
-            .and_then(|endpoint| self.worker.lanes(endpoint).ok())
-            .unwrap_or_default();
         let mut details = Vec::new();
-        for lane in lanes {
+        for lane in self.lanes() {
             let detail = match lane.device() {
-                "memory" => lane.transport().to_owned(),
+                SHARED_MEMORY => lane.transport().to_owned(),
                 device => format!("{} on {device}", lane.transport()),
             };
             if !details.contains(&detail) {

@@ -10,6 +10,7 @@ use super::peer::{Open, Origin, Phase};
 use super::{Engine, Facts, PeerKey, random};
 use crate::link::Dialled;
 use crate::link::poller::Token;
+use crate::link::routes::network_namespace;
 use crate::link::setup::Setup;
 use crate::link::wire::Wire;
 use crate::proto::error::{Error, ErrorKind};
@@ -48,6 +49,7 @@ impl Engine {
             unavailable,
             hello,
             secret: self.settings.secret.clone()?,
+            network: network_namespace(),
         });
         let mailbox = link.as_rudp().map(|link| link.mailbox());
         let wire = Wire::new(key, link, &self.poller)?;

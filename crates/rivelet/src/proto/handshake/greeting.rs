@@ -41,6 +41,8 @@ pub(crate) struct Local {
     pub(crate) unavailable: Vec<Skipped>,
     pub(crate) hello: Vec<u8>,
     pub(crate) secret: Option<Secret>,
+    /// The inode of this side's network namespace, if it is known.
+    pub(crate) network: Option<u64>,
 }
 
 impl Local {
@@ -69,6 +71,7 @@ impl Local {
                 .collect(),
             skipped: self.unavailable.iter().map(skip).collect(),
             hello: self.hello.clone(),
+            network: self.network,
         }
     }
 

@@ -28,6 +28,10 @@ pub(crate) trait Fabric {
     fn open(&mut self, route: &str) -> Result<Vec<u8>, String>;
     /// Connects the open half to the one that the peer described.
     fn join(&mut self, params: &[u8]) -> Result<(), String>;
+    /// Whether the joined route runs on shared memory.
+    fn is_on_shared_memory(&self) -> bool {
+        false
+    }
     /// Sends a frame on the open route.
     fn send(&mut self, frame: &[u8]) -> Result<(), String>;
     /// Destroys the open half, if there is one.

@@ -133,7 +133,7 @@ impl Handshake {
         self.state = State::AwaitingProbe(index);
         match fabric
             .open(name)
-            .and_then(|ours| fabric.join(params).map(|()| ours))
+            .and_then(|ours| self.join(params, fabric).map(|()| ours))
         {
             Ok(params) => self.say(Step::Answer {
                 route: name.to_owned(),
@@ -142,6 +142,19 @@ impl Handshake {
             Err(reason) => self.decline(index, reason, fabric),
         }
         Ok(())
+    }
+
+    /// A peer on shared memory is woken through an abstract Unix socket, which does not reach into
+    /// another network namespace. The probe cannot tell: it passes whenever both sides are awake.
+    fn join(&self, params: &[u8], fabric: &mut dyn Fabric) -> Result<(), String> {
+        fabric.join(params)?;
+        let theirs = self.peer.as_ref().and_then(|peer| peer.network);
+        match (self.local.network, theirs) {
+            (Some(ours), Some(theirs)) if ours != theirs && fabric.is_on_shared_memory() => {
+                Err("shared memory cannot wake a process in another network namespace".to_owned())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The listener gives up the route that it was offered.
@@ -164,7 +177,10 @@ impl Handshake {
         fabric: &mut dyn Fabric,
     ) {
         self.state = State::AwaitingEcho(index);
-        if let Err(reason) = fabric.join(params).and_then(|()| self.send_probe(fabric)) {
+        if let Err(reason) = self
+            .join(params, fabric)
+            .and_then(|()| self.send_probe(fabric))
+        {
             self.handle_route_failure(now, reason, fabric);
         }
     }

@@ -77,6 +77,9 @@ pub(crate) struct Greeting {
     pub(crate) skipped: Vec<Skip>,
     #[serde(with = "serde_bytes")]
     pub(crate) hello: Vec<u8>,
+    /// The inode of the sender's network namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) network: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -29,6 +29,7 @@ enum Fault {
 pub(super) struct Simulated {
     fault: Fault,
     pub(super) is_open: bool,
+    is_on_shared_memory: bool,
     sent: Vec<Vec<u8>>,
 }
 
@@ -42,6 +43,10 @@ impl Fabric for Simulated {
         (self.fault != Fault::Join)
             .then_some(())
             .ok_or("unreachable".to_owned())
+    }
+
+    fn is_on_shared_memory(&self) -> bool {
+        self.is_on_shared_memory
     }
 
     fn send(&mut self, frame: &[u8]) -> Result<(), String> {
@@ -74,20 +79,29 @@ pub(super) fn local(side: u8) -> Local {
         unavailable: Vec::new(),
         hello: Vec::new(),
         secret: None,
+        network: None,
     }
 }
 
 /// Runs to the end, with `first` in place of the dialler's hello if it is given.
-fn run(faults: [Fault; 2], mut first: Option<Vec<u8>>) -> [Result<Agreement, Error>; 2] {
-    let mut now = Instant::now();
-    let mut sides = [
-        Handshake::dial(now, TIMEOUT, local(0)),
-        Handshake::listen(now, TIMEOUT, local(1)),
-    ];
-    let mut fabrics = faults.map(|fault| Simulated {
+fn run(faults: [Fault; 2], first: Option<Vec<u8>>) -> [Result<Agreement, Error>; 2] {
+    let fabrics = faults.map(|fault| Simulated {
         fault,
         ..Simulated::default()
     });
+    run_between([local(0), local(1)], fabrics, first)
+}
+
+fn run_between(
+    [dialler, listener]: [Local; 2],
+    mut fabrics: [Simulated; 2],
+    mut first: Option<Vec<u8>>,
+) -> [Result<Agreement, Error>; 2] {
+    let mut now = Instant::now();
+    let mut sides = [
+        Handshake::dial(now, TIMEOUT, dialler),
+        Handshake::listen(now, TIMEOUT, listener),
+    ];
     while !sides.iter().all(Handshake::is_over) {
         let mut moved = false;
         for (from, to) in [(0, 1), (1, 0)] {
@@ -125,6 +139,31 @@ fn best_route_is_used_when_it_echoes() {
             (agreed.transport, agreed.skipped.len()),
             (Transport::Ucx, 0)
         );
+    }
+}
+
+#[test]
+fn only_shared_memory_between_two_known_networks_is_skipped() {
+    let cases = [
+        ([Some(1), Some(2)], [true, true], Transport::Tcp),
+        ([Some(1), Some(2)], [true, false], Transport::Tcp),
+        ([Some(1), Some(2)], [false, false], Transport::Ucx),
+        ([Some(1), Some(1)], [true, true], Transport::Ucx),
+        ([Some(1), None], [true, true], Transport::Ucx),
+        ([None, Some(2)], [true, true], Transport::Ucx),
+    ];
+    for (networks, on_shared_memory, expected) in cases {
+        let locals = [0, 1].map(|side| Local {
+            network: networks[usize::from(side)],
+            ..local(side)
+        });
+        let fabrics = on_shared_memory.map(|is_on_shared_memory| Simulated {
+            is_on_shared_memory,
+            ..Simulated::default()
+        });
+        for agreed in run_between(locals, fabrics, None).map(Result::unwrap) {
+            assert_eq!(agreed.transport, expected, "{networks:?}");
+        }
     }
 }
 
