@@ -253,31 +253,30 @@ mod ucx {
             "{path}"
         );
     }
-}
 
-/// As two containers that share all but their network.
-#[cfg(feature = "ucx")]
-#[test]
-fn shared_memory_is_skipped_between_network_namespaces() {
-    const SCRIPT: &str = r#"
-        export HOST=$$
-        unshare --net sh -ec '
-            ip link add inner type veth peer name outer netns $HOST
-            ip address add 192.0.2.1/24 dev inner
-            ip link set inner up
-            exec "$1" serve --listen 192.0.2.1:7400 --address-file address
-        ' sh "$1" >log 2>&1 &
-        server=$!
-        trap 'kill $server' EXIT
-        until [ -e address ]; do kill -0 $server; sleep 0.05; done
-        ip address add 192.0.2.2/24 dev outer
-        ip link set outer up
-        "$1" ping @address --json
-    "#;
-    let report = json(Place::new().with_own_network(SCRIPT).output().unwrap());
-    let reason = "shared memory cannot wake a process in another network namespace";
-    assert!(
-        report["transport"] == "tcp" && report.to_string().contains(reason),
-        "{report}"
-    );
+    /// As two containers that share all but their network.
+    #[test]
+    fn shared_memory_is_skipped_between_network_namespaces() {
+        const SCRIPT: &str = r#"
+            export HOST=$$
+            unshare --net sh -ec '
+                ip link add inner type veth peer name outer netns $HOST
+                ip address add 192.0.2.1/24 dev inner
+                ip link set inner up
+                exec "$1" serve --listen 192.0.2.1:7400 --address-file address
+            ' sh "$1" >log 2>&1 &
+            server=$!
+            trap 'kill $server' EXIT
+            until [ -e address ]; do kill -0 $server; sleep 0.05; done
+            ip address add 192.0.2.2/24 dev outer
+            ip link set outer up
+            "$1" ping @address --json
+        "#;
+        let report = json(Place::new().with_own_network(SCRIPT).output().unwrap());
+        let reason = "shared memory cannot wake a process in another network namespace";
+        assert!(
+            report["transport"] == "tcp" && report.to_string().contains(reason),
+            "{report}"
+        );
+    }
 }
