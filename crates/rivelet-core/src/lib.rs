@@ -5,5 +5,5 @@ pub mod drive;
 mod memory;
 
 pub use memory::{
-    Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, Piece, Pool, Region,
+    Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, OutOfMemory, Piece, Pool, Region,
 };

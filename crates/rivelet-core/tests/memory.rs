@@ -110,11 +110,11 @@ fn recycled_memory_never_shows_old_contents() {
     assert_eq!((reused.as_ptr(), &*reused), (address, &[1; 40][..]));
 
     let pool = Pool::new(1 << 20);
-    let mut piece = pool.take(5000);
+    let mut piece = pool.take(5000).unwrap();
     piece.bytes_mut().unwrap().fill(7);
     let address = piece.bytes().unwrap().as_ptr();
     drop(piece);
-    let reused = pool.take(6000);
+    let reused = pool.take(6000).unwrap();
     assert_eq!(reused.bytes().unwrap().as_ptr(), address);
     assert_eq!(reused.bytes().unwrap(), [0; 6000]);
 }
@@ -122,16 +122,16 @@ fn recycled_memory_never_shows_old_contents() {
 #[test]
 fn pool_stays_under_its_cap_and_never_refuses() {
     let pool = Pool::new(16 << 10);
-    let held = Vec::from_iter((0..10).map(|_| pool.take(4096)));
+    let held = Vec::from_iter((0..10).map(|_| pool.take(4096).unwrap()));
     assert_eq!((held.len(), pool.size()), (10, 16 << 10));
-    assert_eq!(pool.landing(100_000).len(), 100_000);
+    assert_eq!(pool.landing(100_000).unwrap().len(), 100_000);
     drop(held);
 
     // Idle blocks of another size make way.
-    let large = pool.take(16 << 10);
+    let large = pool.take(16 << 10).unwrap();
     let address = large.bytes().unwrap().as_ptr();
     drop(large.into_owner::<Vec<u8>>().unwrap_err());
-    assert_eq!(pool.take(9000).bytes().unwrap().as_ptr(), address);
+    assert_eq!(pool.take(9000).unwrap().bytes().unwrap().as_ptr(), address);
     assert_eq!(pool.size(), 16 << 10);
 }
 
@@ -153,7 +153,10 @@ fn attachment_is_made_once_and_lives_as_long_as_the_memory() {
     assert_eq!(std::sync::Arc::strong_count(&mark), 1);
 
     let pool = Pool::new(1 << 20);
-    assert_eq!([5000, 6000].map(|len| attach(&pool.take(len))), [1, 1]);
+    assert_eq!(
+        [5000, 6000].map(|len| attach(&pool.take(len).unwrap())),
+        [1, 1]
+    );
     drop(pool);
     assert_eq!(std::sync::Arc::strong_count(&mark), 1);
 }
@@ -189,4 +192,23 @@ fn buffer_keeps_its_bytes_as_it_grows_past_the_pools_cap() {
     (buffer[0], expected[0]) = (9, 9);
     assert_eq!(Buffer::from(buffer), expected);
     assert!(pool.size() <= 64 << 10);
+}
+
+#[test]
+fn allocation_that_the_system_refuses_is_an_error_and_costs_the_pool_nothing() {
+    let (pool, len) = (Pool::new(usize::MAX), 1 << 60);
+    let text = format!("cannot allocate {len} bytes: the process is out of memory");
+    assert_eq!(pool.landing(len).unwrap_err().to_string(), text);
+    assert_eq!(pool.take(len).unwrap_err().to_string(), text);
+    assert_eq!(Region::try_zeroed(len).unwrap_err().to_string(), text);
+    assert_eq!(pool.size(), 0);
+}
+
+#[test]
+fn landing_within_the_cap_waits_for_a_block_to_return() {
+    let pool = Pool::new(8192);
+    let held = pool.landing_within_cap(8000).unwrap();
+    assert!(pool.landing_within_cap(1).is_none());
+    drop(held);
+    assert_eq!(pool.landing_within_cap(1).unwrap().len(), 1);
 }

@@ -70,6 +70,12 @@ impl Error {
     }
 }
 
+impl From<rivelet_core::OutOfMemory> for Error {
+    fn from(error: rivelet_core::OutOfMemory) -> Self {
+        Self::new(ErrorKind::Io, error)
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error.kind {

@@ -9,7 +9,7 @@ pub use rivelet_blob::{
     Address, DialPoint, DialPointCountError, DialPointError, DialProtocol, FormatError,
     Incarnation, LeaseToken, Problem,
 };
-pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, Piece, Region};
+pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, OutOfMemory, Piece, Region};
 
 pub use crate::api::ShutdownReport;
 pub use crate::api::builder::Builder;

@@ -33,11 +33,10 @@ impl Store {
     fn with_room(pool: &Pool, room: usize) -> Self {
         match room {
             ..=recycled::LARGEST => Self::Small(Recycled::with_room(room)),
-            _ => Self::Large {
-                block: pool
-                    .block(room.checked_next_power_of_two().unwrap_or(room))
-                    .0,
-                len: 0,
+            _ => match pool.block(room.checked_next_power_of_two().unwrap_or(room)) {
+                Ok((block, _)) => Self::Large { block, len: 0 },
+                // The size is the caller's own, as that of a `Vec` is.
+                Err(error) => panic!("{error}"),
             },
         }
     }

@@ -31,3 +31,20 @@ impl From<NotHostMemory> for std::io::Error {
         Self::new(std::io::ErrorKind::Unsupported, error)
     }
 }
+
+/// The system refused an allocation, as it does at the limit of `ulimit -v`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot allocate {len} bytes: the process is out of memory")]
+pub struct OutOfMemory {
+    len: usize,
+}
+
+impl From<OutOfMemory> for std::io::Error {
+    fn from(error: OutOfMemory) -> Self {
+        Self::new(std::io::ErrorKind::OutOfMemory, error)
+    }
+}
+
+fn try_zeroed(len: usize) -> Result<Vec<u8>, OutOfMemory> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| OutOfMemory { len })
+}

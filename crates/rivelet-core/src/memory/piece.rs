@@ -3,7 +3,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use super::backing::{Backing, Extent, Storage};
-use super::{Allocation, Exposed, Frozen, NotHostMemory};
+use super::{Allocation, Exposed, Frozen, NotHostMemory, OutOfMemory, try_zeroed};
 
 /// Memory that fabrics can reach without a copy. It belongs to no endpoint, and lives until its
 /// last piece is dropped.
@@ -23,6 +23,15 @@ impl Region {
     /// Allocates `len` zero bytes.
     pub fn zeroed(len: usize) -> Self {
         Self::new(vec![0u8; len])
+    }
+
+    /// Like [`Self::zeroed`], for a size that a peer chose.
+    ///
+    /// # Errors
+    ///
+    /// The system refused the memory.
+    pub fn try_zeroed(len: usize) -> Result<Self, OutOfMemory> {
+        try_zeroed(len).map(Self::new)
     }
 
     /// The whole region as one piece.

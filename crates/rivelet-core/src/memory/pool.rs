@@ -3,14 +3,14 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::backing::{Backing, Storage};
-use super::{BufferMut, Exposed, Piece};
+use super::{BufferMut, Exposed, OutOfMemory, Piece, try_zeroed};
 
 const SMALLEST_BLOCK: usize = 4096;
 
 /// Large blocks that are reused, most recent first, so that they are still in the cache.
 ///
-/// A pool never refuses. Past its cap it hands out ordinary allocations, which are freed when they
-/// are dropped, so holding on to blocks stalls nobody. Clones share one pool.
+/// Past its cap it hands out ordinary allocations, which are freed when they are dropped, so
+/// holding on to blocks stalls nobody. Clones share one pool.
 #[derive(Clone)]
 pub struct Pool(Arc<Shelves>);
 
@@ -46,20 +46,33 @@ impl Pool {
     }
 
     /// A piece of `len` zero bytes.
-    pub fn take(&self, len: usize) -> Piece {
-        let (mut piece, reused) = self.block(len);
+    ///
+    /// # Errors
+    ///
+    /// The system refused the memory.
+    pub fn take(&self, len: usize) -> Result<Piece, OutOfMemory> {
+        let (mut piece, reused) = self.block(len)?;
         if reused {
             piece.bytes_mut().expect("a pool holds host memory").fill(0);
         }
-        piece
+        Ok(piece)
     }
 
     /// `len` bytes for a fabric to fill.
     ///
     /// They are not cleared, which would double the cost of receiving them. Until they are written
     /// they hold what an earlier user of this pool left, so show nobody a part that was not.
-    pub fn landing(&self, len: usize) -> Exposed {
-        self.block(len).0.expose()
+    ///
+    /// # Errors
+    ///
+    /// The system refused the memory.
+    pub fn landing(&self, len: usize) -> Result<Exposed, OutOfMemory> {
+        Ok(self.block(len)?.0.expose())
+    }
+
+    /// Like [`Self::landing`], but gives nothing past the cap, which then bounds its users' memory.
+    pub fn landing_within_cap(&self, len: usize) -> Option<Exposed> {
+        Some(self.pooled_block(len)?.0.expose())
     }
 
     /// The bytes of all the pool's blocks, idle or in use.
@@ -74,28 +87,40 @@ impl Pool {
     }
 
     /// A piece of `len` bytes, and whether they are an earlier user's.
-    pub(super) fn block(&self, len: usize) -> (Piece, bool) {
-        let size = len
-            .max(SMALLEST_BLOCK)
-            .checked_next_power_of_two()
-            .unwrap_or(usize::MAX);
-        let mut stock = self.0.stock.lock();
-        let reused = stock.idle[size.ilog2() as usize].pop();
-        let pooled = reused.is_some() || stock.make_room(size, self.0.cap);
-        drop(stock);
-
-        let (size, home) = if pooled {
-            (size, Arc::downgrade(&self.0))
-        } else {
-            (len, Weak::new())
-        };
-        let was_reused = reused.is_some();
-        let storage = reused.unwrap_or_else(|| Storage::writable(vec![0u8; size]));
-        // Nobody can name `Shelves`, so nobody can take a block's `Vec` out of the pool.
-        let mut piece = Piece::whole(Backing::new::<Shelves>(storage, home));
-        piece.extent = piece.extent.slice(..len);
-        (piece, was_reused)
+    pub(super) fn block(&self, len: usize) -> Result<(Piece, bool), OutOfMemory> {
+        match self.pooled_block(len) {
+            Some(block) => Ok(block),
+            None => {
+                let storage = Storage::writable(try_zeroed(len)?);
+                Ok((piece_of(storage, Weak::new(), len), false))
+            }
+        }
     }
+
+    fn pooled_block(&self, len: usize) -> Option<(Piece, bool)> {
+        let size = len.max(SMALLEST_BLOCK).checked_next_power_of_two()?;
+        let home = Arc::downgrade(&self.0);
+        let mut stock = self.0.stock.lock();
+        if let Some(idle) = stock.idle[size.ilog2() as usize].pop() {
+            return Some((piece_of(idle, home, len), true));
+        }
+        if !stock.make_room(size, self.0.cap) {
+            return None;
+        }
+        drop(stock);
+        let Ok(bytes) = try_zeroed(size) else {
+            self.0.stock.lock().total -= size;
+            return None;
+        };
+        Some((piece_of(Storage::writable(bytes), home, len), false))
+    }
+}
+
+fn piece_of(storage: Storage, home: Weak<Shelves>, len: usize) -> Piece {
+    // Nobody can name `Shelves`, so nobody can take a block's `Vec` out of the pool.
+    let mut piece = Piece::whole(Backing::new::<Shelves>(storage, home));
+    piece.extent = piece.extent.slice(..len);
+    piece
 }
 
 impl Stock {

@@ -298,7 +298,7 @@ pub fn run(input: &[u8]) -> Result<()> {
     };
     let pool = Pool::new(1 << 20);
     let dirty = [4096, 4096, 8192, 16_384].map(|size| {
-        let mut block = pool.take(size);
+        let mut block = pool.take(size).unwrap();
         block.bytes_mut().unwrap().fill(PRIVATE);
         block
     });

@@ -86,7 +86,7 @@ impl Offer {
             > inline.reply
         {
             for (most, locate) in results {
-                let whole = pool.take(most + 2 * MARGIN).expose();
+                let whole = pool.take(most + 2 * MARGIN)?.expose();
                 chunks.writes.push(vec![segment(most)]);
                 writable.push(whole.slice(MARGIN..MARGIN + most));
                 landing.results.push((whole, locate));
@@ -94,7 +94,7 @@ impl Offer {
         }
         if header_len(&chunks) + rest > inline.reply {
             chunks.reply = Some(vec![segment(rest)]);
-            writable.push(landing.reply.insert(pool.take(rest).expose()).clone());
+            writable.push(landing.reply.insert(pool.take(rest)?.expose()).clone());
         }
 
         let message = &mut request.message;

@@ -137,7 +137,7 @@ impl Server {
     fn start_fetching(&mut self, call: &View<'_>, key: CallKey) -> Result<(Exposed, usize), Error> {
         let plan = CallPlan::new(call, self.max_message as u64).map_err(Error::protocol)?;
         let (whole, before) = (
-            self.channel.pool.take(plan.size() as usize).expose(),
+            self.channel.pool.take(plan.size() as usize)?.expose(),
             self.steps.len(),
         );
         for part in plan.parts() {

@@ -27,7 +27,8 @@ impl Endpoint {
     ///
     /// [`ErrorKind::NotConnected`] without a connection to the owner, [`ErrorKind::LeaseEnded`] or
     /// [`ErrorKind::Denied`] from the owner, [`ErrorKind::TooLarge`] over
-    /// [`max_pull`](crate::Builder::max_pull), or the connection's failure.
+    /// [`max_pull`](crate::Builder::max_pull), [`ErrorKind::OutOfMemory`], or the connection's
+    /// failure.
     pub fn pull(&self, token: &LeaseToken) -> Pull {
         let (size, limit) = (token.size(), self.0.settings.max_pull);
         let state = if size > limit as u64 {
@@ -36,8 +37,13 @@ impl Endpoint {
             );
             State::Refused(Error::new(ErrorKind::TooLarge, text), None)
         } else {
-            let memory = Held::Writable(Run::new(vec![self.0.pool.landing(size as usize)]));
-            self.start_transfer(token, memory, [Span::new(0, 0, size)])
+            match self.0.pool.landing(size as usize) {
+                Ok(landing) => {
+                    let memory = Held::Writable(Run::new(vec![landing]));
+                    self.start_transfer(token, memory, [Span::new(0, 0, size)])
+                }
+                Err(error) => State::Refused(error.into(), None),
+            }
         };
         // A failed pull drops its buffer unseen, for it may hold the pool's old bytes.
         let finish = |result: Result<(), Error>, memory: Option<Held>| {

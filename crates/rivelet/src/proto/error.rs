@@ -47,6 +47,8 @@ pub enum ErrorKind {
     Io,
     /// The two sides have different secrets, or only one has any.
     Unauthenticated,
+    /// The system refused the memory for a message or a pull.
+    OutOfMemory,
 }
 
 /// Why a call failed. It prints as one line, in which any text from a peer is escaped.
@@ -144,6 +146,7 @@ impl From<Error> for io::Error {
             ErrorKind::NotConnected => Io::NotConnected,
             ErrorKind::LeaseEnded => Io::NotFound,
             ErrorKind::Denied | ErrorKind::Unauthenticated => Io::PermissionDenied,
+            ErrorKind::OutOfMemory => Io::OutOfMemory,
             ErrorKind::Fabric | ErrorKind::Io => Io::Other,
         };
         Self::new(kind, error)
@@ -166,6 +169,12 @@ invalid_input!(
     rivelet_blob::DialPointCountError,
     rivelet_core::NotHostMemory
 );
+
+impl From<rivelet_core::OutOfMemory> for Error {
+    fn from(error: rivelet_core::OutOfMemory) -> Self {
+        Self::new(ErrorKind::OutOfMemory, error.to_string())
+    }
+}
 
 /// An error, with what the call was given if that is certainly no longer in use.
 ///

@@ -126,7 +126,7 @@ impl Inbox {
         let message = Message::new(header, Buffer::new()).with_tag(tag);
         self.pending.push_back(Pending {
             message,
-            payload: Some(pool.landing(self.missing)),
+            payload: Some(pool.landing(self.missing)?),
             fetching: 0,
         });
         Ok(())

@@ -196,7 +196,7 @@ impl Serving {
 
 /// Memory that peers may write cannot be borrowed, so a read of it is answered from a copy.
 fn snapshot(source: &Exposed, len: usize, pool: &Pool) -> Result<Frozen, Error> {
-    let mut copy = pool.landing(len).seal().expect("it has no other view");
+    let mut copy = pool.landing(len)?.seal().expect("it has no other view");
     source.copy_out(0, copy.bytes_mut()?)?;
     Ok(copy.freeze())
 }
