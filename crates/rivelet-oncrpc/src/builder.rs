@@ -10,6 +10,9 @@ use crate::{Error, ErrorKind, Requester, Responder};
 /// Long enough to mean never, and short enough to add to any `Instant`.
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
+const RECEIVE_BUDGET: usize = 256 << 20;
+const REPLY_BUDGET: usize = 512 << 20;
+
 /// What calls travel on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -35,6 +38,9 @@ pub struct Builder {
     #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub(crate) remote_invalidation: bool,
     pub(crate) max_connections: usize,
+    receive_budget: Option<usize>,
+    reply_budget: Option<usize>,
+    pub(crate) stall_timeout: Duration,
     pub(crate) connect_timeout: Duration,
     pub(crate) call_timeout: Duration,
     pub(crate) spin: Duration,
@@ -60,6 +66,9 @@ impl Builder {
             windows: true,
             remote_invalidation: true,
             max_connections: 1024,
+            receive_budget: None,
+            reply_budget: None,
+            stall_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(10),
             call_timeout: Duration::from_secs(60),
             spin: Duration::from_micros(50),
@@ -72,6 +81,7 @@ impl Builder {
         /// The most bytes in a whole call or reply, from 1 KiB to 1 GiB: 4 MiB by default.
         max_message(usize);
         /// The longest RDMA send, from 1 to 256 KiB: 4 KiB by default. Each direction uses the smaller of the two sides'.
+        /// On a stream, the longest call that needs no share of the [receive budget](Self::receive_budget).
         inline_size(usize);
         /// Whether a requester exposes memory through windows where the device has them, which is
         /// the default, or registers it for each call.
@@ -80,12 +90,49 @@ impl Builder {
         remote_invalidation(bool);
         /// The number of connections at which a responder refuses more: 1,024 by default.
         max_connections(usize);
+        /// How long a client may take to move 64 KiB of a call or of its replies, while other calls wait
+        /// for a responder's budgets: 10 s by default. Then its connection is closed.
+        stall_timeout(Duration);
         /// How long connecting may take: 10 s by default.
         connect_timeout(Duration);
         /// How long a call may take, with its wait for credit: 60 s by default.
         call_timeout(Duration);
         /// How long a waiting caller polls before it sleeps: 50 µs by default.
         spin(Duration);
+    }
+
+    /// The most bytes of calls that a responder holds for all its connections, from when it starts to
+    /// read each until that is answered or dropped. It is at least `max_message`, and otherwise
+    /// 256 MiB by default.
+    ///
+    /// Connections wait for it in order. Calls of up to `inline_size` never wait.
+    pub fn receive_budget(self, bytes: usize) -> Self {
+        Self {
+            receive_budget: Some(bytes),
+            ..self
+        }
+    }
+
+    /// The most bytes of unsent replies that a responder holds for all its connections. It is at
+    /// least twice `max_message`, and otherwise 512 MiB by default.
+    ///
+    /// From a quarter of it, [`Responder::next_call`] waits for replies to leave. If replies to calls
+    /// that were already taken go over it, the connection that has been stalled longest is closed.
+    pub fn reply_budget(self, bytes: usize) -> Self {
+        Self {
+            reply_budget: Some(bytes),
+            ..self
+        }
+    }
+
+    pub(crate) fn receive_limit(&self) -> usize {
+        self.receive_budget
+            .unwrap_or(RECEIVE_BUDGET.max(self.max_message))
+    }
+
+    pub(crate) fn reply_limit(&self) -> usize {
+        self.reply_budget
+            .unwrap_or(REPLY_BUDGET.max(self.max_message.saturating_mul(2)))
     }
 
     /// Connects to `HOST:PORT`. The name is resolved off this thread, and each of its addresses is tried.
@@ -113,6 +160,18 @@ impl Builder {
             ("max_message", self.max_message, 1 << 10, 1 << 30),
             ("inline_size", self.inline_size, 1 << 10, 256 << 10),
             ("max_connections", self.max_connections, 1, usize::MAX),
+            (
+                "receive_budget",
+                self.receive_limit(),
+                self.max_message,
+                usize::MAX,
+            ),
+            (
+                "reply_budget",
+                self.reply_limit(),
+                self.max_message.saturating_mul(2),
+                usize::MAX,
+            ),
         ] {
             if !(least..=most).contains(&value) {
                 return Err(Error::invalid(format_args!(

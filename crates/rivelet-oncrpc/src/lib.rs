@@ -3,9 +3,11 @@
 
 // A bare § in this crate is a section of RFC 8166.
 
+mod budget;
 mod builder;
 mod error;
 mod link;
+mod memory;
 mod message;
 pub mod nfs3;
 mod poller;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rivelet_core::Buffer;
 
+use crate::budget::Grant;
 use crate::{Builder, Error, Message, Request, Transport, stream};
 
 pub(crate) trait Link: Send {
@@ -45,10 +46,35 @@ pub(crate) trait Calling: Link {
 /// A link's name for a call that it has handed over.
 pub(crate) type CallKey = usize;
 
+/// A whole call, of at least 4 bytes.
+pub(crate) struct Received {
+    pub(crate) key: CallKey,
+    pub(crate) bytes: Buffer,
+    /// Its share of the receive budget, unless it is too small to need one.
+    pub(crate) grant: Option<Grant>,
+}
+
+/// What a connection holds and asks of its responder's budgets.
+#[derive(Clone, Copy)]
+pub(crate) struct Load {
+    /// The bytes that its next call must be granted before it is read.
+    pub(crate) wanted: Option<usize>,
+    /// Whether it has a grant for a call that is not whole yet.
+    pub(crate) is_receiving: bool,
+    /// The bytes that it holds of replies.
+    pub(crate) unsent: usize,
+    /// Whether every reply has left.
+    pub(crate) is_flushed: bool,
+    /// The bytes that it has ever moved, either way.
+    pub(crate) moved: u64,
+}
+
 pub(crate) trait Serving: Link {
-    /// Appends whole calls, each of at least 4 bytes, and returns whether anything happened. An
-    /// error ends the connection.
-    fn poll(&mut self, calls: &mut Vec<(CallKey, Buffer)>) -> Result<bool, Error>;
+    /// Appends calls, and returns whether anything happened. An error ends the connection.
+    fn poll(&mut self, calls: &mut Vec<Received>) -> Result<bool, Error>;
+
+    /// Gives it what [`Load::wanted`] asked for. The next poll starts to read that call.
+    fn admit(&mut self, grant: Grant);
 
     /// Ends a call with a reply that has been checked. An error says that the requester was told
     /// of a failure instead.
@@ -57,8 +83,7 @@ pub(crate) trait Serving: Link {
     /// Ends a call with no reply.
     fn discard(&mut self, call: CallKey);
 
-    /// Whether every reply has left.
-    fn is_flushed(&self) -> bool;
+    fn load(&self) -> Load;
 }
 
 /// A connection that has not been accepted yet. Dropping it refuses it.

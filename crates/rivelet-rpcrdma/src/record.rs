@@ -30,17 +30,54 @@ impl Record<'_> {
     }
 }
 
+/// The word before a fragment, for a reader or writer that does not hold whole records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// How many bytes the fragment has.
+    pub len: usize,
+    /// Whether it ends its record.
+    pub is_last: bool,
+}
+
+impl Mark {
+    /// How many bytes of the stream a mark uses.
+    pub const LEN: usize = 4;
+
+    /// The mark at the front of `stream`, or `None` if more bytes are needed.
+    pub fn decode(stream: &[u8]) -> Option<Self> {
+        let word = u32::from_be_bytes(*stream.first_chunk()?);
+        Some(Self {
+            len: (word & !LAST) as usize,
+            is_last: word & LAST != 0,
+        })
+    }
+
+    /// Its bytes.
+    ///
+    /// # Errors
+    ///
+    /// The fragment has 2 GiB or more.
+    pub fn encode(self) -> Result<[u8; Self::LEN], FrameError> {
+        let (len, limit) = (self.len, !LAST as usize);
+        if len > limit {
+            return Err(FrameError::TooLong { len, limit });
+        }
+        let flag = if self.is_last { LAST } else { 0 };
+        Ok((len as u32 | flag).to_be_bytes())
+    }
+}
+
 /// Appends a record of one fragment.
 ///
 /// # Errors
 ///
 /// The message has 2 GiB or more. Nothing is appended.
 pub fn write(message: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
-    let (len, limit) = (message.len(), !LAST as usize);
-    if len > limit {
-        return Err(FrameError::TooLong { len, limit });
-    }
-    out.extend_from_slice(&(len as u32 | LAST).to_be_bytes());
+    let mark = Mark {
+        len: message.len(),
+        is_last: true,
+    };
+    out.extend_from_slice(&mark.encode()?);
     out.extend_from_slice(message);
     Ok(())
 }
@@ -49,28 +86,28 @@ pub fn write(message: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
 ///
 /// # Errors
 ///
-/// As soon as it shows that the message is over `limit` bytes or [`MAX_FRAGMENTS`].
+/// As soon as it shows that the message is over `limit` bytes or [`MAX_FRAGMENTS`]; or there is no
+/// memory in which to join its fragments.
 pub fn read(stream: &[u8], limit: usize) -> Result<Option<Record<'_>>, FrameError> {
     let (mut rest, mut earlier, mut len) = (stream, Vec::new(), 0usize);
     while earlier.len() < MAX_FRAGMENTS {
-        let Some((mark, after)) = rest.split_first_chunk() else {
+        let Some(mark) = Mark::decode(rest) else {
             return Ok(None);
         };
-        let mark = u32::from_be_bytes(*mark);
-        let size = (mark & !LAST) as usize;
-        len = len.saturating_add(size);
+        len = len.saturating_add(mark.len);
         if len > limit {
             return Err(FrameError::TooLong { len, limit });
         }
-        let Some((fragment, after)) = after.split_at_checked(size) else {
+        let Some((fragment, after)) = rest[Mark::LEN..].split_at_checked(mark.len) else {
             return Ok(None);
         };
         rest = after;
-        if mark & LAST != 0 {
+        if mark.is_last {
             let message = if earlier.is_empty() {
                 fragment.into()
             } else {
-                [&earlier[..], &[fragment]].concat().concat().into()
+                earlier.push(fragment);
+                join(&earlier, len)?.into()
             };
             return Ok(Some(Record {
                 message,
@@ -80,6 +117,17 @@ pub fn read(stream: &[u8], limit: usize) -> Result<Option<Record<'_>>, FrameErro
         earlier.push(fragment);
     }
     Err(FrameError::Fragments)
+}
+
+fn join(fragments: &[&[u8]], len: usize) -> Result<Vec<u8>, FrameError> {
+    let mut message = Vec::new();
+    message
+        .try_reserve_exact(len)
+        .map_err(|_| FrameError::OutOfMemory { len })?;
+    for fragment in fragments {
+        message.extend_from_slice(fragment);
+    }
+    Ok(message)
 }
 
 #[cfg(test)]

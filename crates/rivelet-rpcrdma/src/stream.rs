@@ -4,7 +4,8 @@
 use crate::{DecodeError, Header, View};
 
 const MAGIC: [u8; 4] = *b"RVL1";
-const PREFIX: usize = 8;
+/// How many bytes come before each message.
+pub const PREFIX_LEN: usize = 8;
 
 /// Why a stream cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,6 +24,12 @@ pub enum FrameError {
         len: usize,
         /// The limit.
         limit: usize,
+    },
+    /// The system refused the memory for a message.
+    #[error("cannot allocate {len} bytes: the process is out of memory")]
+    OutOfMemory {
+        /// Its length.
+        len: usize,
     },
 }
 
@@ -47,8 +54,38 @@ impl<'a> Frame<'a> {
 
     /// How many bytes of the stream it used.
     pub fn used(&self) -> usize {
-        PREFIX + self.0.len()
+        PREFIX_LEN + self.0.len()
     }
+}
+
+/// What comes before a message of `len` bytes.
+///
+/// # Errors
+///
+/// The message has 4 GiB or more.
+pub fn encode_prefix(len: usize) -> Result<[u8; PREFIX_LEN], FrameError> {
+    let stated = u32::try_from(len).map_err(|_| FrameError::TooLong {
+        len,
+        limit: u32::MAX as usize,
+    })?;
+    let mut prefix = [0; PREFIX_LEN];
+    prefix.copy_from_slice([MAGIC, stated.to_be_bytes()].as_flattened());
+    Ok(prefix)
+}
+
+/// The length that the prefix at the front of `stream` states, or `None` if more bytes are needed.
+///
+/// # Errors
+///
+/// As soon as it shows that the magic is wrong.
+pub fn decode_prefix(stream: &[u8]) -> Result<Option<usize>, FrameError> {
+    if !stream.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
+        return Err(FrameError::Magic);
+    }
+    let Some(&[.., a, b, c, d]) = stream.first_chunk::<PREFIX_LEN>() else {
+        return Ok(None);
+    };
+    Ok(Some(u32::from_be_bytes([a, b, c, d]) as usize))
 }
 
 /// Appends a frame.
@@ -57,12 +94,7 @@ impl<'a> Frame<'a> {
 ///
 /// The message has 4 GiB or more. Nothing is appended.
 pub fn write(header: &Header, payload: &[u8], out: &mut Vec<u8>) -> Result<(), FrameError> {
-    let len = header.encoded_len() + payload.len();
-    let stated = u32::try_from(len).map_err(|_| FrameError::TooLong {
-        len,
-        limit: u32::MAX as usize,
-    })?;
-    out.extend_from_slice([MAGIC, stated.to_be_bytes()].as_flattened());
+    out.extend_from_slice(&encode_prefix(header.encoded_len() + payload.len())?);
     header.encode(out);
     out.extend_from_slice(payload);
     Ok(())
@@ -74,14 +106,9 @@ pub fn write(header: &Header, payload: &[u8], out: &mut Vec<u8>) -> Result<(), F
 ///
 /// As soon as it shows that the magic is wrong, or the message over `limit` bytes.
 pub fn read(stream: &[u8], limit: usize) -> Result<Option<Frame<'_>>, FrameError> {
-    if !stream.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
-        return Err(FrameError::Magic);
-    }
-    let Some((&[.., a, b, c, d], rest)) = stream.split_first_chunk::<PREFIX>() else {
-        return Ok(None);
-    };
-    match u32::from_be_bytes([a, b, c, d]) as usize {
-        len if len > limit => Err(FrameError::TooLong { len, limit }),
-        len => Ok(rest.get(..len).map(Frame)),
+    match decode_prefix(stream)? {
+        None => Ok(None),
+        Some(len) if len > limit => Err(FrameError::TooLong { len, limit }),
+        Some(len) => Ok(stream[PREFIX_LEN..].get(..len).map(Frame)),
     }
 }

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use rivelet_core::Pool;
 use rivelet_rpcrdma::{Body, Chunks, Credits, PrivateData};
 use rivelet_verbs::{Completion, Domain, Kind, PairOptions, RemoteKey, Route};
 
 use super::exposure::{Exposure, Pinned};
 use super::offer::{Echo, Landing, Offer, Thresholds};
-use super::{BUDGET, Channel, private_data, received};
+use super::{BATCH, Channel, POOL_SIZE, private_data, received};
 use crate::link::{Answers, Calling, Link};
 use crate::message::MAX_ITEMS;
 use crate::{Builder, Error, Request, replies};
@@ -38,6 +39,7 @@ pub(crate) fn dial(
         options,
         settings,
         settings.credits + SPARE_RECEIVES,
+        Pool::new(POOL_SIZE),
     )?;
     let ours = private_data(settings, has_windows);
     let theirs = PrivateData::find(&channel.pair().dial(
@@ -90,7 +92,7 @@ impl Caller {
         };
         self.credits.handle_reply(reply.credit());
         let call = self.open.get_mut(&reply.xid()).expect("it was just found");
-        call.outcome = Some(replies::check(&reply, &call.offered).map(|()| Echo::new(&reply)));
+        call.outcome = Some(replies::check(&reply, &call.offered).and_then(|()| Echo::new(&reply)));
         self.revoking.extend(call.exposure.close()?);
         self.settle(reply.xid(), answers);
         Ok(())
@@ -201,7 +203,7 @@ impl Calling for Caller {
 
     fn poll(&mut self, answers: &mut Answers) -> Result<bool, Error> {
         let mut count = 0;
-        while count < BUDGET
+        while count < BATCH
             && let Some(Completion {
                 kind,
                 token,

@@ -22,10 +22,10 @@ use crate::{Builder, Error, ErrorKind};
 
 /// Linux's server sends this much whatever its client has said.
 const MIN_RECEIVE: usize = 4096;
-/// The most bytes of chunk buffers that a connection keeps for reuse.
+/// The most bytes of chunk buffers that a requester, or a whole responder, keeps for reuse.
 const POOL_SIZE: usize = 16 << 20;
 /// The most completions in one poll.
-const BUDGET: usize = 64;
+const BATCH: usize = 64;
 
 impl From<rivelet_verbs::Error> for Error {
     fn from(error: rivelet_verbs::Error) -> Self {
@@ -63,6 +63,7 @@ impl Channel {
         options: PairOptions,
         settings: &Builder,
         receives: u32,
+        pool: Pool,
     ) -> Result<Self, Error> {
         let send_depth = (4 * settings.credits + 64).min(domain.limits().max_queue_depth);
         let mut queue = CompletionQueue::new(domain, send_depth + receives)?;
@@ -72,7 +73,7 @@ impl Channel {
             settings.credits as usize,
         );
         let mut idle = domain
-            .register(Region::zeroed(size * (sends + receives as usize)))?
+            .register(Region::try_zeroed(size * (sends + receives as usize))?)?
             .split(size);
         for buffer in idle.drain(sends..) {
             queue.pair(id)?.stage_receive(buffer, 0)?;
@@ -83,7 +84,7 @@ impl Channel {
             send_depth: send_depth as usize,
             idle,
             scratch: Vec::new(),
-            pool: Pool::new(POOL_SIZE),
+            pool,
         })
     }
 

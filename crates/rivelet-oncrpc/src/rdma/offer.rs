@@ -1,12 +1,12 @@
 //! The form that a call takes (§3.5), and putting its reply together again.
 
 use rivelet_core::{Buffer, Exposed, Frozen, Piece, Pool};
-use rivelet_rpcrdma::{Body, Chunks, Header, ReadSegment, Segment, View, cut, put_back};
+use rivelet_rpcrdma::{Body, Chunks, Header, ReadSegment, Segment, View, cut};
 use rivelet_verbs::Memory;
 
 use crate::message::Locate;
 use crate::xdr::{length_before, word_at};
-use crate::{Error, Request};
+use crate::{Error, Request, memory};
 
 /// Room on each side of a lone result, in which the rest of its reply is put, so that it is not copied.
 const MARGIN: usize = 1024;
@@ -44,12 +44,12 @@ pub(super) struct Echo {
 }
 
 impl Echo {
-    pub(super) fn new(reply: &View<'_>) -> Self {
-        Self {
-            payload: reply.payload().into(),
+    pub(super) fn new(reply: &View<'_>) -> Result<Self, Error> {
+        Ok(Self {
+            payload: memory::copy(reply.payload())?,
             results: reply.writes().map(|chunk| chunk.total() as usize).collect(),
             reply: reply.reply().map_or(0, |chunk| chunk.total() as usize),
-        }
+        })
     }
 }
 
@@ -189,10 +189,12 @@ impl Landing {
 fn insert(reply: &[u8], position: usize, mut result: Piece, len: usize) -> Result<Buffer, Error> {
     let bytes = result.bytes_mut().expect("a pool holds host memory");
     let (before, after) = reply.split_at(position);
-    if reply.len() + 3 > MARGIN || !position.is_multiple_of(4) {
-        return put_back(reply, &[(position, &bytes[MARGIN..][..len])])
-            .map(Buffer::from)
-            .map_err(Error::protocol);
+    if !position.is_multiple_of(4) {
+        return Err(Error::protocol("a result is not aligned in its reply"));
+    }
+    if reply.len() + 3 > MARGIN {
+        let padding = &[0; 3][..len.next_multiple_of(4) - len];
+        return memory::concat(&[before, &bytes[MARGIN..][..len], padding, after]);
     }
     let (start, padded) = (MARGIN - before.len(), MARGIN + len.next_multiple_of(4));
     bytes[start..MARGIN].copy_from_slice(before);

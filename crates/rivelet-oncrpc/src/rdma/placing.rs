@@ -13,7 +13,7 @@ pub(super) struct Placed {
     pub(super) writes: Vec<(Frozen, Segment)>,
 }
 
-/// `None` if the reply outgrows the offer. Nothing has been written then (§4.5.3).
+/// `None` if the reply outgrows the offer, or memory. Nothing has been written then (§4.5.3).
 pub(super) fn place(
     offered: &Chunks,
     Message { mut bytes, items }: Message,
@@ -46,6 +46,8 @@ pub(super) fn place(
     }
     if !removed.is_empty() {
         let mut reduced = Vec::new();
+        let placed: usize = removed.iter().map(|item| item.len()).sum();
+        reduced.try_reserve_exact(bytes.len() - placed).ok()?;
         cut(&bytes, &removed, &mut reduced).ok()?;
         bytes = reduced.into();
     }

@@ -1,15 +1,16 @@
 //! A responder on RDMA.
 //!
 //! A call keeps the receive that it came in until its reply is sent. So a requester that ignores its
-//! credits finds no receive, and cannot make this side hold more.
+//! credits finds no receive, and cannot make this side hold more. Its read chunks stay with the
+//! requester until the receive budget has room for them.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
-use rivelet_core::{Buffer, Exposed, Frozen};
+use rivelet_core::{Buffer, Exposed, Frozen, Pool};
 use rivelet_rpcrdma::{
-    Body, CallPlan, Chunks, Header, PrivateData, Screening, Segment, Source, TransportError, View,
-    grant, screen_call,
+    Body, CallPlan, Chunks, Header, PrivateData, Screening, Segment, Source, TransportError, grant,
+    screen_call,
 };
 use rivelet_verbs::{
     Completion, Domain, Kind, PairOptions, Registered, RemoteAddress, RemoteKey, Request, Work,
@@ -17,12 +18,17 @@ use rivelet_verbs::{
 use slab::Slab;
 
 use super::placing::{Placed, place};
-use super::{BUDGET, Channel, private_data, received};
-use crate::link::{CallKey, Link, Serving};
+use super::{BATCH, Channel, private_data, received};
+use crate::budget::Grant;
+use crate::link::{CallKey, Link, Load, Received, Serving};
 use crate::xdr::{length_before, word_at};
-use crate::{Builder, Error, ErrorKind, Message, Status};
+use crate::{Builder, Error, ErrorKind, Message, Status, memory};
 
-pub(super) fn accept(request: Request, settings: &Builder) -> Result<Box<dyn Serving>, Error> {
+pub(super) fn accept(
+    request: Request,
+    settings: &Builder,
+    pool: Pool,
+) -> Result<Box<dyn Serving>, Error> {
     if !request.allows_reads() {
         return Err(Error::protocol(
             "it allows no RDMA reads; connect with `responder_resources` of at least 1",
@@ -35,6 +41,7 @@ pub(super) fn accept(request: Request, settings: &Builder) -> Result<Box<dyn Ser
         PairOptions::reliable().port(request.port()),
         settings,
         settings.credits,
+        pool,
     )?;
     let (ours, theirs) = (
         private_data(settings, domain.limits().has_windows),
@@ -48,7 +55,13 @@ pub(super) fn accept(request: Request, settings: &Builder) -> Result<Box<dyn Ser
         threshold: ours.threshold_to(theirs),
         invalidates: ours.remote_invalidation() && theirs.remote_invalidation(),
         open: Slab::new(),
+        deferred: VecDeque::new(),
+        admitted: None,
+        fetches: 0,
         steps: VecDeque::new(),
+        sending: VecDeque::new(),
+        unsent: 0,
+        moved: 0,
         failure: None,
     }))
 }
@@ -58,8 +71,22 @@ struct Open {
     credit: u32,
     offered: Chunks,
     receive: Registered,
-    /// The call's bytes while its chunks are being read, and how many reads are left.
-    fetching: Option<(Exposed, usize)>,
+    fetch: Option<Fetch>,
+}
+
+/// A call whose read chunks wait for the receive budget.
+struct Deferred {
+    key: CallKey,
+    plan: CallPlan,
+    /// Where its inline bytes are in its receive.
+    payload_at: usize,
+}
+
+/// A call whose read chunks are being read.
+struct Fetch {
+    whole: Exposed,
+    reads_left: usize,
+    grant: Grant,
 }
 
 /// Work that waits for room in the send queue, or for memory that can be pinned.
@@ -82,7 +109,17 @@ struct Server {
     threshold: usize,
     invalidates: bool,
     open: Slab<Open>,
+    deferred: VecDeque<Deferred>,
+    /// The grant for the first deferred call, which the next poll starts to fetch.
+    admitted: Option<Grant>,
+    /// How many open calls have a `Fetch`.
+    fetches: usize,
     steps: VecDeque<Step>,
+    /// For each send that has not completed, in order, the size of the reply that is written
+    /// before it. `unsent` is their sum.
+    sending: VecDeque<usize>,
+    unsent: usize,
+    moved: u64,
     /// Why the connection must end at the next poll.
     failure: Option<Error>,
 }
@@ -92,7 +129,7 @@ impl Server {
         &mut self,
         receive: Registered,
         len: usize,
-        calls: &mut Vec<(CallKey, Buffer)>,
+        calls: &mut Vec<Received>,
     ) -> Result<(), Error> {
         let call = match screen_call(received(&receive, len), self.max_message as u64) {
             Screening::Accept(call) => call,
@@ -103,6 +140,7 @@ impl Server {
             Screening::Reject(rejection) => {
                 tracing::debug!("{rejection}");
                 let header = rejection.answer(self.credits);
+                self.sending.push_back(0);
                 self.steps.push_back(Step::Send {
                     header,
                     payload: Buffer::new(),
@@ -116,11 +154,18 @@ impl Server {
         let (Body::Msg(offered) | Body::NoMsg(offered)) = call.to_header().body else {
             unreachable!("an error is dropped")
         };
-        let mut fetching = None;
         if offered.reads.is_empty() {
-            calls.push((key, call.payload().into()));
+            calls.push(Received {
+                key,
+                bytes: memory::copy(call.payload())?,
+                grant: None,
+            });
         } else {
-            fetching = Some(self.start_fetching(&call, key)?);
+            self.deferred.push_back(Deferred {
+                key,
+                plan: CallPlan::new(&call, self.max_message as u64).map_err(Error::protocol)?,
+                payload_at: len - call.payload().len(),
+            });
         }
         let (xid, credit) = (call.xid(), grant(call.credit(), self.credits));
         self.open.insert(Open {
@@ -128,24 +173,34 @@ impl Server {
             credit,
             offered,
             receive,
-            fetching,
+            fetch: None,
         });
-        self.settle(key, calls);
         Ok(())
     }
 
-    fn start_fetching(&mut self, call: &View<'_>, key: CallKey) -> Result<(Exposed, usize), Error> {
-        let plan = CallPlan::new(call, self.max_message as u64).map_err(Error::protocol)?;
-        let (whole, before) = (
-            self.channel.pool.take(plan.size() as usize)?.expose(),
-            self.steps.len(),
-        );
+    fn start_fetching(&mut self, grant: Grant, calls: &mut Vec<Received>) {
+        let Deferred {
+            key,
+            plan,
+            payload_at,
+        } = self.deferred.pop_front().expect("it asked for the grant");
+        let whole = match self.channel.pool.take(plan.size() as usize) {
+            Ok(piece) => piece.expose(),
+            Err(error) => {
+                tracing::debug!("{error}");
+                return self.refuse(key, Status::SystemError);
+            }
+        };
+        let (call, before) = (&mut self.open[key], self.steps.len());
         for part in plan.parts() {
             let at = part.at as usize;
             match &part.source {
-                Source::Inline(range) => whole
-                    .copy_in(at, &call.payload()[range.clone()])
-                    .expect("a pool holds host memory"),
+                Source::Inline(range) => {
+                    let message = received(&call.receive, payload_at + range.end);
+                    whole
+                        .copy_in(at, &message[payload_at + range.start..])
+                        .expect("a pool holds host memory");
+                }
                 &Source::Remote(from) => self.steps.push_back(Step::Read(
                     whole.slice(at..at + from.length as usize),
                     from,
@@ -153,26 +208,41 @@ impl Server {
                 )),
             }
         }
-        Ok((whole, self.steps.len() - before))
+        call.fetch = Some(Fetch {
+            whole,
+            reads_left: self.steps.len() - before,
+            grant,
+        });
+        self.fetches += 1;
+        self.settle(key, calls);
     }
 
     /// Hands over a call whose last chunk has been read, if it is sound.
-    fn settle(&mut self, key: CallKey, calls: &mut Vec<(CallKey, Buffer)>) {
+    fn settle(&mut self, key: CallKey, calls: &mut Vec<Received>) {
         let call = &mut self.open[key];
-        let Some((whole, _)) = call.fetching.take_if(|(_, reads)| *reads == 0) else {
+        let Some(Fetch { whole, grant, .. }) = call.fetch.take_if(|fetch| fetch.reads_left == 0)
+        else {
             return;
         };
+        self.fetches -= 1;
         let whole = whole.seal().expect("every read has ended").freeze();
         let bytes = Buffer::try_from(whole).expect("a pool holds host memory");
         if word_at(&bytes, 0) != Some(call.xid) {
             self.finish(key, None);
         } else if !lengths_agree(&bytes, &call.offered) {
-            let garbage = Status::GarbageArguments.to_reply(call.xid);
-            let placed = place(&call.offered, garbage.into(), self.threshold);
-            self.finish(key, placed);
+            self.refuse(key, Status::GarbageArguments);
         } else {
-            calls.push((key, bytes));
+            let grant = Some(grant);
+            calls.push(Received { key, bytes, grant });
         }
+    }
+
+    /// Answers a call that the server never sees.
+    fn refuse(&mut self, key: CallKey, status: Status) {
+        let call = &self.open[key];
+        let reply = status.to_reply(call.xid);
+        let placed = place(&call.offered, reply.into(), self.threshold);
+        self.finish(key, placed);
     }
 
     /// Ends a call with its reply, or else with ERR_CHUNK.
@@ -193,6 +263,10 @@ impl Server {
             payload: Buffer::new(),
             writes: Vec::new(),
         });
+        // The writes share the reply's memory, which is free only after the last of them.
+        let held = writes.iter().map(|(bytes, _)| bytes.len()).sum();
+        self.sending.push_back(held);
+        self.unsent += held;
         self.steps
             .extend(writes.into_iter().map(|(bytes, to)| Step::Write(bytes, to)));
         let reads = offered.reads.iter().map(|read| &read.segment);
@@ -291,15 +365,19 @@ impl Link for Server {
     }
 
     fn arm(&mut self) -> bool {
-        self.failure.is_none() && self.channel.queue.arm()
+        self.failure.is_none() && self.admitted.is_none() && self.channel.queue.arm()
     }
 }
 
 impl Serving for Server {
-    fn poll(&mut self, calls: &mut Vec<(CallKey, Buffer)>) -> Result<bool, Error> {
+    fn poll(&mut self, calls: &mut Vec<Received>) -> Result<bool, Error> {
         self.failure.take().map_or(Ok(()), Err)?;
         let mut count = 0;
-        while count < BUDGET
+        if let Some(grant) = self.admitted.take() {
+            count += 1;
+            self.start_fetching(grant, calls);
+        }
+        while count < BATCH
             && let Some(Completion {
                 kind,
                 token,
@@ -310,16 +388,18 @@ impl Serving for Server {
         {
             count += 1;
             match (kind, buffers.pop()) {
-                (Kind::Send, buffer) => self.channel.idle.extend(buffer),
-                (Kind::Write, _) => {}
+                (Kind::Send, buffer) => {
+                    self.channel.idle.extend(buffer);
+                    self.unsent -= self.sending.pop_front().unwrap_or(0);
+                }
+                (Kind::Write, view) => self.moved += view.map_or(0, |view| view.len() as u64),
                 (Kind::Receive, Some(buffer)) => self.handle_message(buffer, len, calls)?,
                 (Kind::Read, view) => {
-                    drop(view);
+                    self.moved += view.map_or(0, |view| view.len() as u64);
                     let key = token as CallKey;
-                    self.open[key]
-                        .fetching
-                        .iter_mut()
-                        .for_each(|(_, reads)| *reads -= 1);
+                    if let Some(fetch) = &mut self.open[key].fetch {
+                        fetch.reads_left -= 1;
+                    }
                     self.settle(key, calls);
                 }
                 _ => return Err(Error::protocol("it wrote with an immediate")),
@@ -329,6 +409,10 @@ impl Serving for Server {
             self.advance()?;
         }
         Ok(count > 0)
+    }
+
+    fn admit(&mut self, grant: Grant) {
+        self.admitted = Some(grant);
     }
 
     fn reply(&mut self, key: CallKey, reply: Message) -> Result<(), Error> {
@@ -355,7 +439,14 @@ impl Serving for Server {
         self.channel.pair().submit();
     }
 
-    fn is_flushed(&self) -> bool {
-        self.steps.is_empty() && self.channel.idle.len() == self.credits as usize
+    fn load(&self) -> Load {
+        let next = self.deferred.front().filter(|_| self.admitted.is_none());
+        Load {
+            wanted: next.map(|call| call.plan.size() as usize),
+            is_receiving: self.fetches > 0,
+            unsent: self.unsent,
+            is_flushed: self.sending.is_empty(),
+            moved: self.moved,
+        }
     }
 }

@@ -248,9 +248,11 @@ impl Source for State {
             }
             let result = link.poll(&mut self.answers);
             progress = !matches!(result, Ok(false));
-            while let Some((xid, result)) = self.answers.finished.pop() {
+            let mut finished = std::mem::take(&mut self.answers.finished);
+            for (xid, result) in finished.drain(..) {
                 self.handle_answer(xid, result);
             }
+            self.answers.finished = finished;
             match result {
                 Ok(false) => {}
                 Ok(true) => self.send_waiting(),

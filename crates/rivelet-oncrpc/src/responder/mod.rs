@@ -1,5 +1,7 @@
 //! The side that answers calls.
 
+mod connections;
+mod queue;
 mod state;
 
 use std::fmt;
@@ -10,7 +12,8 @@ use rivelet_blob::DialPoint;
 use rivelet_core::Buffer;
 use rivelet_core::drive::{Driver, Operation, Signal, Wait};
 
-use self::state::{Arrival, Origin, State};
+use self::connections::{Arrival, Origin};
+use self::state::State;
 use crate::builder::try_each;
 use crate::xdr::word_at;
 use crate::{Builder, Error, Message, Status, link};
@@ -59,6 +62,9 @@ impl Responder {
     /// The next whole call from any connection. A bad call or a failed connection never shows here,
     /// and is logged. Dropping the future loses nothing.
     ///
+    /// Calls come in the order in which they arrived. Those of a client that is not reading its
+    /// replies are held back, and all are while the [reply budget](Builder::reply_budget) runs low.
+    ///
     /// # Errors
     ///
     /// The listener itself has failed, as when its RDMA device is removed.
@@ -100,7 +106,8 @@ impl Operation for Taking {
 
 /// A call to answer, on any thread and at any time. It owns its bytes.
 ///
-/// Until it is answered or dropped it takes one of its connection's credits. Dropping it
+/// Until it is answered or dropped it takes one of its connection's credits, and its share of the
+/// [receive budget](Builder::receive_budget). Dropping it
 /// [discards](Self::discard) it.
 pub struct Call {
     bytes: Buffer,
@@ -133,11 +140,8 @@ impl Call {
     /// The reply has another XID or is too large, and the requester has been told of a failure
     /// instead; or the connection has ended.
     pub fn reply(mut self, reply: impl Into<Message>) -> Result<(), Error> {
-        let (origin, xid, reply) = (
-            self.origin.take().expect("it ends once"),
-            self.xid(),
-            reply.into(),
-        );
+        let (xid, reply) = (self.xid(), reply.into());
+        let origin = self.end().expect("it ends once");
         let checked = match reply.check() {
             Ok(other) if other != xid => Err(Error::invalid(format_args!(
                 "the reply to call {xid:#x} has the XID {other:#x}"
@@ -170,14 +174,20 @@ impl Call {
 
     /// Ends its connection, with every other call on it.
     pub fn disconnect(mut self) {
-        let origin = self.origin.take().expect("it ends once");
+        let origin = self.end().expect("it ends once");
         self.driver.with(|state| state.disconnect(origin));
+    }
+
+    /// Frees its bytes, before their share of the budget goes to another call.
+    fn end(&mut self) -> Option<Origin> {
+        self.bytes = Buffer::new();
+        self.origin.take()
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(origin) = self.origin.take() {
+        if let Some(origin) = self.end() {
             self.driver.with(|state| state.discard(origin));
         }
     }

@@ -1,15 +1,14 @@
-//! A responder's connections. Those that have been busy lately are polled, and the rest are armed.
+//! Driving a responder. Connections that have been busy lately are polled, and the rest are armed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rivelet_core::Buffer;
 use rivelet_core::drive::{Arm, Signal, Source, Sweep};
-use slab::Slab;
 
-use crate::link::{CallKey, Listening, Serving};
+use super::connections::{Arrival, Connections, Origin};
+use crate::link::{Listening, Received};
 use crate::poller::Poller;
 use crate::{Builder, Error, ErrorKind, Message, Transport};
 
@@ -22,45 +21,21 @@ const LINGER: Duration = Duration::from_secs(2);
 /// The least time between two warnings, since strangers can cause them.
 const WARNING_GAP: Duration = Duration::from_secs(1);
 
-/// Which call of which connection.
-#[derive(Clone, Copy)]
-pub(super) struct Origin {
-    slot: usize,
-    serial: u64,
-    call: CallKey,
-}
-
-pub(super) struct Arrival {
-    pub(super) origin: Origin,
-    pub(super) peer: SocketAddr,
-    pub(super) bytes: Buffer,
-}
-
-struct Connection {
-    link: Box<dyn Serving>,
-    peer: SocketAddr,
-    /// Tells it from others that have had its slot.
-    serial: u64,
-}
-
 pub(super) struct State {
     pub(super) settings: Builder,
     poller: Poller,
     listener: Result<Box<dyn Listening>, Error>,
     /// When the listener is next to be looked at, if it may have something.
     accept_at: Option<Instant>,
-    connections: Slab<Connection>,
-    last_serial: u64,
+    connections: Connections,
     /// The slots that are polled, and whether each has done anything since the last cooling.
     hot: BTreeMap<usize, bool>,
     next_cooling: Instant,
-    /// Each takes a credit of a live connection, which bounds them.
-    arrivals: VecDeque<Arrival>,
     pub(super) has_arrivals: Signal,
     /// Once it has stopped listening: when replies that have not left are given up.
     linger_until: Option<Instant>,
     quiet_until: Instant,
-    scratch: (Vec<usize>, Vec<(CallKey, Buffer)>),
+    scratch: (Vec<usize>, Vec<Received>),
 }
 
 impl State {
@@ -68,15 +43,13 @@ impl State {
         let (poller, now) = (Poller::new()?, Instant::now());
         poller.add(listener.fd(), LISTENER)?;
         Ok(Self {
+            connections: Connections::new(&settings),
             settings,
             poller,
             listener: Ok(listener),
             accept_at: None,
-            connections: Slab::new(),
-            last_serial: 0,
             hot: BTreeMap::new(),
             next_cooling: now,
-            arrivals: VecDeque::new(),
             has_arrivals: Signal::default(),
             linger_until: None,
             quiet_until: now,
@@ -93,46 +66,97 @@ impl State {
     }
 
     pub(super) fn take(&mut self) -> Option<Result<Arrival, Error>> {
-        self.arrivals
-            .pop_front()
-            .map(Ok)
-            .or_else(|| self.listener.as_ref().err().cloned().map(Err))
-    }
-
-    fn link_of(&mut self, origin: Origin) -> Option<&mut Box<dyn Serving>> {
-        let connection = self
-            .connections
-            .get_mut(origin.slot)
-            .filter(|found| found.serial == origin.serial)?;
-        self.hot.insert(origin.slot, true);
-        Some(&mut connection.link)
+        match self.connections.take() {
+            Some(arrival) => Some(Ok(arrival)),
+            None => self.listener.as_ref().err().cloned().map(Err),
+        }
     }
 
     pub(super) fn reply(&mut self, origin: Origin, reply: Message) -> Result<(), Error> {
         self.linger_until = self.linger_until.map(|_| Instant::now() + LINGER);
         let gone = || Error::new(ErrorKind::Disconnected, "the call's connection has ended");
-        self.link_of(origin)
-            .ok_or_else(gone)?
-            .reply(origin.call, reply)
+        let (call, mut result) = (origin.call, None);
+        if let Some(slot) = self.connections.end_call(origin, Some(reply.bytes.len())) {
+            result = self
+                .connections
+                .link(slot)
+                .map(|link| link.reply(call, reply));
+            self.touch(slot);
+            while let Some(stalled) = self.connections.over_reply_budget() {
+                let peer = self.close(stalled);
+                self.warn(format_args!(
+                    "closed the connection with {peer}: unsent replies are over `reply_budget`, and it was stalled longest"
+                ));
+                if stalled == slot {
+                    result = None;
+                }
+            }
+        }
+        self.share_out();
+        result.ok_or_else(gone)?
     }
 
     pub(super) fn discard(&mut self, origin: Origin) {
-        self.link_of(origin)
-            .into_iter()
-            .for_each(|link| link.discard(origin.call));
+        let call = origin.call;
+        if let Some(slot) = self.connections.end_call(origin, None)
+            && let Some(link) = self.connections.link(slot)
+        {
+            link.discard(call);
+            self.touch(slot);
+        }
+        self.share_out();
     }
 
     pub(super) fn disconnect(&mut self, origin: Origin) {
-        if self.link_of(origin).is_some() {
-            self.close(origin.slot);
+        if let Some(slot) = self.connections.end_call(origin, None) {
+            self.close(slot);
+        }
+        self.share_out();
+    }
+
+    /// Records that a connection has done something.
+    fn touch(&mut self, slot: usize) {
+        self.hot.insert(slot, true);
+        self.connections.update(slot);
+    }
+
+    fn close(&mut self, slot: usize) -> SocketAddr {
+        self.hot.remove(&slot);
+        self.connections.remove(slot)
+    }
+
+    /// Gives free memory to the connections that wait for it, and calls to the server.
+    fn share_out(&mut self) {
+        while let Some(slot) = self.connections.admit_next() {
+            self.hot.insert(slot, true);
+        }
+        if self.connections.can_take() {
+            self.has_arrivals.notify();
         }
     }
 
-    /// Its calls that nobody has taken go with it. A client sends again what it got no reply to.
-    fn close(&mut self, slot: usize) {
-        self.connections.remove(slot);
-        self.hot.remove(&slot);
-        self.arrivals.retain(|arrival| arrival.origin.slot != slot);
+    /// Closes one connection whose time is up. Returns whether any time was up.
+    fn close_stalled(&mut self, now: Instant) -> bool {
+        let Some(first @ (_, slot)) = self
+            .connections
+            .first_stalled()
+            .filter(|first| first.0 <= now)
+        else {
+            return false;
+        };
+        // A socket shows room only once it has much, and the delay may have been this process's own.
+        if let Some(link) = self.connections.link(slot) {
+            link.wake();
+        }
+        self.drive(slot);
+        if self.connections.first_stalled() == Some(first) {
+            let (peer, limit) = (self.close(slot), self.settings.stall_timeout);
+            self.warn(format_args!(
+                "closed the connection with {peer}: it stalled for {limit:?} with memory that other calls wait for"
+            ));
+            self.share_out();
+        }
+        true
     }
 
     fn warn(&mut self, text: std::fmt::Arguments<'_>) {
@@ -163,7 +187,10 @@ impl State {
             }
         };
         self.accept_at = Some(now);
-        let (slot, limit) = (self.connections.vacant_key(), self.settings.max_connections);
+        let (slot, limit) = (
+            self.connections.vacant_slot(),
+            self.settings.max_connections,
+        );
         if self.connections.len() >= limit {
             return self.warn(format_args!(
                 "refused {peer}: there are {limit} connections, which is the limit"
@@ -174,12 +201,7 @@ impl State {
         {
             Err(error) => self.warn(format_args!("refused {peer}: {error}")),
             Ok(link) => {
-                self.last_serial += 1;
-                self.connections.insert(Connection {
-                    link,
-                    peer,
-                    serial: self.last_serial,
-                });
+                self.connections.insert(link, peer);
                 self.hot.insert(slot, true);
             }
         }
@@ -191,8 +213,8 @@ impl State {
         for &key in &changed {
             if key == LISTENER {
                 self.accept_at.get_or_insert_with(Instant::now);
-            } else if let Some(connection) = self.connections.get_mut(key) {
-                connection.link.wake();
+            } else if let Some(link) = self.connections.link(key) {
+                link.wake();
                 self.hot.insert(key, true);
             }
         }
@@ -200,33 +222,29 @@ impl State {
     }
 
     fn drive(&mut self, slot: usize) -> bool {
-        let Connection { link, peer, serial } = &mut self.connections[slot];
-        let (peer, serial) = (*peer, *serial);
+        let Some(link) = self.connections.link(slot) else {
+            return false;
+        };
         match link.poll(&mut self.scratch.1) {
             Ok(false) => return false,
             Ok(true) => {
-                let arrival = |(call, bytes)| Arrival {
-                    origin: Origin { slot, serial, call },
-                    peer,
-                    bytes,
-                };
-                self.arrivals.extend(self.scratch.1.drain(..).map(arrival));
-                self.hot.insert(slot, true);
-                if !self.arrivals.is_empty() {
-                    self.has_arrivals.notify();
+                for call in self.scratch.1.drain(..) {
+                    self.connections.push(slot, call);
                 }
+                self.touch(slot);
             }
             Err(error) => {
+                self.scratch.1.clear();
+                let peer = self.close(slot);
                 match error.kind() {
                     ErrorKind::Disconnected => {
                         tracing::debug!("the connection with {peer} ended: {error}")
                     }
                     _ => self.warn(format_args!("the connection with {peer} failed: {error}")),
                 }
-                self.scratch.1.clear();
-                self.close(slot);
             }
         }
+        self.share_out();
         true
     }
 }
@@ -249,10 +267,12 @@ impl Source for State {
                 self.accept(now);
                 progress = true;
             }
+            progress |= self.close_stalled(now);
             if now >= self.next_cooling {
                 self.next_cooling = now + COOLING;
                 self.hot.retain(|&slot, is_busy| {
-                    std::mem::take(is_busy) || !self.connections[slot].link.arm()
+                    std::mem::take(is_busy)
+                        || self.connections.link(slot).is_some_and(|link| !link.arm())
                 });
             }
         }
@@ -261,14 +281,16 @@ impl Source for State {
 
     fn arm(&mut self) -> Arm {
         self.hot
-            .retain(|&slot, _| !self.connections[slot].link.arm());
+            .retain(|&slot, _| self.connections.link(slot).is_some_and(|link| !link.arm()));
         if !self.hot.is_empty() || self.collect() {
             return Arm::Ready;
         }
-        Arm::Sleep(
-            self.accept_at
-                .or(self.linger_until.filter(|&at| at > Instant::now())),
-        )
+        let deadlines = [
+            self.accept_at,
+            self.linger_until.filter(|&at| at > Instant::now()),
+            self.connections.first_stalled().map(|(at, _)| at),
+        ];
+        Arm::Sleep(deadlines.into_iter().flatten().min())
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -283,9 +305,6 @@ impl Source for State {
     }
 
     fn is_settled(&self) -> bool {
-        self.connections
-            .iter()
-            .all(|(_, connection)| connection.link.is_flushed())
-            || self.linger_until.is_none_or(|at| at <= Instant::now())
+        self.connections.is_flushed() || self.linger_until.is_none_or(|at| at <= Instant::now())
     }
 }

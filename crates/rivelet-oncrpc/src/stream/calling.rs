@@ -10,8 +10,7 @@ use rivelet_rpcrdma::{Body, Chunks, Credits, Header};
 
 use super::Socket;
 use crate::link::{Answers, Calling, Link};
-use crate::replies;
-use crate::{Builder, Error, ErrorKind, Request};
+use crate::{Builder, Error, ErrorKind, Request, memory, replies};
 
 pub(crate) fn dial(
     settings: &Builder,
@@ -27,7 +26,8 @@ pub(crate) fn dial(
         },
     )?;
     Ok(Box::new(Caller {
-        socket: Socket::new(tcp, settings)?,
+        socket: Socket::new(tcp, settings, settings.max_message)?,
+        max_unsent: settings.max_message,
         credits: Credits::new(settings.credits),
         open: HashSet::new(),
     }))
@@ -35,9 +35,26 @@ pub(crate) fn dial(
 
 struct Caller {
     socket: Socket,
+    /// Calls wait while more bytes than this are queued.
+    max_unsent: usize,
     /// Record marking has no grants, so there only what is asked for counts.
     credits: Credits,
     open: HashSet<u32>,
+}
+
+impl Caller {
+    /// The XID and outcome of the call that `message` answers, if it answers one.
+    fn handle_message(&mut self, message: Buffer) -> Option<(u32, Result<Buffer, Error>)> {
+        if !self.socket.is_framed {
+            let xid = replies::xid_of(&message).filter(|xid| self.open.remove(xid))?;
+            return Some((xid, Ok(message)));
+        }
+        let reply = replies::screen(&message).filter(|reply| self.open.remove(&reply.xid()))?;
+        self.credits.handle_reply(reply.credit());
+        let (xid, len) = (reply.xid(), reply.payload().len());
+        let checked = replies::check(&reply, &Chunks::default());
+        Some((xid, checked.map(|()| memory::suffix(message, len))))
+    }
 }
 
 impl Link for Caller {
@@ -50,14 +67,14 @@ impl Link for Caller {
     }
 
     fn arm(&mut self) -> bool {
-        !self.socket.has_input() && !self.socket.can_flush()
+        !self.socket.reader.has_work() && !self.socket.writer.has_work()
     }
 }
 
 impl Calling for Caller {
     fn send(&mut self, xid: u32, request: &mut Request) -> Result<bool, Error> {
         let may_send = match self.socket.is_framed {
-            _ if self.socket.unsent() > self.socket.limit => false,
+            _ if self.socket.writer.held() > self.max_unsent => false,
             true => self.credits.try_spend(),
             false => self.open.len() < self.credits.asked() as usize,
         };
@@ -65,7 +82,7 @@ impl Calling for Caller {
             self.open.insert(xid);
             self.socket.put(
                 &Header::new(xid, self.credits.asked(), Body::Msg(Chunks::default())),
-                request.bytes(),
+                request.message.bytes.clone(),
             );
         }
         Ok(may_send)
@@ -76,31 +93,16 @@ impl Calling for Caller {
     }
 
     fn poll(&mut self, answers: &mut Answers) -> Result<bool, Error> {
-        let Self {
-            socket,
-            credits,
-            open,
-        } = self;
-        let (progress, is_framed) = (socket.fill()?, socket.is_framed);
-        let mut read = |message: &[u8]| {
-            if !is_framed {
-                let xid = replies::xid_of(message).filter(|xid| open.remove(xid))?;
-                return Some((xid, Ok(Buffer::from(message))));
+        let before = self.socket.reader.begin_turn();
+        while let Some(message) = self.socket.reader.next(&self.socket.tcp)? {
+            match self.handle_message(message) {
+                Some(answer) => answers.finished.push(answer),
+                None => answers.dropped += 1,
             }
-            let reply = replies::screen(message).filter(|reply| open.remove(&reply.xid()))?;
-            credits.handle_reply(reply.credit());
-            Some((
-                reply.xid(),
-                replies::check(&reply, &Chunks::default()).map(|()| reply.payload().into()),
-            ))
-        };
-        while let Some(answer) = socket.next(&mut read)? {
-            answers.dropped += u64::from(answer.is_none());
-            answers.finished.extend(answer);
         }
-        if socket.has_ended {
+        if self.socket.reader.has_ended() {
             return Err(Error::new(ErrorKind::Disconnected, "the server closed it"));
         }
-        Ok(socket.flush()? | progress)
+        Ok(self.socket.flush()? || self.socket.reader.received() > before)
     }
 }

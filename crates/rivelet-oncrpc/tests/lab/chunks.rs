@@ -9,8 +9,8 @@ use rivelet_verbs::{Fault, Kind, pinned_bytes};
 use crate::raw::{Raw, contents};
 use crate::shared::bad_messages::{self, Wire, rpc_call, rpc_reply, short, words};
 use crate::shared::{
-    IN_CALL, IN_REPLY, answer, assert_alive, assert_echoed, echo, echo_reply, locate, next,
-    pattern, plain_echo,
+    IN_CALL, IN_REPLY, MOMENT, answer, assert_alive, assert_echoed, echo, echo_reply, is_alone,
+    locate, next, pattern, plain_echo,
 };
 use crate::{place, shell};
 
@@ -285,22 +285,9 @@ fn timed_out_call_keeps_its_memory_until_its_reply_and_no_longer() {
     }
 }
 
-/// Runs the calling test again in a process of its own, and returns whether this is that process.
-fn is_alone(test: &str, locked_kib: u32) -> bool {
-    if std::env::var_os("IS_ALONE").is_some() {
-        return true;
-    }
-    let report = shell(&format!(
-        "ulimit -l {locked_kib}; IS_ALONE=1 unshare --user {:?} {test}",
-        std::env::current_exe().unwrap()
-    ));
-    assert!(report.contains("1 passed"), "{report}");
-    false
-}
-
 #[test]
 fn unused_chunks_leak_nothing() {
-    if !is_alone("unused_chunks_leak_nothing", 8192) {
+    if !is_alone("ulimit -l 8192") {
         return;
     }
     let (requester, responder) = place().pair(|set| set);
@@ -324,7 +311,7 @@ fn unused_chunks_leak_nothing() {
 
 #[test]
 fn low_locked_memory_limit_makes_calls_take_turns_or_is_named() {
-    if !is_alone("low_locked_memory_limit", 3072) {
+    if !is_alone("ulimit -l 3072") {
         return;
     }
     let (requester, responder) = place().pair(|set| set);
@@ -371,6 +358,67 @@ fn low_locked_memory_limit_makes_calls_take_turns_or_is_named() {
     );
     assert_eq!(client.until(Kind::Stopped).result, Err(Fault::Disconnected));
     assert_alive(&requester, &responder);
+}
+
+#[test]
+fn call_that_cannot_be_allocated_fails_alone() {
+    if !is_alone("ulimit -v 800000") {
+        return;
+    }
+    let responder = place().listen(|set| set.max_message(1 << 30));
+    let mut client = Raw::client(&responder);
+    let huge = Segment {
+        handle: 1,
+        length: 1 << 30,
+        offset: 0,
+    };
+    let chunks = Chunks {
+        reads: reads(0, &[huge]),
+        ..Chunks::default()
+    };
+    // The second is granted only if the first gave the whole budget back.
+    for _ in 0..2 {
+        client.send(&message(1, Body::NoMsg(chunks.clone()), &[]));
+        let (status, _) = Status::decode(&parse(&client.recv()).2).unwrap();
+        assert_eq!(status, Status::SystemError);
+    }
+    client.send(&short(2, 4, &rpc_call(2, b"next")));
+    answer(next(&responder));
+    assert_eq!(parse(&client.recv()).2, rpc_reply(2, b"next"));
+}
+
+#[test]
+fn client_that_takes_no_replies_is_held_back_then_gives_way() {
+    let responder = place().listen(|set| {
+        set.max_message(20_000)
+            .receive_budget(20_000)
+            .stall_timeout(10 * MOMENT)
+    });
+    let (mut deaf, data) = (Raw::client(&responder), pattern(1, 15_000));
+    deaf.stop_receiving();
+    let (_target, to) = deaf.expose(vec![0; 20_000]);
+    let offer = Chunks {
+        reply: Some(vec![to]),
+        ..Chunks::default()
+    };
+    // Its receives take eight replies, and the next two stay here.
+    for xid in 0..10 {
+        deaf.send(&message(xid, Body::Msg(offer.clone()), &rpc_call(xid, b"")));
+        next(&responder).reply(rpc_reply(xid, &data)).unwrap();
+    }
+    deaf.send(&message(10, Body::Msg(offer), &rpc_call(10, b"")));
+    assert!(responder.next_call().wait_timeout(MOMENT).is_none());
+
+    let other = place().connect(&responder);
+    assert_alive(&other, &responder);
+    let responses = [(); 2].map(|()| other.call(echo(&other, &data)));
+    let first = next(&responder);
+    assert!(deaf.until(Kind::Stopped).result.is_err());
+    answer(first);
+    answer(next(&responder));
+    for response in responses {
+        assert_echoed(response.wait(), &data);
+    }
 }
 
 #[test]

@@ -17,6 +17,7 @@ pub(crate) struct Raw {
     queue: CompletionQueue,
     id: PairId,
     arrived: VecDeque<Vec<u8>>,
+    reposts: bool,
 }
 
 fn remote(segment: Segment) -> RemoteAddress {
@@ -38,6 +39,7 @@ impl Raw {
             queue,
             id,
             arrived: VecDeque::new(),
+            reposts: true,
         }
     }
 
@@ -68,6 +70,11 @@ impl Raw {
         (raw, connecting.wait().unwrap())
     }
 
+    /// From now on it posts no receive again.
+    pub(crate) fn stop_receiving(&mut self) {
+        self.reposts = false;
+    }
+
     /// The next completion. One of a message leaves that for `recv`.
     fn step(&mut self) -> Completion {
         let mut done = self.queue.wait(PATIENCE).expect("nothing completed");
@@ -75,7 +82,9 @@ impl Raw {
             let buffer = done.buffers.pop().unwrap();
             self.arrived
                 .push_back(buffer.bytes().unwrap()[..done.len].to_vec());
-            let _ = self.queue.pair(self.id).unwrap().post_receive(buffer, 0);
+            if self.reposts {
+                let _ = self.queue.pair(self.id).unwrap().post_receive(buffer, 0);
+            }
         }
         done
     }

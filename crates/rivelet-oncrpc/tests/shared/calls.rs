@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rivelet_oncrpc::{Call, ErrorKind, Message, Request, Status};
 
+use super::bad_messages::rpc_call;
 use super::{
     IN_CALL, MOMENT, Place, answer, assert_alive, assert_echoed, echo, echo_reply, next, pattern,
     plain_echo,
@@ -196,4 +197,21 @@ pub(crate) fn reply_outlives_the_responder(place: &Place) {
     );
     answer(call);
     assert_echoed(response.wait(), &data);
+}
+
+pub(crate) fn queued_calls_leave_in_order_around_those_given_up(place: &Place) {
+    let responder = place.listen(|set| set);
+    let connecting = place.0.clone().credits(1).connect(responder.local_addr());
+    let requester = connecting.unwrap().wait().unwrap();
+    let mut responses = Vec::from_iter((0..20_000u32).map(|xid| {
+        let request = Request::new(rpc_call(xid, b"")).timeout(Duration::MAX);
+        (xid, requester.call(request))
+    }));
+    responses.retain(|(xid, _)| xid % 1000 == 0);
+    for (xid, response) in responses {
+        let call = next(&responder);
+        assert_eq!(call.xid(), xid);
+        answer(call);
+        assert_echoed(response.wait(), b"");
+    }
 }

@@ -1,8 +1,10 @@
-//! Tests that hold on several transports. `streams.rs` and `lab` each run them on their own.
+//! Tests that hold on several transports. `streams` and `lab` each run them on their own.
 
 pub(crate) mod bad_messages;
+pub(crate) mod budgets;
 pub(crate) mod calls;
 
+use std::process::Command;
 use std::time::Duration;
 
 use rivelet_oncrpc::{
@@ -41,6 +43,13 @@ macro_rules! call_tests_on {
             disconnect_fails_that_connections_calls_alone,
             bad_and_oversize_messages_fail_one_call,
             reply_outlives_the_responder,
+            queued_calls_leave_in_order_around_those_given_up,
+        );
+        crate::shared::tests_on!(
+            $place, budgets:
+            all_connections_share_one_budget_and_small_calls_pass,
+            budget_is_granted_in_order_and_nobody_overtakes,
+            budget_comes_back_however_a_call_ends,
         );
     };
 }
@@ -69,6 +78,29 @@ impl Place {
         assert_alive(&requester, &responder);
         (requester, responder)
     }
+}
+
+/// Runs the calling test again in a process of its own, after the shell command `limit`. Returns
+/// whether this is that process.
+pub(crate) fn is_alone(limit: &str) -> bool {
+    if std::env::var_os("IS_ALONE").is_some() {
+        return true;
+    }
+    let output = Command::new("sh")
+        .args([
+            "-ec",
+            &format!(r#"{limit}; exec unshare --user "$@""#),
+            "sh",
+        ])
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        // Each further arena would reserve address space.
+        .envs([("IS_ALONE", "1"), ("MALLOC_ARENA_MAX", "1")])
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("1 passed"), "{output:?}");
+    false
 }
 
 pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {

@@ -1,5 +1,7 @@
 //! Both framings on TCP.
 
+mod pressure;
+#[path = "../shared/mod.rs"]
 mod shared;
 
 use std::io::{Read, Write};
@@ -124,6 +126,16 @@ fn bad_settings_and_addresses_say_what_is_wrong() {
     for (builder, address, words) in [
         (tcp.clone().credits(0), "127.0.0.1:0", "credits is 0"),
         (tcp.clone().inline_size(100), "127.0.0.1:0", "inline_size"),
+        (
+            tcp.clone().receive_budget(1 << 20),
+            "127.0.0.1:0",
+            "receive_budget",
+        ),
+        (
+            tcp.clone().reply_budget(4 << 20),
+            "127.0.0.1:0",
+            "reply_budget",
+        ),
         (tcp.clone(), "no-port", "HOST:PORT"),
     ] {
         let error = builder.listen(address).unwrap_err();
