@@ -68,7 +68,7 @@ pub(crate) struct Listening {
     /// Where peers should dial, if that differs; may be repeated
     #[arg(long, value_name = "HOST:PORT")]
     pub(crate) advertise: Vec<DialPoint>,
-    /// Write the address to this file once ready
+    /// Write the address to this file once ready; `-` is standard output
     #[arg(long, value_name = "PATH")]
     pub(crate) address_file: Option<PathBuf>,
     #[command(flatten)]
@@ -125,7 +125,7 @@ pub(crate) enum Test {
 
 #[derive(Args)]
 pub(crate) struct Recv {
-    /// The file to write; it appears only once it is whole, checked and synced
+    /// The file to write; it appears only once it is whole, checked and synced. `-`, a pipe or a device gets a stream
     #[arg(long, value_name = "FILE")]
     pub(crate) out: PathBuf,
     #[command(flatten)]

@@ -4,12 +4,14 @@
 mod args;
 mod completions;
 mod decode;
+mod destination;
 mod doctor;
 mod file;
 mod input;
 mod network;
 mod output;
 mod probe;
+mod units;
 
 use std::process::ExitCode;
 
@@ -27,7 +29,7 @@ fn main() -> ExitCode {
     };
     tracing_subscriber::fmt()
         .with_max_level(level)
-        .with_writer(std::io::stderr)
+        .with_writer(output::notes)
         .init();
 
     let outcome = match cli.command {
@@ -44,7 +46,7 @@ fn main() -> ExitCode {
     match outcome.and_then(|report| report.map_or(Ok(()), |report| report.print(cli.json))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::note(format_args!("rivelet: {error:#}"));
+            output::failure(&error);
             ExitCode::FAILURE
         }
     }

@@ -1,6 +1,5 @@
 //! Listening and connecting, as every command does it.
 
-use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::args::{Dialling, Listening, Network};
+use crate::destination;
 use crate::{input, output};
 
 /// What a pair of commands speak to each other.
@@ -57,12 +57,23 @@ impl Dialling {
 }
 
 impl Listening {
+    pub(crate) fn address_target(&self) -> Result<Option<destination::Target>> {
+        let path = self.address_file.as_deref();
+        path.map(destination::Target::find).transpose()
+    }
+
     /// SIGINT or SIGTERM shuts the endpoint down, with `grace` for its connections to close.
     pub(crate) fn listen(
         &self,
         service: &'static Service,
+        address_file: Option<destination::Target>,
         grace: Duration,
     ) -> Result<(Endpoint, Listener)> {
+        let mut address_file = address_file.map(destination::Target::open).transpose()?;
+        if let Some(file) = &mut address_file {
+            // A FIFO's reader is waited for while a signal can still end the process.
+            file.write(b"")?;
+        }
         let endpoint = self.network.endpoint()?;
         let options = self
             .advertise
@@ -84,11 +95,9 @@ impl Listening {
             }
         });
 
-        if let Some(path) = &self.address_file {
-            let mut file = output::begin_file(path)?;
-            writeln!(file, "{}", listener.address())
-                .and_then(|()| file.commit())
-                .with_context(|| format!("cannot write {path:?}"))?;
+        if let Some(mut file) = address_file {
+            file.write(format!("{}\n", listener.address()).as_bytes())?;
+            file.commit()?;
         }
         output::note(format_args!(
             "listening on {} as {}",

@@ -1,11 +1,16 @@
-//! Results, notes and files that appear whole.
+//! Results and notes, and which standard stream each goes to.
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Context, Result, ensure};
-use atomic_write_file::AtomicWriteFile;
+use anyhow::{Context, Result};
+
+use crate::destination::{FileId, file_id};
+
+/// Whether each standard stream is carrying a received file.
+static STDOUT_HAS_DATA: AtomicBool = AtomicBool::new(false);
+static STDERR_HAS_DATA: AtomicBool = AtomicBool::new(false);
 
 /// A command's result, for people and for scripts.
 pub(crate) struct Report {
@@ -16,25 +21,40 @@ pub(crate) struct Report {
 impl Report {
     pub(crate) fn print(&self, as_json: bool) -> Result<()> {
         let shown: &dyn Display = if as_json { &self.json } else { &self.text };
+        if STDOUT_HAS_DATA.load(Relaxed) {
+            note(shown);
+            return Ok(());
+        }
         writeln!(io::stdout(), "{shown}").context("cannot write to standard output")
     }
 }
 
-/// Writes a line to standard error. If that is closed, there is nobody to tell.
-pub(crate) fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+/// From now on nothing is printed to a standard stream that leads to `data`.
+pub(crate) fn keep_out_of(data: FileId) {
+    for (path, has_data) in [
+        ("/dev/stdout", &STDOUT_HAS_DATA),
+        ("/dev/stderr", &STDERR_HAS_DATA),
+    ] {
+        let is_same = std::fs::metadata(path).is_ok_and(|found| file_id(&found) == Some(data));
+        has_data.store(is_same, Relaxed);
+    }
 }
 
-/// Starts a file that takes the place of `path` when it is committed, and otherwise leaves no trace.
-pub(crate) fn begin_file(path: &Path) -> Result<AtomicWriteFile> {
-    // Committing replaces a directory entry, which must not be a link, a device or a directory.
-    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let replaceable = target
-        .symlink_metadata()
-        .map_or(true, |found| found.is_file());
-    ensure!(
-        replaceable,
-        "cannot write {path:?}: it exists and is not a regular file"
-    );
-    AtomicWriteFile::open(target).with_context(|| format!("cannot write {path:?}"))
+/// Where notes and logs go: standard error, unless that has data.
+pub(crate) fn notes() -> Box<dyn Write> {
+    if STDERR_HAS_DATA.load(Relaxed) {
+        Box::new(io::sink())
+    } else {
+        Box::new(io::stderr())
+    }
+}
+
+/// Writes a line to [`notes`]. If that is closed, there is nobody to tell.
+pub(crate) fn note(line: impl Display) {
+    let _ = writeln!(notes(), "{line}");
+}
+
+/// Says why the command failed. Any data before it on standard error is void by then.
+pub(crate) fn failure(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "rivelet: {error:#}");
 }

@@ -1,7 +1,8 @@
-//! `send` and `recv`. The sender lends a sliding window of buffers, and the receiver pulls each.
+//! `send` and `recv`. The sender lends a sliding window of buffers, and the receiver pulls them all at once.
 
 mod recv;
 mod send;
+mod source;
 
 pub(crate) use self::recv::recv;
 pub(crate) use self::send::send;
@@ -14,6 +15,8 @@ static SERVICE: Service = Service {
 
 /// The most bytes in a chunk.
 const CHUNK: usize = 2 << 20;
+/// How many chunks are lent at once. Each is out for two round trips.
+const WINDOW: usize = 8;
 
 mod tag {
     /// From the sender: a chunk's token.
@@ -24,4 +27,6 @@ mod tag {
     pub(super) const END: u16 = 3;
     /// From the receiver: the file is on its disk.
     pub(super) const STORED: u16 = 4;
+    /// From the sender, after `END`: its file has not changed, so the copy may appear.
+    pub(super) const COMMIT: u16 = 5;
 }

@@ -1,83 +1,97 @@
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use rivelet::{Connection, Message};
+use rivelet::{Connection, Lease, Message};
 use serde_json::json;
-use xxhash_rust::xxh3::Xxh3;
 
-use super::{CHUNK, SERVICE, tag};
+use super::source::Source;
+use super::{CHUNK, SERVICE, WINDOW, tag};
 use crate::args::Send;
 use crate::network::{abort_on_error, expect, hang_up};
 use crate::output::Report;
+use crate::units::{byte_rate, significant};
 
-/// How many chunks are lent at once.
-const WINDOW: usize = 8;
+/// How long a sender that has failed waits for the chunks that are on their way.
+const DRAIN_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) fn send(args: &Send) -> Result<Report> {
-    let unreadable = || format!("cannot read {:?}", args.file);
-    let file = File::open(&args.file).with_context(unreadable)?;
-    let metadata = file.metadata().with_context(unreadable)?;
-    ensure!(!metadata.is_dir(), "{}: it is a directory", unreadable());
+    let mut source = Source::open(&args.file)?;
     let (_endpoint, receiver) = args.peer.connect(&SERVICE)?;
 
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
-    let bar = ProgressBar::new(metadata.len())
+    let bar = ProgressBar::new(source.size().unwrap_or(0))
         .with_style(style)
         .with_finish(ProgressFinish::AndClear);
-    let mut source = bar.wrap_read(file);
     let start = Instant::now();
-    let read = |buffer: &mut Vec<u8>| -> io::Result<usize> {
-        source.by_ref().take(CHUNK as u64).read_to_end(buffer)
-    };
-    let bytes = abort_on_error(&receiver, lend_chunks(&receiver, read, &unreadable))?;
+    // The leases outlive an abort, so that the receiver hears its reason and not that they ended.
+    let mut lent = VecDeque::new();
+    let sent = lend_chunks(&receiver, &mut source, &mut lent, &bar);
+    if sent.is_err() {
+        drain(&receiver, lent.len());
+    }
+    let bytes = abort_on_error(&receiver, sent)?;
     let seconds = start.elapsed().as_secs_f64();
     hang_up(&receiver);
 
-    let (path, speed) = (receiver.path(), bytes as f64 / seconds / f64::from(1 << 20));
+    let path = receiver.path();
     Ok(Report {
         text: format!(
-            "path: {path}\n{bytes} bytes sent, checked and stored in {seconds:.2} s, {speed:.0} MiB a second"
+            "path: {path}\n{bytes} bytes sent, checked and stored in {} s, {}",
+            significant(seconds),
+            byte_rate(bytes as f64 / seconds)
         ),
         json: json!({"transport": path.transport().name(), "path": path.to_string(), "bytes": bytes, "seconds": seconds}),
     })
 }
 
+/// Lets the pulls of `chunks` finish. An abort that cuts one short cannot carry its reason.
+fn drain(receiver: &Connection, chunks: usize) {
+    let deadline = Instant::now() + DRAIN_TIME;
+    for _ in 0..chunks {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if !matches!(receiver.recv().wait_timeout(left), Some(Ok(Some(_)))) {
+            return;
+        }
+    }
+}
+
 fn lend_chunks(
     receiver: &Connection,
-    mut read: impl FnMut(&mut Vec<u8>) -> io::Result<usize>,
-    unreadable: &dyn Fn() -> String,
+    source: &mut Source,
+    lent: &mut VecDeque<Lease<Vec<u8>>>,
+    bar: &ProgressBar,
 ) -> Result<u64> {
-    let (mut hash, mut total) = (Xxh3::new(), 0u64);
-    let mut lent = VecDeque::new();
-    let mut buffer = Vec::with_capacity(CHUNK);
-    while let len @ 1.. = read(&mut buffer).with_context(unreadable)? as u64 {
-        hash.update(&buffer);
-        total += len;
-        let lease = receiver.lend(buffer)?;
-        receiver
-            .send(Message::from(lease.token().to_bytes()).with_tag(tag::CHUNK))
-            .wait()?;
-        lent.push_back(lease);
-
-        buffer = if lent.len() < WINDOW {
+    loop {
+        let mut chunk = if lent.len() < WINDOW {
             Vec::with_capacity(CHUNK)
         } else {
             expect(receiver, tag::PULLED)?;
-            lent.pop_front()
-                .expect("the window is full")
-                .reclaim(Duration::from_secs(60))
-                .wait()?
+            let oldest = lent.pop_front().expect("the window is full");
+            oldest.reclaim(Duration::from_secs(60)).wait()?
         };
-        buffer.clear();
+        source.read(&mut chunk)?;
+        if chunk.is_empty() {
+            break;
+        }
+        bar.inc(chunk.len() as u64);
+        let token = lent.push_back_mut(receiver.lend(chunk)?).token().to_bytes();
+        receiver
+            .send(Message::from(token).with_tag(tag::CHUNK))
+            .wait()?;
     }
+
+    let (total, hash) = source.summary();
     receiver
-        .send(Message::new(total.to_le_bytes(), hash.digest128().to_le_bytes()).with_tag(tag::END))
+        .send(Message::new(total.to_le_bytes(), hash.to_le_bytes()).with_tag(tag::END))
         .wait()?;
-    for _ in &lent {
+    // Meanwhile the receiver pulls the last chunks, and syncs.
+    source.confirm()?;
+    receiver
+        .send(Message::default().with_tag(tag::COMMIT))
+        .wait()?;
+    for _ in 0..lent.len() {
         expect(receiver, tag::PULLED)?;
     }
     expect(receiver, tag::STORED)?;

@@ -5,10 +5,11 @@ use anyhow::Result;
 use rivelet::{Buffer, Connection, Endpoint, LeaseToken, Message, Span};
 use serde_json::json;
 
-use super::{RoundTrips, SERVICE, check_size, tag};
+use super::{RoundTrips, SERVICE, check_size, request, reserve, tag};
 use crate::args::{Bench, Test};
 use crate::network::{expect, hang_up, number};
 use crate::output::Report;
+use crate::units::{byte_rate, significant};
 
 /// How many bytes of pushes are kept under way, so that the link never waits for this thread.
 const PUSH_WINDOW: usize = 4 << 20;
@@ -26,6 +27,7 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
 
     let (text, key, value) = match args.test {
         Test::Latency => {
+            reserve(size, &server)?;
             let times = warmed_up(time, |time| round_trips(&server, &payload, time))?;
             (times.text(), "rtt_us", times.json())
         }
@@ -34,7 +36,7 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
                 messages_per_second(&server, &payload, args.singly, time)
             })?;
             (
-                format!("{rate:.0} messages a second"),
+                format!("{} messages a second", significant(rate)),
                 "msgs_per_s",
                 rate.into(),
             )
@@ -45,16 +47,14 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
                     messages_per_second(&server, &payload, true, time)
                 })?
             } else {
-                server
-                    .send(Message::new((size as u64).to_le_bytes(), []).with_tag(tag::LEND))
-                    .wait()?;
-                let token = LeaseToken::from_bytes(expect(&server, tag::LEND)?.payload())?;
+                let token = LeaseToken::from_bytes(request(tag::LEND, size, &server)?.payload())?;
                 warmed_up(time, |time| {
                     pushes_per_second(&endpoint, &token, &payload, time)
                 })?
             };
-            let mib = rate * size as f64 / f64::from(1 << 20);
-            (format!("{mib:.1} MiB a second"), "mib_per_s", mib.into())
+            let bytes = rate * size as f64;
+            let mib = bytes / f64::from(1 << 20);
+            (byte_rate(bytes), "mib_per_s", mib.into())
         }
     };
     hang_up(&server);

@@ -1,6 +1,7 @@
 //! The commands that time a peer, and `serve`, which answers two of them.
 
 mod bench;
+mod budget;
 mod ping;
 mod rpc_ping;
 mod serve;
@@ -8,21 +9,25 @@ mod serve;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
+use rivelet::{Connection, Message};
 use serde_json::json;
 
 pub(crate) use self::bench::bench;
 pub(crate) use self::ping::ping;
 pub(crate) use self::rpc_ping::rpc_ping;
 pub(crate) use self::serve::serve;
-use crate::network::Service;
+use crate::network::{Service, expect};
 
 pub(crate) static SERVICE: Service = Service {
     hello: "rivelet probe 1",
     refusal: "this is `rivelet serve`, which answers only `ping` and `bench`",
 };
 
+/// The largest echo that needs no reservation.
+const SMALL_ECHO: usize = 4096;
+
 mod tag {
-    /// Comes back as it is.
+    /// Comes back as it is. A large one must follow a `RESERVE`.
     pub(super) const ECHO: u16 = 1;
     /// Is counted and dropped.
     pub(super) const SINK: u16 = 2;
@@ -32,6 +37,8 @@ mod tag {
     pub(super) const LEND: u16 = 4;
     /// Like `SINK`, and is received in batches.
     pub(super) const SINK_MANY: u16 = 5;
+    /// Names the size of later echoes, and is answered once the server has the memory for them.
+    pub(super) const RESERVE: u16 = 6;
 }
 
 /// Round-trip times, in nanoseconds.
@@ -65,11 +72,26 @@ impl RoundTrips {
 }
 
 /// Refuses a size before any memory is allocated for it.
-fn check_size(size: usize, connection: &rivelet::Connection) -> anyhow::Result<()> {
+fn check_size(size: usize, connection: &Connection) -> anyhow::Result<()> {
     let limit = connection.limits().max_message;
     anyhow::ensure!(
         size <= limit,
         "a message of {size} bytes is over this connection's limit of {limit}; raise RIVELET_MAX_MESSAGE on both sides"
     );
     Ok(())
+}
+
+/// Waits until the server can echo messages of `size` bytes.
+fn reserve(size: usize, server: &Connection) -> anyhow::Result<()> {
+    if size > SMALL_ECHO {
+        request(tag::RESERVE, size, server)?;
+    }
+    Ok(())
+}
+
+/// Asks the server for memory, and waits for this client's turn.
+fn request(tag: u16, size: usize, server: &Connection) -> anyhow::Result<Message> {
+    let request = Message::new((size as u64).to_le_bytes(), []).with_tag(tag);
+    server.send(request).wait()?;
+    expect(server, tag)
 }

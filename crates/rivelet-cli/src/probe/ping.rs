@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use rivelet::{Buffer, Message};
 use serde_json::json;
 
-use super::{RoundTrips, SERVICE, check_size, tag};
+use super::{RoundTrips, SERVICE, check_size, reserve, tag};
 use crate::args::Ping;
 use crate::network::{expect, hang_up};
 use crate::output::Report;
@@ -12,6 +12,7 @@ use crate::output::Report;
 pub(crate) fn ping(args: &Ping) -> Result<Report> {
     let (_endpoint, server) = args.peer.connect(&SERVICE)?;
     check_size(args.size, &server)?;
+    reserve(args.size, &server)?;
     let mut times = RoundTrips::new();
     let mut payload = vec![0; args.size];
     for round in 1..=args.count {

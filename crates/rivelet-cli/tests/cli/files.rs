@@ -3,10 +3,13 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
+use rivelet::{Endpoint, Message, Transport};
 use rustix::process::Signal;
 
-use crate::support::{Place, RIVELET, TRANSPORTS, assert_fails, json};
+use crate::relay::Relay;
+use crate::support::{PATIENCE, Place, RIVELET, TRANSPORTS, assert_fails, json};
 
 fn write_original(place: &Place, len: usize) -> Vec<u8> {
     let mut block = vec![0; 100_003];
@@ -112,23 +115,40 @@ fn unreadable_file_fails_before_the_receiver_is_disturbed() {
 }
 
 #[test]
-fn unwritable_target_fails_before_listening() {
+fn every_chunk_is_asked_for_before_the_first_has_arrived() {
+    const CHUNK_TAG: u16 = 1;
     let place = Place::new();
-    assert_fails(
-        place.rivelet("recv --out no/copy").output().unwrap(),
-        "cannot write \"no/copy\": No such file",
-    );
-    fs::create_dir(place.path("folder")).unwrap();
-    std::os::unix::net::UnixListener::bind(place.path("socket")).unwrap();
-    for target in ["folder", "socket"] {
-        assert_fails(
-            place
-                .rivelet(&format!("recv --out {target}"))
-                .output()
-                .unwrap(),
-            "is not a regular file",
-        );
+    let _receiver = place.listen(&mut place.rivelet("recv --out copy"));
+    // The handshake and the tokens pass, and no whole chunk does.
+    let relay = Relay::new(&place, 6000);
+    let builder = Endpoint::builder().transports([Transport::Tcp]);
+    let endpoint = builder.build().unwrap();
+    let connecting = endpoint.connect(relay.address).hello("rivelet file 1");
+    let receiver = connecting.wait().unwrap();
+    let leases = [(); 4].map(|()| receiver.lend(vec![0; 10_000]).unwrap());
+    let tokens = leases
+        .each_ref()
+        .map(|lease| Message::from(lease.token().to_bytes()).with_tag(CHUNK_TAG));
+    assert_eq!(receiver.try_feed_many(&tokens).unwrap(), tokens.len());
+    receiver.flush().wait().unwrap();
+    relay.wait_for_pause();
+    let deadline = Instant::now() + PATIENCE;
+    while receiver.stats().traffic.transfer_bytes_sent < 40_000 {
+        assert!(Instant::now() < deadline, "{:?}", receiver.stats());
+        std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+#[test]
+fn rate_of_a_slow_transfer_is_not_zero() {
+    let place = Place::new();
+    write_original(&place, 1);
+    let _receiver = place.listen(&mut place.rivelet("recv --out copy"));
+    let output = place.rivelet("send original @address").output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let (_, rate) = text.rsplit_once(", ").unwrap();
+    let (figure, _) = rate.split_once(' ').unwrap();
+    assert!(figure.parse::<f64>().unwrap() > 0.0, "{text}");
 }
 
 #[test]

@@ -3,8 +3,12 @@
 mod admission;
 mod completions;
 mod decode;
+mod destinations;
 mod doctor;
 mod files;
 mod probes;
+mod relay;
 mod rpc_ping;
+mod serve_memory;
+mod sources;
 mod support;

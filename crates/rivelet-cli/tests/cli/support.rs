@@ -16,7 +16,7 @@ pub(crate) const TRANSPORTS: &[&str] = if cfg!(feature = "ucx") {
     &["tcp", "rudp"]
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A folder for one test, in which its commands run.
 pub(crate) struct Place(TempDir);
