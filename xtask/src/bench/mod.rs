@@ -4,6 +4,7 @@
 //! median of the ratios of its pairs.
 
 mod chart;
+mod long_path;
 mod programs;
 mod rows;
 mod side;

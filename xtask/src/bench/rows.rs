@@ -87,7 +87,7 @@ pub(super) fn on_one_host() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn links() -> [Row; 11] {
+fn links() -> [Row; 12] {
     use Link::{Rudp, Shm, Tcp};
     use Target::{AtLeast, AtMost};
 
@@ -111,6 +111,7 @@ fn links() -> [Row; 11] {
         row("shm-velo", "µs", Side::latency(Shm, 8), Side::Velo, AtMost(0.1)),
         row("tcp-latency", "µs", Side::latency(Tcp, 8), plain("socket", "socket"), AtMost(1.2)),
         row("tcp-bandwidth", "MiB/s", Side::pushes(Tcp, MIB), Side::Iperf, AtLeast(0.9)),
+        row("file-long-path", "MiB/s", Side::FileOnLongPath, Side::IperfOnLongPath, AtLeast(0.8)),
         row("rudp-latency", "µs", Side::latency(Rudp, 8), plain("quic-latency", "quic"), AtMost(0.4)),
         row("rudp-bandwidth", "MiB/s", Side::pushes(Rudp, MIB), plain("quic-bandwidth", "quic"), AtLeast(2.0)),
     ]

@@ -6,12 +6,18 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::long_path::{FAR, LongPath, NEAR};
 use super::programs::{Program, Programs};
 use crate::process::{self, Background, command};
 
 /// How long a side measures, unless its arguments say. An emulated device needs longer.
 const SECONDS: f64 = 0.4;
 const SECONDS_ON_DEVICE: f64 = 1.5;
+
+/// What each side moves on the long path.
+const LONG_PATH_BYTES: u64 = 256 << 20;
+
+const LOOPBACK: &str = "127.0.0.1";
 
 /// With only these transports, UCX runs on shared memory or fails.
 const SHARED_MEMORY: &str = "posix,sysv,cma";
@@ -97,6 +103,9 @@ pub(super) enum Side {
     UcxBandwidth(usize),
     Velo,
     Iperf,
+    /// `rivelet send` to `rivelet recv`, at a round trip of 50 ms.
+    FileOnLongPath,
+    IperfOnLongPath,
     IbSendLatency,
     IbReadBandwidth,
 }
@@ -120,7 +129,7 @@ impl Side {
 
     pub(super) fn program(&self) -> Program {
         match self {
-            Self::Rivelet { .. } => Program::Rivelet,
+            Self::Rivelet { .. } | Self::FileOnLongPath => Program::Rivelet,
             Self::Compare {
                 build: Build::Adapters,
                 ..
@@ -131,7 +140,7 @@ impl Side {
             } => Program::ComparePlain,
             Self::UcxLatency(_) | Self::UcxRate | Self::UcxBandwidth(_) => Program::UcxPerftest,
             Self::Velo => Program::Velo,
-            Self::Iperf => Program::Iperf,
+            Self::Iperf | Self::IperfOnLongPath => Program::Iperf,
             Self::IbSendLatency => Program::IbSendLat,
             Self::IbReadBandwidth => Program::IbReadBw,
         }
@@ -187,7 +196,12 @@ impl<'a> Bench<'a> {
             }
             Side::UcxRate => self.ucx(program, "ucp_am_bw", 8, 4_000_000, 7),
             Side::UcxBandwidth(size) => self.ucx(program, "ucp_am_bw", *size, 3_000_000, 5),
-            Side::Iperf => self.iperf(program),
+            Side::Iperf => self.iperf(program, "--time 1", [LOOPBACK; 2]),
+            Side::FileOnLongPath => self.file_on_long_path(program),
+            Side::IperfOnLongPath => {
+                let _path = LongPath::new()?;
+                self.iperf(program, &format!("--bytes {LONG_PATH_BYTES}"), [NEAR, FAR])
+            }
             // Bytes, iterations; least, most, typical and mean latency; deviation and two percentiles.
             Side::IbSendLatency => Ok(self.verbs(program, "-s 8 -n 10000", 9, 5)? * 2.0),
             // Bytes, iterations; peak and mean bandwidth; message rate. A push is read by its receiver.
@@ -231,7 +245,7 @@ impl<'a> Bench<'a> {
                 .env("UCX_TLS", SHARED_MEMORY)
                 .env("UCX_LOG_LEVEL", "error");
         }
-        figure(&self.converse(sides)?, 8, column)
+        figure(&self.converse(sides, LOOPBACK)?, 8, column)
     }
 
     fn verbs(
@@ -246,29 +260,58 @@ impl<'a> Bench<'a> {
         for side in &mut sides {
             side.args(arguments.split(' ')).args(["-F", "-d", device]);
         }
-        figure(&self.converse(sides)?, numbers, column)
+        figure(&self.converse(sides, LOOPBACK)?, numbers, column)
     }
 
-    fn iperf(&mut self, program: &Path) -> Result<f64> {
+    /// The time includes reading the file twice, hashing it and syncing the copy.
+    fn file_on_long_path(&mut self, program: &Path) -> Result<f64> {
+        let (_path, port) = (LongPath::new()?, self.next_port());
+        // iperf3 touches no disk, so neither does this.
+        let folder = tempfile::tempdir_in("/dev/shm")?;
+        let [original, copy, address] =
+            ["original", "copy", "address"].map(|name| folder.path().join(name));
+        std::fs::write(&original, vec![0xa5; LONG_PATH_BYTES as usize])?;
         let [mut server, mut client] = Cores::OneEach.pin(program);
-        server.args(["--server", "--one-off", "--bind", "127.0.0.1"]);
-        client.args(["--json", "--time", "1", "--length", "1M", "--client"]);
-        let report: Value = serde_json::from_str(&self.converse([server, client])?)?;
+        server.args(["recv", "--listen", &format!("{NEAR}:{port}"), "--out"]);
+        server.arg(copy).arg("--address-file").arg(&address);
+        server.stdout(Stdio::null()).stderr(Stdio::null());
+        client.args(["send", "--json"]).arg(original);
+        client.arg(format!("{FAR}:{port}"));
+        for side in [&mut server, &mut client] {
+            side.args(["--transport", Link::Tcp.transports()])
+                .env("RIVELET_SECRET", "only for this benchmark");
+        }
+        let server = Background::start(&mut server, || address.exists())?;
+        let seconds = checked(&process::json(&mut client)?, Link::Tcp.path(), "/seconds")?;
+        server.finish()?;
+        Ok(LONG_PATH_BYTES as f64 / f64::from(1 << 20) / seconds)
+    }
+
+    fn iperf(&mut self, program: &Path, amount: &str, [bound, dialled]: [&str; 2]) -> Result<f64> {
+        let [mut server, mut client] = Cores::OneEach.pin(program);
+        server.args(["--server", "--one-off", "--bind", bound]);
+        client.args(amount.split(' '));
+        client.args(["--json", "--length", "1M", "--client"]);
+        let report: Value = serde_json::from_str(&self.converse([server, client], dialled)?)?;
         let bits = report["end"]["sum_received"]["bits_per_second"].as_f64();
         Ok(bits.context("iperf3 printed no figure")? / f64::from(8 << 20))
     }
 
-    /// Runs a C benchmark whose client takes a host, and returns what that prints.
-    fn converse(&mut self, [mut server, mut client]: [Command; 2]) -> Result<String> {
+    fn next_port(&mut self) -> u16 {
         self.port = (self.port + 1) % 10_000;
-        let port = 20_000 + self.port;
+        20_000 + self.port
+    }
+
+    /// Runs a C benchmark whose client takes a host, and returns what that prints.
+    fn converse(&mut self, [mut server, mut client]: [Command; 2], host: &str) -> Result<String> {
+        let port = self.next_port();
         let listening = format!(":{port:04X} 00000000:0000 0A");
         let is_listening = || {
             std::fs::read_to_string("/proc/net/tcp").is_ok_and(|table| table.contains(&listening))
         };
         let port = ["-p", &port.to_string()];
         let server = Background::start(server.args(port).stdout(Stdio::null()), is_listening)?;
-        let report = process::output(client.arg("127.0.0.1").args(port))?;
+        let report = process::output(client.arg(host).args(port))?;
         server.finish().map(|()| report)
     }
 }
