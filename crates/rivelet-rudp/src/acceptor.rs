@@ -91,6 +91,7 @@ fn answer(request: &Connect, status: u8, cookie: [u8; 16]) -> Vec<u8> {
         status,
         nonce: request.nonce,
         cookie,
+        stamp: request.stamp,
         ..Connect::default()
     }
     .write(Some(request.mark), &mut answer);

@@ -41,7 +41,7 @@ impl Config {
         }
     }
 
-    /// The largest datagram to probe the path for. A connection starts at the least, 1,200 bytes.
+    /// The largest datagram to probe the path for. It is at least 1,200 bytes, where a connection starts.
     pub fn max_datagram(self, bytes: usize) -> Self {
         Self {
             max_datagram: bytes.clamp(BASE_DATAGRAM, Self::MAX_DATAGRAM) as u16,
@@ -85,6 +85,7 @@ impl Config {
             max_message: self.max_message,
             nonce: identity.nonce,
             cookie: [0; 16],
+            stamp: None,
         }
     }
 }

@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use crate::packet::VERSION;
+
 /// Why a connection failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -11,7 +13,7 @@ pub enum ConnectionError {
     #[error("the peer refused the connection")]
     Refused,
     /// The listener speaks only this version.
-    #[error("the peer speaks version {0} of the RUDP protocol, and this side version 1")]
+    #[error("the peer speaks version {0} of the RUDP protocol, and this side version {VERSION}")]
     Version(u8),
     /// The peer has no such connection.
     #[error("the peer does not know this connection: it has closed it, or has restarted")]
@@ -19,12 +21,12 @@ pub enum ConnectionError {
     /// The peer's host says that nothing has its port.
     #[error("nothing has the peer's UDP port: its process has ended, or never started")]
     Unreachable,
-    /// Small packets pass and packets of this size no longer do. A numbered packet cannot be cut again.
-    #[error("the path no longer carries datagrams of {0} bytes: its MTU has shrunk; connect again")]
-    PathShrank(usize),
     /// Packets that were already acknowledged do not fit together.
     #[error("the peer sent packets that do not make up a message")]
     Inconsistent,
+    /// The system refused memory for this many bytes of what the peer sent.
+    #[error("out of memory for {0} bytes that the peer sent")]
+    OutOfMemory(usize),
 }
 
 /// Why a message was not taken.
@@ -42,6 +44,9 @@ pub enum SendError {
     /// The send buffer is full. Try again when the peer has acknowledged more.
     #[error("the send buffer is full")]
     Full,
+    /// The system refused memory for a copy of this many bytes. The connection is unharmed.
+    #[error("out of memory for a message of {0} bytes")]
+    OutOfMemory(usize),
     /// This side has closed.
     #[error("the connection is closed for sending")]
     Closed,

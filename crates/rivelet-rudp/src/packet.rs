@@ -1,5 +1,7 @@
 //! What a connection puts in the header's spare bytes, and after it. `docs/rudp.md` specifies it.
 
+use std::num::NonZeroU32;
+
 use crate::header::{Raw, at, get16, put16};
 use crate::{Body, Header, MessageId, Seq};
 
@@ -9,10 +11,12 @@ const WINDOW: usize = 16;
 const TAG: usize = at::RDMA_ID;
 
 const MAGIC: [u8; 4] = *b"RVLU";
-pub(crate) const VERSION: u8 = 1;
+pub(crate) const VERSION: u8 = 2;
 
-/// Every path carries a datagram of this size, and a request is padded to it.
+/// A connection starts with datagrams of this size, and a request is padded to it.
 pub(crate) const BASE_DATAGRAM: usize = 1200;
+/// What an IPv4 packet of 576 bytes holds under the longest headers. Reports and fragments fit in it.
+pub(crate) const MIN_DATAGRAM: usize = 508;
 const RESET_LEN: usize = 28;
 
 mod record {
@@ -22,6 +26,17 @@ mod record {
     pub(super) const PONG: u16 = 3;
     pub(super) const CLOSE: u16 = 4;
     pub(super) const RESET: u16 = 5;
+    pub(super) const FRAGMENT: u16 = 6;
+}
+
+/// When a packet left, by its sender's clock. It travels in `msg_id`, where 0 stands for none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp(pub(crate) NonZeroU32);
+
+impl Stamp {
+    fn from_wire(wire: u32) -> Option<Self> {
+        NonZeroU32::new(wire).map(Self)
+    }
 }
 
 /// How a side wants packets to it to be marked. The tag tells it from an earlier holder of the id.
@@ -40,10 +55,10 @@ impl Mark {
         })
     }
 
-    fn header(self, msg_id: MessageId, body: Body) -> Raw {
+    fn header(self, stamp: Option<Stamp>, body: Body) -> Raw {
         let mut raw = Header {
             src_peer_id: self.id,
-            msg_id,
+            msg_id: MessageId::new(stamp.map_or(0, |stamp| stamp.0.get())),
             body,
         }
         .encode();
@@ -65,14 +80,14 @@ pub fn addressee(datagram: &[u8]) -> Option<u16> {
 pub fn reset_for(datagram: &[u8]) -> Option<[u8; RESET_LEN]> {
     let is_live = matches!(
         Packet::parse(datagram)?,
-        Packet::Data(_) | Packet::Control(_)
+        Packet::Data(_) | Packet::Fragment(_) | Packet::Control(_)
     );
     let mark =
         Mark::of(datagram).filter(|mark| is_live && mark.id != 0 && datagram.len() > RESET_LEN)?;
     let mut reset = [0; RESET_LEN];
     let mut out = Writer::new(&mut reset);
     out.put(&Mark::default().header(
-        MessageId::default(),
+        None,
         Body::Ack {
             ack_seq: Seq::default(),
         },
@@ -86,6 +101,7 @@ pub fn reset_for(datagram: &[u8]) -> Option<[u8; RESET_LEN]> {
 
 pub(crate) enum Packet<'a> {
     Data(Data<'a>),
+    Fragment(Fragment<'a>),
     Control(Control<'a>),
     Request(Connect),
     Response(Connect),
@@ -95,6 +111,7 @@ pub(crate) enum Packet<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Data<'a> {
     pub(crate) number: u32,
+    pub(crate) stamp: Option<Stamp>,
     pub(crate) place: Place,
     pub(crate) payload: &'a [u8],
 }
@@ -102,9 +119,20 @@ pub(crate) struct Data<'a> {
 /// Where a payload lies in its message.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
-    pub(crate) message: MessageId,
     pub(crate) offset: u32,
     pub(crate) last: bool,
+}
+
+/// Part of a data packet that was numbered before the path's MTU shrank.
+#[derive(Clone, Copy)]
+pub(crate) struct Fragment<'a> {
+    pub(crate) number: u32,
+    pub(crate) stamp: Option<Stamp>,
+    /// The place and the length of the whole packet's payload.
+    pub(crate) place: Place,
+    pub(crate) total: u16,
+    pub(crate) index: u8,
+    pub(crate) bytes: &'a [u8],
 }
 
 /// An ACK or a NAK.
@@ -113,6 +141,8 @@ pub(crate) struct Control<'a> {
     /// The first packet that is missing.
     pub(crate) next: u32,
     pub(crate) window: u16,
+    /// The stamp of the last packet to arrive, if one has since the last report.
+    pub(crate) echo: Option<Stamp>,
     /// Present in a NAK.
     pub(crate) mask: Option<u32>,
     /// Each is a distance from `next` and a count, as big-endian `u16`s.
@@ -141,6 +171,8 @@ pub(crate) struct Connect {
     pub(crate) max_message: u32,
     pub(crate) nonce: [u8; 8],
     pub(crate) cookie: [u8; 16],
+    /// A request's, which its response echoes.
+    pub(crate) stamp: Option<Stamp>,
 }
 
 impl<'a> Packet<'a> {
@@ -148,9 +180,11 @@ impl<'a> Packet<'a> {
         let (header, rest) = Header::decode(datagram).ok()?;
         let raw = datagram.first_chunk()?;
         let wide = |high: u16, low: Seq| u32::from(high) << 16 | u32::from(low.get());
+        let stamp = Stamp::from_wire(header.msg_id.get());
         let control = |low| Control {
             next: wide(get16(raw, SEQ_HIGH), low),
             window: get16(raw, WINDOW),
+            echo: stamp,
             ..Control::default()
         };
         match header.body {
@@ -164,23 +198,20 @@ impl<'a> Packet<'a> {
             } => {
                 // Only a whole message may be empty, or one could be made of endless packets.
                 let sound = first == (offset == 0) && (!rest.is_empty() || (first && last));
-                let place = Place {
-                    message: header.msg_id,
-                    offset,
-                    last,
-                };
+                let place = Place { offset, last };
                 sound.then_some(Self::Data(Data {
                     number: wide(rkey, seqno),
+                    stamp,
                     place,
                     payload: rest,
                 }))
             }
             Body::ConnectReq { dst_peer_id } if datagram.len() >= BASE_DATAGRAM => {
-                Connect::parse(dst_peer_id, rest).map(Self::Request)
+                Connect::parse(dst_peer_id, stamp, rest).map(Self::Request)
             }
             Body::ConnectReq { .. } => None,
             Body::ConnectResp { dst_peer_id } => {
-                Connect::parse(dst_peer_id, rest).map(Self::Response)
+                Connect::parse(dst_peer_id, stamp, rest).map(Self::Response)
             }
             Body::Nak { nak_seq, seq_mask } => Self::parse_records(
                 Control {
@@ -215,6 +246,9 @@ impl<'a> Packet<'a> {
                 record::PING => control.ping = Some(u64::from_be_bytes(take(&mut value)?)),
                 record::PONG => control.pong = Some(u64::from_be_bytes(take(&mut value)?)),
                 record::CLOSE => control.close = Some(u32::from_be_bytes(take(&mut value)?)),
+                record::FRAGMENT => {
+                    return Fragment::parse(control.echo, value).map(Self::Fragment);
+                }
                 record::RESET => {
                     return Some(Self::Reset(Mark {
                         id: u16::from_be_bytes(take(&mut value)?),
@@ -232,13 +266,73 @@ fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
     input.split_off(..N)?.try_into().ok()
 }
 
-impl Data<'_> {
+impl<'a> Fragment<'a> {
+    /// The record's fields before its bytes.
+    const HEAD: usize = 12;
+    /// The bytes of every fragment but a packet's last.
+    const SIZE: usize = MIN_DATAGRAM - Header::LEN - 4 - Self::HEAD;
+
+    /// The size of the whole packet's datagram.
+    pub(crate) fn whole_size(&self) -> usize {
+        Header::LEN + usize::from(self.total)
+    }
+
+    /// How many fragments a payload of `total` bytes makes.
+    pub(crate) fn count(total: u16) -> u8 {
+        usize::from(total).div_ceil(Self::SIZE) as u8
+    }
+
+    fn parse(stamp: Option<Stamp>, mut value: &'a [u8]) -> Option<Self> {
+        let number = u32::from_be_bytes(take(&mut value)?);
+        let offset = u32::from_be_bytes(take(&mut value)?);
+        let total = u16::from_be_bytes(take(&mut value)?);
+        let [last, index] = take(&mut value)?;
+        let left = usize::from(total).checked_sub(usize::from(index) * Self::SIZE)?;
+        let sound = last <= 1 && left > 0 && value.len() == left.min(Self::SIZE);
+        sound.then_some(Self {
+            number,
+            stamp,
+            place: Place {
+                offset,
+                last: last == 1,
+            },
+            total,
+            index,
+            bytes: value,
+        })
+    }
+
     pub(crate) fn write(&self, to: Mark, out: &mut [u8]) -> usize {
-        let Place {
-            message,
-            offset,
-            last,
-        } = self.place;
+        let ack_seq = Seq::default();
+        Writer::new(out)
+            .put(&to.header(self.stamp, Body::Ack { ack_seq }))
+            .put(&record::FRAGMENT.to_be_bytes())
+            .put(&((Self::HEAD + self.bytes.len()) as u16).to_be_bytes())
+            .put(&self.number.to_be_bytes())
+            .put(&self.place.offset.to_be_bytes())
+            .put(&self.total.to_be_bytes())
+            .put(&[self.place.last.into(), self.index])
+            .put(self.bytes)
+            .len
+    }
+}
+
+impl<'a> Data<'a> {
+    /// `index` is below [`Fragment::count`].
+    pub(crate) fn fragment(&self, index: u8) -> Fragment<'a> {
+        let rest = &self.payload[usize::from(index) * Fragment::SIZE..];
+        Fragment {
+            number: self.number,
+            stamp: self.stamp,
+            place: self.place,
+            total: self.payload.len() as u16,
+            index,
+            bytes: &rest[..rest.len().min(Fragment::SIZE)],
+        }
+    }
+
+    pub(crate) fn write(&self, to: Mark, out: &mut [u8]) -> usize {
+        let Place { offset, last } = self.place;
         let (rkey, seqno) = ((self.number >> 16) as u16, Seq::new(self.number as u16));
         let body = Body::Data {
             first: offset == 0,
@@ -250,7 +344,7 @@ impl Data<'_> {
             rdma_id: 0,
         };
         Writer::new(out)
-            .put(&to.header(message, body))
+            .put(&to.header(self.stamp, body))
             .put(self.payload)
             .len
     }
@@ -274,7 +368,7 @@ impl Control<'_> {
                 },
             ),
         };
-        let mut raw = to.header(MessageId::default(), body);
+        let mut raw = to.header(self.echo, body);
         put16(&mut raw, SEQ_HIGH, (number >> 16) as u16);
         put16(&mut raw, WINDOW, self.window);
         let mut out = Writer::new(out);
@@ -295,7 +389,7 @@ impl Control<'_> {
 }
 
 impl Connect {
-    fn parse(id: u16, mut rest: &[u8]) -> Option<Self> {
+    fn parse(id: u16, stamp: Option<Stamp>, mut rest: &[u8]) -> Option<Self> {
         let rest = &mut rest;
         let (MAGIC, [version, status]) = (take(rest)?, take(rest)?) else {
             return None;
@@ -313,6 +407,7 @@ impl Connect {
             max_message: u32::from_be_bytes(take(rest)?),
             nonce: take(rest)?,
             cookie: take(rest)?,
+            stamp,
         })
     }
 
@@ -334,7 +429,7 @@ impl Connect {
             Body::ConnectReq { dst_peer_id }
         };
         let mut out = Writer::new(out);
-        out.put(&to.unwrap_or_default().header(MessageId::default(), body))
+        out.put(&to.unwrap_or_default().header(self.stamp, body))
             .put(&MAGIC)
             .put(&[self.version, self.status]);
         out.put(&self.mark.tag.to_be_bytes())
@@ -396,12 +491,12 @@ mod tests {
     fn extended_data_has_its_golden_bytes() {
         let mut out = [0; 64];
         let place = Place {
-            message: MessageId::new(9),
             offset: 0,
             last: true,
         };
         let len = Data {
             number: 0x0001_0005,
+            stamp: Stamp::from_wire(9),
             place,
             payload: b"hi",
         }
@@ -459,6 +554,49 @@ mod tests {
     }
 
     #[test]
+    fn fragment_has_its_specified_bytes_and_must_have_its_exact_length() {
+        let payload = [&[0; 472][..], b"hi"].concat();
+        let data = Data {
+            number: 0x0001_0005,
+            stamp: Stamp::from_wire(9),
+            place: Place {
+                offset: 7,
+                last: true,
+            },
+            payload: &payload,
+        };
+        let mut out = [0; MIN_DATAGRAM];
+        let mut write = |index| {
+            data.fragment(index).write(
+                Mark {
+                    id: 0x0304,
+                    tag: 0xcafe,
+                },
+                &mut out,
+            )
+        };
+        assert_eq!(write(0), MIN_DATAGRAM);
+        let len = write(1);
+        assert_eq!(
+            hex(&out[..len]),
+            "00840304 00000009 00000000 00000000 0000cafe 0006000e 00010005 00000007 01da0101 6869"
+        );
+        let Some(Packet::Fragment(read)) = Packet::parse(&out[..len]) else {
+            panic!()
+        };
+        assert_eq!(
+            (read.number, read.total, read.index, read.bytes),
+            (0x0001_0005, 474, 1, &b"hi"[..])
+        );
+        // The total, the flag and the index.
+        for (at, lie) in [(33, 0xdb), (34, 2), (35, 0), (35, 2)] {
+            let mut changed = out;
+            changed[at] = lie;
+            assert!(Packet::parse(&changed[..len]).is_none());
+        }
+    }
+
+    #[test]
     fn trailers_have_their_specified_bytes() {
         let (mut out, to) = (
             [0; BASE_DATAGRAM],
@@ -474,13 +612,14 @@ mod tests {
             ping: Some(6),
             pong: Some(7),
             close: Some(8),
+            echo: Stamp::from_wire(9),
             mask: None,
         };
         let len = ack.write(to, 0, &mut out);
         let records = "00010004 00280002 00020008 00000000 00000006 00030008 00000000 00000007 00040004 00000008";
         assert_eq!(
             hex(&out[..len]),
-            format!("00840304 00000000 ffff0001 00000000 0001cafe {records}")
+            format!("00840304 00000009 ffff0001 00000000 0001cafe {records}")
         );
         assert_eq!(
             hex(&reset_for(&out[..len]).unwrap()),
@@ -492,7 +631,7 @@ mod tests {
             tag: 0xbeef,
         };
         let connect = Connect {
-            version: 1,
+            version: VERSION,
             status: 0,
             mark,
             first: 5,
@@ -501,12 +640,13 @@ mod tests {
             max_message: 9,
             nonce: [0xaa; 8],
             cookie: [0xcc; 16],
+            stamp: Stamp::from_wire(9),
         };
         let len = connect.write(Some(to), &mut out);
-        let trailer = "52564c55 0100beef 00000005 010005ac 00000009 aaaaaaaa aaaaaaaa cccccccc cccccccc cccccccc cccccccc 0000";
+        let trailer = "52564c55 0200beef 00000005 010005ac 00000009 aaaaaaaa aaaaaaaa cccccccc cccccccc cccccccc cccccccc 0000";
         assert_eq!(
             hex(&out[..len]),
-            format!("00820304 00000000 01020000 00000000 0000cafe {trailer}")
+            format!("00820304 00000009 01020000 00000000 0000cafe {trailer}")
         );
     }
 }

@@ -139,6 +139,9 @@ impl World {
             }
             (3, Some(connection)) if any == 7 => connection.close(1),
             (3, Some(connection)) => connection.set_expecting(any % 2 == 1),
+            (14, Some(connection)) if any < 4 => {
+                connection.handle_too_large(self.now, [600, 1200, 1452, Config::MAX_DATAGRAM][any])
+            }
             (4, _) => self.receive(side),
             (5, _) => self.transmit(side),
             (6, _) => self.now += Duration::from_micros(100) * (any % 200_000) as u32,
@@ -171,16 +174,8 @@ impl World {
     fn finish(&mut self) {
         for _ in 0..20_000 {
             (0..2).for_each(|side| self.receive(side));
-            let mut errors = self
-                .sides
-                .iter()
-                .flat_map(|side| side.connection.as_ref()?.error());
-            // A network can lose a large packet so often that the path seems to have shrunk.
-            if let Some(error) = errors.next() {
-                return assert!(matches!(
-                    error,
-                    rivelet_rudp::ConnectionError::PathShrank(_)
-                ));
+            for connection in self.sides.iter().flat_map(|side| &side.connection) {
+                assert_eq!(connection.error(), None);
             }
             if (0..2).all(|side| self.sides[side].received == self.sides[1 - side].sent.len()) {
                 return;

@@ -13,7 +13,7 @@ use crate::{Config, ConnectionError, Identity, Request};
 pub(super) struct Attempt {
     pub(super) due: Option<Instant>,
     count: u32,
-    first_at: Instant,
+    sent_at: Instant,
 }
 
 impl Attempt {
@@ -21,7 +21,7 @@ impl Attempt {
         Self {
             due: Some(now),
             count: 0,
-            first_at: now,
+            sent_at: now,
         }
     }
 }
@@ -40,19 +40,20 @@ impl Connection {
             config,
             Connect {
                 nonce: request.0.nonce,
+                stamp: request.0.stamp,
                 ..config.terms(&identity)
             },
             Phase::Responding,
         );
-        connection.adopt(&request.0);
+        connection.adopt(now, &request.0);
         connection
     }
 
-    fn adopt(&mut self, peer: &Connect) {
+    fn adopt(&mut self, now: Instant, peer: &Connect) {
         self.peer = peer.mark;
         self.max_message = self.max_message.min(peer.max_message);
         self.receiver = Receiver::new(peer.first, self.terms.window, self.terms.max_message);
-        self.mtu = Mtu::new(peer.max_datagram.min(self.terms.max_datagram).into());
+        self.mtu = Mtu::new(now, peer.max_datagram.min(self.terms.max_datagram).into());
         self.sender.open_window(None, peer.window);
     }
 
@@ -60,7 +61,7 @@ impl Connection {
     pub(super) fn handle_request(&mut self, now: Instant, request: &Connect) -> bool {
         let is_repeat = request.nonce == self.terms.nonce && request.mark == self.peer;
         if is_repeat && self.phase == Phase::Responding {
-            self.attempt.due = Some(now);
+            (self.attempt.due, self.terms.stamp) = (Some(now), request.stamp);
         }
         is_repeat
     }
@@ -77,7 +78,7 @@ impl Connection {
             // A cookie that is already in use answers an earlier copy of the request.
             status::RETRY if response.cookie == self.terms.cookie => {}
             status::RETRY => {
-                self.sample_attempt(now);
+                self.sender.sample_echo(now, response.stamp);
                 (self.terms.cookie, self.attempt) = (response.cookie, Attempt::new(now));
             }
             status::UNSUPPORTED => return Err(ConnectionError::Version(response.version)),
@@ -86,7 +87,8 @@ impl Connection {
                 return Err(ConnectionError::Refused);
             }
             status::OK => {
-                self.adopt(response);
+                self.sender.sample_echo(now, response.stamp);
+                self.adopt(now, response);
                 self.establish(now);
             }
             _ => return Err(ConnectionError::Refused),
@@ -95,25 +97,23 @@ impl Connection {
     }
 
     pub(super) fn establish(&mut self, now: Instant) {
-        self.sample_attempt(now);
+        // Nothing echoes a response, so only one that was sent once gives a sample (RFC 6298 §3).
+        if self.phase == Phase::Responding && self.attempt.count == 1 {
+            self.sender.rtt.sample(now - self.attempt.sent_at);
+        }
         // The listener waits for a packet with its new mark, so the dialler pings until it is answered.
         self.unconfirmed = self.phase == Phase::Requesting;
         self.ping_due = self.unconfirmed;
         self.phase = Phase::Open;
     }
 
-    fn sample_attempt(&mut self, now: Instant) {
-        if self.attempt.count == 1 {
-            self.sender.rtt.sample(now - self.attempt.first_at);
-        }
-    }
-
     pub(super) fn poll_handshake(&mut self, now: Instant, out: &mut [u8]) -> Option<usize> {
         self.attempt.due.take_if(|due| *due <= now)?;
         let is_request = self.phase == Phase::Requesting;
-        if self.attempt.count == 0 {
-            self.attempt.first_at = now;
+        if is_request {
+            self.terms.stamp = self.sender.clock.stamp(now);
         }
+        self.attempt.sent_at = now;
         self.attempt.due = is_request.then(|| now + self.sender.rtt.timeout(self.attempt.count));
         self.attempt.count = self.attempt.count.saturating_add(1);
         Some(self.terms.write((!is_request).then_some(self.peer), out))

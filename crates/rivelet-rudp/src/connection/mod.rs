@@ -1,9 +1,15 @@
 //! One side of a connection.
 
+mod clock;
 mod congestion;
+mod cubic;
+mod fragments;
 mod handshake;
 mod mtu;
+mod pacer;
+mod pause;
 mod queue;
+mod ranges;
 mod receiver;
 mod rtt;
 mod sender;
@@ -14,8 +20,7 @@ use std::time::{Duration, Instant};
 use self::handshake::Attempt;
 use self::mtu::Mtu;
 use self::receiver::Receiver;
-use self::rtt::PROBE_INTERVAL;
-use self::sender::Sender;
+use self::sender::{Sender, Transmit};
 use crate::packet::{BASE_DATAGRAM, Connect, Control, Mark, Packet};
 use crate::{Body, Config, ConnectionError, Header, SendError};
 
@@ -23,8 +28,8 @@ use crate::{Body, Config, ConnectionError, Header, SendError};
 const PING: u64 = 1;
 const CLOSING: u64 = 2;
 
-/// This many pongs while a large packet is resent in vain show that its size is the trouble.
-const PONGS_TO_BLAME_SIZE: u32 = 12;
+/// How often a silent peer is pinged while something is awaited, so that a dead one's host soon says so.
+const PING_INTERVAL: Duration = Duration::from_millis(250);
 /// Spare memory is freed this long after traffic, so that an idle connection holds none.
 const SHRINK_AFTER: Duration = Duration::from_secs(1);
 
@@ -62,7 +67,6 @@ pub struct Connection {
     /// Whether the listener may not know yet that its response arrived.
     unconfirmed: bool,
     expecting: bool,
-    vain_pongs: u32,
 
     closing: Option<u32>,
     close_confirmed: bool,
@@ -98,7 +102,7 @@ impl Connection {
             max_message: config.max_message,
             sender: Sender::new(now, terms.first),
             receiver: Receiver::new(0, config.window, 0),
-            mtu: Mtu::new(BASE_DATAGRAM),
+            mtu: Mtu::new(now, BASE_DATAGRAM),
             last_heard: now,
             last_ping: now,
             shrink_at: None,
@@ -107,7 +111,6 @@ impl Connection {
             pong_due: None,
             unconfirmed: false,
             expecting: false,
-            vain_pongs: 0,
             closing: None,
             close_confirmed: false,
             peer_closed: None,
@@ -131,20 +134,17 @@ impl Connection {
     ///
     /// # Errors
     ///
-    /// Nothing is queued if the message is too large, the send buffer is full, or the connection is
-    /// closing or has failed.
+    /// Nothing is queued if the message is too large, the send buffer is full, memory is refused, or
+    /// the connection is closing or has failed.
     pub fn send(&mut self, parts: &[&[u8]]) -> Result<(), SendError> {
         let (size, limit) = (parts.iter().map(|part| part.len()).sum(), self.max_message);
         match &self.error {
-            Some(error) => return Err(error.clone().into()),
-            None if self.closing.is_some() => return Err(SendError::Closed),
-            None if size > limit as usize => return Err(SendError::TooLarge { size, limit }),
-            None if self.sender.queue.held >= self.config.send_buffer => {
-                return Err(SendError::Full);
-            }
+            Some(error) => Err(error.clone().into()),
+            None if self.closing.is_some() => Err(SendError::Closed),
+            None if size > limit as usize => Err(SendError::TooLarge { size, limit }),
+            None if self.sender.queue.held >= self.config.send_buffer => Err(SendError::Full),
             None => self.sender.queue.push(parts),
         }
-        Ok(())
     }
 
     /// About how many bytes of messages have not been sent even once. It is 0 only if all have.
@@ -207,8 +207,9 @@ impl Connection {
     /// Takes a datagram from the peer's address. Returns false if it was dropped, which changes
     /// nothing but a counter.
     pub fn handle_datagram(&mut self, now: Instant, datagram: &[u8]) -> bool {
-        let packet = Packet::parse(datagram)
-            .filter(|_| self.error.is_none() && datagram.len() <= self.terms.max_datagram.into());
+        let largest = usize::from(self.terms.max_datagram);
+        let packet =
+            Packet::parse(datagram).filter(|_| self.error.is_none() && datagram.len() <= largest);
         let is_ours = self.is_addressee_of(datagram);
         let is_marked = is_ours && self.phase != Phase::Requesting;
         let taken = match packet {
@@ -216,9 +217,16 @@ impl Connection {
                 .receiver
                 .handle_data(now, data)
                 .inspect(|&taken| self.note_packet(now, taken)),
-            Some(Packet::Control(control)) if is_marked => self
-                .handle_control(now, &control)
-                .inspect(|&taken| self.note_packet(now, taken)),
+            Some(Packet::Fragment(fragment)) if is_marked && fragment.whole_size() <= largest => {
+                self.receiver
+                    .handle_fragment(now, &fragment)
+                    .inspect(|&taken| self.note_packet(now, taken))
+            }
+            Some(Packet::Control(control)) if is_marked => {
+                let taken = self.handle_control(now, &control);
+                self.note_packet(now, taken);
+                Ok(taken)
+            }
             Some(Packet::Request(request)) => Ok(self.handle_request(now, &request)),
             Some(Packet::Response(response)) if is_ours => self.handle_response(now, &response),
             Some(Packet::Reset(mark)) if mark == self.peer && self.phase == Phase::Open => {
@@ -244,31 +252,25 @@ impl Connection {
         }
     }
 
-    fn handle_control(
-        &mut self,
-        now: Instant,
-        control: &Control<'_>,
-    ) -> Result<bool, ConnectionError> {
-        let unacknowledged = self.sender.oldest_number();
-        if !self.sender.handle_control(now, control, self.mtu.current) {
-            return Ok(false);
+    fn handle_control(&mut self, now: Instant, control: &Control<'_>) -> bool {
+        if !self.sender.handle_control(now, control, &mut self.mtu) {
+            return false;
         }
         self.pong_due = control.ping.or(self.pong_due);
         self.peer_closed = self.peer_closed.or(control.close);
         match control.pong {
             Some(CLOSING) => self.close_confirmed |= self.close_to_send().is_some(),
-            Some(PING) => self.vain_pongs += u32::from(self.sender.expiries > 0),
+            Some(PING) | None => {}
             Some(token) => self.mtu.handle_pong(now, token),
-            None => {}
         }
-        let size = self.sender.oldest_size();
-        if self.sender.oldest_number() != unacknowledged || size <= BASE_DATAGRAM {
-            self.vain_pongs = 0;
-        }
-        if self.vain_pongs >= PONGS_TO_BLAME_SIZE {
-            Err(ConnectionError::PathShrank(size))
-        } else {
-            Ok(true)
+        true
+    }
+
+    /// Takes the host's refusal to send a datagram of `size` bytes as too large (`EMSGSIZE`), and
+    /// goes on with smaller ones. Without this call, finding that out takes several round trips.
+    pub fn handle_too_large(&mut self, now: Instant, size: usize) {
+        if self.mtu.handle_too_large(now, size) {
+            self.sender.handle_shrunk_mtu(now, self.mtu.current);
         }
     }
 
@@ -292,6 +294,10 @@ impl Connection {
             .filter(|_| self.sender.queue.held == 0 && !self.close_confirmed)
     }
 
+    fn is_waiting(&self) -> bool {
+        self.expecting || self.sender.awaits_acknowledgement()
+    }
+
     /// When to ping next. What a ping would bring decides how soon.
     fn ping_time(&self) -> Option<Instant> {
         if self.unconfirmed || self.sender.is_blocked() || self.close_to_send().is_some() {
@@ -301,12 +307,14 @@ impl Connection {
             } else {
                 self.pings.saturating_sub(1)
             };
-            return Some(self.last_ping + self.sender.rtt.timeout(expiries));
+            let rtt = &self.sender.rtt;
+            let interval = rtt.timeout(expiries).min(PING_INTERVAL.max(rtt.timeout(0)));
+            return Some(self.last_ping + interval);
         }
         let keep_alive = self.config.idle_timeout.map(|timeout| timeout / 8);
         let interval = keep_alive
             .into_iter()
-            .chain(self.expecting.then_some(PROBE_INTERVAL))
+            .chain(self.is_waiting().then_some(PING_INTERVAL))
             .min()?;
         Some(self.last_heard.max(self.last_ping) + interval)
     }
@@ -347,10 +355,15 @@ impl Connection {
             self.error.get_or_insert(ConnectionError::TimedOut(timeout));
         }
         if self.phase == Phase::Open {
-            // A ping beside resent data tells a dead peer, a restarted one and a shrunken path apart.
+            if self.mtu.handle_timeout(now) {
+                self.sender.handle_shrunk_mtu(now, self.mtu.current);
+            }
+            // A ping beside resent data tells a dead peer, a restarted one and a black hole apart.
             let is_stuck =
-                self.sender.handle_timeout(now, self.mtu.current) && self.sender.expiries > 1;
-            self.ping_due |= is_stuck || self.ping_time().is_some_and(|at| at <= now);
+                self.sender.handle_timeout(now, &mut self.mtu) && self.sender.expiries > 1;
+            self.ping_due |= is_stuck
+                || self.mtu.wants_ping(now, self.last_ping)
+                || self.ping_time().is_some_and(|at| at <= now);
         }
         if self.shrink_at.take_if(|at| *at <= now).is_some() {
             self.sender.shrink();
@@ -371,16 +384,15 @@ impl Connection {
             return self.poll_handshake(now, out);
         }
         // Data goes before acknowledgements, which are seldom what the peer's application waits for.
-        if let Some(len) = self
-            .sender
-            .poll_transmit(now, self.peer, self.mtu.current, out)
-        {
-            if len == self.mtu.current {
-                self.mtu.start(now);
+        match self.sender.poll_transmit(now, self.mtu.current) {
+            Some(Transmit::Whole(data)) => {
+                let len = data.write(self.peer, out);
+                self.mtu.handle_sent(now, len);
+                Some(len)
             }
-            return Some(len);
+            Some(Transmit::Fragment(fragment)) => Some(fragment.write(self.peer, out)),
+            None => self.poll_control(now, out),
         }
-        self.poll_control(now, out)
     }
 
     fn poll_control(&mut self, now: Instant, out: &mut [u8]) -> Option<usize> {

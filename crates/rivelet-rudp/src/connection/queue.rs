@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use crate::SendError;
+
 /// What a message counts as beyond its bytes, so that empty ones are bounded too.
 const OVERHEAD: usize = 64;
 
@@ -10,7 +12,7 @@ const OVERHEAD: usize = 64;
 pub(super) struct Spares(Vec<Vec<u8>>);
 
 impl Spares {
-    const MOST: usize = 64;
+    pub(super) const MOST: usize = 64;
 
     pub(super) fn take(&mut self) -> Vec<u8> {
         self.0.pop().unwrap_or_default()
@@ -48,15 +50,19 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn push(&mut self, parts: &[&[u8]]) {
+    pub(super) fn push(&mut self, parts: &[&[u8]]) -> Result<(), SendError> {
         let mut message = self.spares.take();
-        message.reserve(parts.iter().map(|part| part.len()).sum());
+        let size = parts.iter().map(|part| part.len()).sum();
+        message
+            .try_reserve(size)
+            .map_err(|_| SendError::OutOfMemory(size))?;
         parts
             .iter()
             .for_each(|part| message.extend_from_slice(part));
         self.held += message.len() + OVERHEAD;
         self.unsent += message.len() + OVERHEAD;
         self.messages.push_back(message);
+        Ok(())
     }
 
     pub(super) fn longest(&self) -> usize {

@@ -1,18 +1,26 @@
 //! Numbering packets, learning which arrived, and sending the rest again.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::time::Instant;
 
+use super::clock::Clock;
 use super::congestion::Congestion;
+use super::mtu::Mtu;
+use super::pacer::Pacer;
 use super::queue::{Queue, Slice};
+use super::ranges::RangeSet;
 use super::rtt::Rtt;
-use crate::packet::{Control, Data, Mark, Place};
+use crate::packet::{Control, Data, Fragment, Place, Stamp};
 use crate::serial::{expand, first_number};
-use crate::{Config, Header, MessageId};
+use crate::{Config, Header};
 
-/// After this many timeouts in a row the congestion window starts again from its least.
+/// This many probe timeouts in a row are persistent congestion, unless they prove spurious.
 const COLLAPSE_AFTER: u32 = 3;
+/// This many probe timeouts in a row, or losses of one packet, may be a black hole for its size.
+const SUSPECT_AFTER: u32 = 2;
+/// Each resend in fragments starts this many further on, or a short queue could drop the same ones
+/// every time. It is a prime above any count of fragments, so each has its turn to be first.
+const FRAGMENT_STRIDE: u64 = 31;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
@@ -27,7 +35,7 @@ struct Sent {
     /// The time of its latest transmission, and that one's place among all transmissions.
     at: Instant,
     order: u64,
-    was_resent: bool,
+    transmissions: u32,
 }
 
 impl Sent {
@@ -36,23 +44,70 @@ impl Sent {
     }
 }
 
+/// What to put in the next datagram.
+pub(super) enum Transmit<'a> {
+    Whole(Data<'a>),
+    Fragment(Fragment<'a>),
+}
+
+/// The packets that one report is the first to acknowledge.
+#[derive(Default)]
+struct NewlyAcked {
+    /// When the packet that drew the report left.
+    echo: Option<Instant>,
+    any: bool,
+    /// The size of the largest that did not go in fragments.
+    largest: usize,
+    /// The bytes that may grow the congestion window.
+    growth: usize,
+    /// The latest transmission that is sure to be the one that arrived.
+    latest: u64,
+}
+
+impl NewlyAcked {
+    fn add(&mut self, packet: &mut Sent, congestion: &mut Congestion, datagram: usize) {
+        let size = packet.size();
+        match std::mem::replace(&mut packet.fate, Fate::Arrived) {
+            Fate::Arrived => return,
+            Fate::InFlight if congestion.handle_acked(size, packet.order) => self.growth += size,
+            Fate::InFlight | Fate::Lost => {}
+        }
+        self.any = true;
+        if size <= datagram {
+            self.largest = self.largest.max(size);
+        }
+        // An echo from before a resend answers an earlier transmission (RFC 8985 §6.2).
+        if packet.transmissions == 1 || self.echo.is_some_and(|echo| echo >= packet.at) {
+            self.latest = self.latest.max(packet.order);
+        }
+    }
+}
+
 pub(super) struct Sender {
     pub(super) queue: Queue,
     pub(super) rtt: Rtt,
     pub(super) congestion: Congestion,
-    first_message: u32,
+    pub(super) clock: Clock,
+    pacer: Pacer,
     /// Every packet from the oldest that is unacknowledged, whose number is `base`.
     packets: VecDeque<Sent>,
     base: u64,
+    /// Packets past `base` that were reported as arrived.
+    reported: RangeSet,
     /// The first number past the peer's window. It never retreats.
     edge: u64,
     /// Transmissions as (order, number), oldest first. One that was answered or repeated is stale.
     flight: VecDeque<(u64, u64)>,
     lost: VecDeque<u64>,
+    /// The packet that is leaving in fragments, and how many of them are left.
+    fragmenting: Option<(u64, u8)>,
     next_order: u64,
     /// The latest transmission that is known to have arrived.
     latest_arrived: u64,
-    /// The time from which the resend timer runs.
+    /// The arrival of this transmission, or a later one, ends the round.
+    round_end: u64,
+    latest_echo: Instant,
+    /// The time from which the probe timeout runs.
     timer_from: Instant,
     pub(super) expiries: u32,
     /// Packets that the timer lets out whatever the window and the pacer say.
@@ -66,15 +121,20 @@ impl Sender {
         Self {
             queue: Queue::default(),
             rtt: Rtt::default(),
-            congestion: Congestion::new(now),
-            first_message: first,
+            congestion: Congestion::new(),
+            clock: Clock::new(now),
+            pacer: Pacer::new(now),
             packets: VecDeque::new(),
             base,
+            reported: RangeSet::default(),
             edge: base,
             flight: VecDeque::new(),
             lost: VecDeque::new(),
+            fragmenting: None,
             next_order: 1,
             latest_arrived: 0,
+            round_end: 0,
+            latest_echo: now,
             timer_from: now,
             expiries: 0,
             forced: 0,
@@ -98,13 +158,26 @@ impl Sender {
         self.packets.is_empty() && self.queue.unsent > 0 && self.base >= self.edge
     }
 
-    pub(super) fn oldest_number(&self) -> u64 {
-        self.base
+    pub(super) fn awaits_acknowledgement(&self) -> bool {
+        !self.packets.is_empty()
     }
 
-    /// The size of the oldest packet that is unacknowledged.
-    pub(super) fn oldest_size(&self) -> usize {
-        self.packets.front().map_or(0, Sent::size)
+    /// When the packet with this stamp left, unless a later one has been echoed already.
+    fn echo_time(&self, now: Instant, echo: Option<Stamp>) -> Option<Instant> {
+        self.clock
+            .time_of(now, echo?)
+            .filter(|&at| at >= self.latest_echo)
+    }
+
+    fn sample(&mut self, now: Instant, sent_at: Instant) {
+        self.latest_echo = sent_at;
+        self.rtt.sample(now.saturating_duration_since(sent_at));
+    }
+
+    pub(super) fn sample_echo(&mut self, now: Instant, echo: Option<Stamp>) {
+        if let Some(sent_at) = self.echo_time(now, echo) {
+            self.sample(now, sent_at);
+        }
     }
 
     /// Returns false, having changed nothing, if it acknowledges a packet that was never sent.
@@ -112,7 +185,7 @@ impl Sender {
         &mut self,
         now: Instant,
         control: &Control<'_>,
-        datagram: usize,
+        mtu: &mut Mtu,
     ) -> bool {
         let next = expand(control.next, self.base);
         let mask = control.mask.unwrap_or(0);
@@ -124,62 +197,84 @@ impl Sender {
             let start = next + u64::from(u16::from_be_bytes([a, b]));
             start..start + u64::from(u16::from_be_bytes([c, d]))
         });
-        let arrived = std::iter::once(0..next).chain(masked).chain(ranged);
-        // Ranges must rise, which also bounds the work that one datagram can cause.
-        let end = arrived
+        let selective = masked.chain(ranged);
+        // Ranges must rise, so the last one's end bounds them all.
+        let end = selective
             .clone()
-            .try_fold(0, |end, range| (range.start >= end).then_some(range.end));
+            .try_fold(next, |end, range| (range.start >= end).then_some(range.end));
         if end.is_none_or(|end| end > self.next_number()) {
             return false;
         }
 
-        let mut sample = None;
-        arrived.for_each(|range| self.mark_arrived(now, range, datagram, &mut sample));
-        sample
-            .into_iter()
-            .for_each(|sent_at| self.rtt.sample(now - sent_at));
+        let mut acked = NewlyAcked {
+            echo: self.echo_time(now, control.echo),
+            ..NewlyAcked::default()
+        };
         // Only the cumulative point frees a packet, since that is where the peer's window starts.
         while self.base < next
-            && let Some(packet) = self.packets.pop_front()
+            && let Some(mut packet) = self.packets.pop_front()
         {
+            acked.add(&mut packet, &mut self.congestion, mtu.current);
             self.base += 1;
             if packet.slice.last {
                 self.queue.pop();
             }
         }
+        self.reported.remove_below(self.base);
+        for range in selective {
+            self.reported
+                .insert(range.start.max(self.base)..range.end, |new| {
+                    for number in new {
+                        let packet = &mut self.packets[(number - self.base) as usize];
+                        acked.add(packet, &mut self.congestion, mtu.current);
+                    }
+                });
+        }
         self.open_window(Some(next), control.window);
-        self.find_losses(now, datagram);
+        mtu.handle_heard(now, acked.largest);
+        if acked.any {
+            self.handle_progress(now, &acked, mtu);
+        }
         true
     }
 
-    fn mark_arrived(
-        &mut self,
-        now: Instant,
-        numbers: Range<u64>,
-        datagram: usize,
-        sample: &mut Option<Instant>,
-    ) {
-        let [start, end] =
-            [numbers.start, numbers.end].map(|number| number.saturating_sub(self.base) as usize);
-        for packet in self.packets.range_mut(start..end) {
-            match std::mem::replace(&mut packet.fate, Fate::Arrived) {
-                Fate::Arrived => continue,
-                Fate::InFlight => {
-                    self.congestion
-                        .handle_acked(packet.size(), packet.order, datagram)
-                }
-                Fate::Lost => {}
-            }
-            (self.timer_from, self.expiries, self.forced) = (now, 0, 0);
-            // An answer that comes too soon after a resend is to the earlier transmission.
-            if packet.order > self.latest_arrived
-                && (!packet.was_resent || now - packet.at >= self.rtt.least)
-            {
-                self.latest_arrived = packet.order;
-                // RFC 6298 §3: a resent packet gives no sample.
-                *sample = (!packet.was_resent).then_some(packet.at);
+    fn handle_progress(&mut self, now: Instant, acked: &NewlyAcked, mtu: &mut Mtu) {
+        if let Some(sent_at) = acked.echo {
+            self.sample(now, sent_at);
+        }
+        self.latest_arrived = self.latest_arrived.max(acked.latest);
+        if self.latest_arrived >= self.round_end {
+            self.round_end = self.next_order;
+            if self.rtt.end_round() && acked.growth > 0 {
+                self.congestion.restart_slow_start();
             }
         }
+        self.find_losses(now, mtu);
+        // On a short path a loss takes many round trips to be certain, and growth through all of them
+        // would overflow a queue by far.
+        let suspects_loss = self.has_overdue_packet(now) || !self.lost.is_empty();
+        if !suspects_loss || self.congestion.is_starved(mtu.current, &self.rtt) {
+            self.congestion
+                .grow(now, acked.growth, mtu.current, &self.rtt);
+        }
+        // Timeouts that turn out to have lost nothing were spurious: the path or the peer was only slow.
+        if self.expiries >= COLLAPSE_AFTER && suspects_loss {
+            self.congestion.collapse(mtu.current);
+        }
+        (self.timer_from, self.expiries, self.forced) = (now, 0, 0);
+    }
+
+    /// Packets in flight that are now too large go again, and their loss is no sign of congestion.
+    pub(super) fn handle_shrunk_mtu(&mut self, now: Instant, datagram: usize) {
+        for (number, packet) in (self.base..).zip(&mut self.packets) {
+            if packet.fate == Fate::InFlight && packet.size() > datagram {
+                packet.fate = Fate::Lost;
+                self.congestion.in_flight -= packet.size();
+                self.lost.push_back(number);
+            }
+        }
+        self.oldest_in_flight();
+        (self.timer_from, self.expiries, self.forced) = (now, 0, 0);
     }
 
     /// The index of a transmission's packet, unless the transmission is stale.
@@ -189,6 +284,7 @@ impl Sender {
         (packet.fate == Fate::InFlight && packet.order == order).then_some(index)
     }
 
+    /// It also drops the stale transmissions before that one, so that `timer` need not scan them.
     fn oldest_in_flight(&mut self) -> Option<usize> {
         loop {
             match self.in_flight(*self.flight.front()?) {
@@ -204,19 +300,35 @@ impl Sender {
         (packet.order < self.latest_arrived).then(|| packet.at + self.rtt.loss_delay())
     }
 
-    fn find_losses(&mut self, now: Instant, datagram: usize) {
+    fn has_overdue_packet(&mut self, now: Instant) -> bool {
+        self.oldest_in_flight().is_some_and(|index| {
+            let packet = &self.packets[index];
+            packet.order < self.latest_arrived && now - packet.at > self.rtt.reordering_window()
+        })
+    }
+
+    fn find_losses(&mut self, now: Instant, mtu: &mut Mtu) {
         while let Some(index) = self.oldest_in_flight()
             && self.loss_time(index).is_some_and(|at| at <= now)
         {
             let packet = &mut self.packets[index];
             packet.fate = Fate::Lost;
-            self.congestion
-                .handle_lost(packet.size(), packet.order, self.next_order, datagram);
+            self.congestion.handle_lost(
+                packet.size(),
+                packet.order,
+                self.next_order,
+                mtu.current,
+                &self.rtt,
+            );
+            self.pacer.handle_lost(now);
+            if packet.transmissions >= SUSPECT_AFTER {
+                mtu.suspect(now, packet.size());
+            }
             self.lost.push_back(self.base + index as u64);
         }
     }
 
-    /// When a packet will count as lost, or else the resend timer expires.
+    /// When a packet will count as lost, or else the probe timeout expires.
     fn timer(&self) -> Option<Instant> {
         let oldest = self
             .flight
@@ -229,32 +341,34 @@ impl Sender {
     }
 
     fn has_packet(&self, datagram: usize) -> bool {
-        self.congestion.has_room(datagram, self.rtt.least)
+        self.congestion.has_room(datagram, &self.rtt)
             && (!self.lost.is_empty() || (self.queue.unsent > 0 && self.next_number() < self.edge))
     }
 
     pub(super) fn deadline(&self, datagram: usize) -> Option<Instant> {
         let departure = self
             .has_packet(datagram)
-            .then(|| self.congestion.next_departure());
+            .then(|| self.pacer.next_departure());
         self.timer()
             .into_iter()
             .chain(departure)
-            .chain((self.forced > 0).then_some(self.timer_from))
+            .chain((self.forced > 0 || self.fragmenting.is_some()).then_some(self.timer_from))
             .min()
     }
 
-    /// Returns whether the resend timer expired.
-    pub(super) fn handle_timeout(&mut self, now: Instant, datagram: usize) -> bool {
-        self.find_losses(now, datagram);
+    /// Returns whether the probe timeout expired.
+    pub(super) fn handle_timeout(&mut self, now: Instant, mtu: &mut Mtu) -> bool {
+        self.find_losses(now, mtu);
         if self.timer().is_none_or(|at| at > now) {
             return false;
         }
-        self.expiries += 1;
+        self.expiries = self.expiries.saturating_add(1);
         // The first expiry is as often a lost acknowledgement as a lost packet.
         (self.timer_from, self.forced) = (now, self.expiries.min(2));
-        if self.expiries == COLLAPSE_AFTER {
-            self.congestion.collapse(datagram);
+        if self.expiries >= SUSPECT_AFTER
+            && let Some(index) = self.oldest_in_flight()
+        {
+            mtu.suspect(now, self.packets[index].size());
         }
         true
     }
@@ -280,63 +394,89 @@ impl Sender {
                 return Some(index);
             }
         }
-        if !self.has_packet(datagram) || self.congestion.next_departure() > now {
+        if !self.has_packet(datagram) {
             return None;
         }
-        if let Some(index) = self.next_lost() {
-            return Some(index);
+        let pace = self.congestion.pace(datagram, &self.rtt);
+        if !self.pacer.admits(now, pace) {
+            return None;
         }
-        let slice =
-            (self.next_number() < self.edge).then(|| self.queue.cut(datagram - Header::LEN))??;
+        let index = self.next_lost().or_else(|| self.cut(now, datagram))?;
+        self.pacer.handle_sent(self.packets[index].size(), pace);
+        Some(index)
+    }
+
+    /// Numbers a new packet, and returns its index.
+    fn cut(&mut self, now: Instant, datagram: usize) -> Option<usize> {
+        if self.next_number() >= self.edge {
+            return None;
+        }
+        let slice = self.queue.cut(datagram - Header::LEN)?;
         self.packets.push_back(Sent {
             slice,
             fate: Fate::InFlight,
             at: now,
             order: 0,
-            was_resent: false,
+            transmissions: 0,
         });
         Some(self.packets.len() - 1)
     }
 
-    pub(super) fn poll_transmit(
-        &mut self,
-        now: Instant,
-        to: Mark,
-        datagram: usize,
-        out: &mut [u8],
-    ) -> Option<usize> {
-        let index = self.choose(now, datagram)?;
-        let (packet, number) = (&mut self.packets[index], self.base + index as u64);
-        if packet.order > 0 {
-            packet.was_resent = true;
+    fn record_transmission(&mut self, now: Instant, index: usize) {
+        let packet = &mut self.packets[index];
+        if packet.transmissions > 0 {
             self.resent_bytes += packet.size() as u64;
         }
+        packet.transmissions = packet.transmissions.saturating_add(1);
         (packet.fate, packet.at, packet.order) = (Fate::InFlight, now, self.next_order);
-        self.flight.push_back((self.next_order, number));
+        self.flight
+            .push_back((self.next_order, self.base + index as u64));
         self.next_order += 1;
         self.timer_from = now;
-        self.congestion
-            .handle_sent(now, packet.size(), self.rtt.smoothed);
+        self.congestion.handle_sent(packet.size());
+    }
 
-        let Slice {
-            message,
-            offset,
-            last,
-            ..
-        } = packet.slice;
-        let place = Place {
-            message: MessageId::new(self.first_message.wrapping_add(message as u32)),
-            offset,
-            last,
-        };
-        Some(
-            Data {
-                number: number as u32,
-                place,
-                payload: self.queue.bytes(packet.slice),
-            }
-            .write(to, out),
-        )
+    fn data(&self, now: Instant, index: usize) -> Data<'_> {
+        let slice = self.packets[index].slice;
+        Data {
+            number: (self.base + index as u64) as u32,
+            stamp: self.clock.stamp(now),
+            place: Place {
+                offset: slice.offset,
+                last: slice.last,
+            },
+            payload: self.queue.bytes(slice),
+        }
+    }
+
+    /// The first of the `left` fragments that remain of the packet at `index`.
+    fn next_fragment(&mut self, now: Instant, index: usize, left: u8) -> Fragment<'_> {
+        self.fragmenting = (left > 1).then_some((self.base + index as u64, left - 1));
+        let packet = &self.packets[index];
+        let count = Fragment::count(packet.slice.len);
+        let turn = u64::from(packet.transmissions) * FRAGMENT_STRIDE + u64::from(count - left);
+        self.data(now, index)
+            .fragment((turn % u64::from(count)) as u8)
+    }
+
+    pub(super) fn poll_transmit(&mut self, now: Instant, datagram: usize) -> Option<Transmit<'_>> {
+        if let Some((number, left)) = self.fragmenting.take()
+            && let Some(index) = number.checked_sub(self.base)
+        {
+            return Some(Transmit::Fragment(self.next_fragment(
+                now,
+                index as usize,
+                left,
+            )));
+        }
+        let index = self.choose(now, datagram)?;
+        self.record_transmission(now, index);
+        let packet = &self.packets[index];
+        if packet.size() <= datagram {
+            return Some(Transmit::Whole(self.data(now, index)));
+        }
+        let count = Fragment::count(packet.slice.len);
+        Some(Transmit::Fragment(self.next_fragment(now, index, count)))
     }
 
     pub(super) fn shrink(&mut self) {
@@ -344,5 +484,6 @@ impl Sender {
         self.packets.shrink_to(4);
         self.flight.shrink_to(4);
         self.lost.shrink_to(0);
+        self.reported.shrink();
     }
 }

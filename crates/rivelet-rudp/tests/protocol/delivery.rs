@@ -17,7 +17,7 @@ fn message(number: u64, most: usize) -> Vec<u8> {
 }
 
 /// One direction's numbered messages.
-struct Stream {
+pub(crate) struct Stream {
     total: u64,
     most: usize,
     sent: u64,
@@ -25,7 +25,7 @@ struct Stream {
 }
 
 impl Stream {
-    fn new(total: u64, most: usize) -> Self {
+    pub(crate) fn new(total: u64, most: usize) -> Self {
         Self {
             total,
             most,
@@ -65,9 +65,15 @@ impl Stream {
     }
 }
 
-/// Runs both streams to a confirmed close. Readers take every `pause`th chance.
-fn exchange(network: &mut Network, mut streams: [Stream; 2], pause: u32) {
+/// Runs both streams to a confirmed close. Readers take every `pause`th chance, and `meddle` runs at each step.
+pub(crate) fn exchange(
+    network: &mut Network,
+    mut streams: [Stream; 2],
+    pause: u32,
+    mut meddle: impl FnMut(&mut Network),
+) {
     let finished = network.run(HOUR, |network| {
+        meddle(network);
         let reads = network.random.u32(..pause) == 0;
         let progress = [CLIENT, SERVER].map(|side| {
             let Some(end) = network.side(0, side) else {
@@ -103,6 +109,7 @@ fn a_thousand_bad_networks_lose_nothing() {
             jitter: delay * random.u32(..4),
             mtu: [1200, 1472, 9000][random.usize(..3)],
             bottleneck: random.bool().then_some((1e7, Duration::from_millis(20))),
+            ..Path::default()
         };
         let config = Config::default()
             .window(1 << random.u8(..11))
@@ -113,6 +120,7 @@ fn a_thousand_bad_networks_lose_nothing() {
             &mut Network::new(seed, config, path),
             streams,
             1 << random.u8(..5),
+            |_| (),
         );
     });
 }
@@ -132,6 +140,7 @@ fn one_way_traffic_of_100_000_messages_empties_the_senders_queue() {
         &mut network,
         [Stream::new(100_000, 64), Stream::new(0, 0)],
         1,
+        |_| (),
     );
 }
 
@@ -195,7 +204,7 @@ fn message_larger_than_the_window_needs_no_reader_and_one_over_the_limit_is_refu
 }
 
 /// A wide window puts gaps beyond the mask, and losing the reports of those must not stall the
-/// sender or pass for a shrunken path.
+/// sender.
 #[test]
 fn bulk_traffic_survives_lost_reports_of_distant_gaps() {
     each_seed(100, |seed| {

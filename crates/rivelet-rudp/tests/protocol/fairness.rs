@@ -73,3 +73,35 @@ fn at_5_percent_loss_little_is_resent_in_vain() {
         network.lost_data_bytes
     );
 }
+
+/// The round trip is 1 ms, and packets are lost in both directions.
+#[test]
+fn random_loss_slows_a_transfer_only_so_much() {
+    for (loss, messages, limit_ms) in [(0.01, 80, 235), (0.05, 32, 285), (0.2, 16, 950)] {
+        let delay = Duration::from_micros(500);
+        let path = Path {
+            loss,
+            delay,
+            ..Path::default()
+        };
+        let mut times = Vec::from_iter((0..31).map(|seed| {
+            let config = Config::default().window(1024).send_buffer(usize::MAX);
+            let mut network = Network::new(seed, config, path);
+            let start = network.now;
+            for _ in 0..messages {
+                network.end(CLIENT).send(&[&[0; 60_000]]).unwrap();
+            }
+            assert!(network.run(Duration::from_secs(60), |network| {
+                if let Some(server) = network.side(0, SERVER) {
+                    while server.recv(|_| ()).is_some() {}
+                }
+                network.end(CLIENT).unacknowledged() == 0
+            }));
+            (network.now - start).as_millis()
+        }));
+        times.sort();
+        let median = times[times.len() / 2];
+        println!("{messages} messages at a loss of {loss}: {median} ms");
+        assert!(median <= limit_ms, "{median}");
+    }
+}

@@ -1,10 +1,10 @@
-//! Silence, death, resets and the path's size.
+//! Silence, death and resets.
 
 use std::time::Duration;
 
 use rivelet_rudp::{Config, ConnectionError, SendError, reset_for};
 
-use crate::network::{CLIENT, Network, Path, SERVER};
+use crate::network::{CLIENT, Network, SERVER};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -92,30 +92,4 @@ fn restarted_peer_resets_the_old_connection_even_of_tiny_messages() {
     reset[27] ^= 1;
     assert!(network.end(CLIENT).handle_datagram(now, &reset));
     assert_eq!(network.end(CLIENT).error(), Some(&ConnectionError::Reset));
-}
-
-#[test]
-fn probing_finds_the_paths_size_and_a_shrinking_path_is_named() {
-    for (mtu, found) in [(1250, 1200), (1400, 1372), (1472, 1452), (9000, 8952)] {
-        let mut network = Network::new(
-            0,
-            Config::default(),
-            Path {
-                mtu,
-                ..Path::default()
-            },
-        );
-        network.end(CLIENT).send(&[&[0; 100_000]]).unwrap();
-        network.run_for(SECOND);
-        let stats = network.end(CLIENT).stats();
-        assert_eq!((stats.max_datagram, stats.resent_bytes), (found, 0));
-
-        network.path.mtu = 1200;
-        network.end(CLIENT).send(&[&[0; 100_000]]).unwrap();
-        network.run_for(5 * SECOND);
-        assert_eq!(
-            network.end(CLIENT).error().cloned(),
-            (found > 1200).then_some(ConnectionError::PathShrank(found))
-        );
-    }
 }

@@ -3,8 +3,11 @@
 mod delivery;
 mod fairness;
 mod lifecycle;
+mod memory;
+mod mtu;
 mod network;
 mod strangers;
+mod sweep;
 
 /// Runs `case` for each seed, or only for the one in `RIVELET_SEED`. A failure names its seed.
 fn each_seed(count: u64, case: impl Fn(u64) + std::panic::RefUnwindSafe) {

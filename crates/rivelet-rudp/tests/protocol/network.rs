@@ -22,6 +22,8 @@ pub(crate) struct Path {
     pub(crate) delay: Duration,
     pub(crate) jitter: Duration,
     pub(crate) mtu: usize,
+    /// Whether the sender's host refuses a larger datagram. If not, it vanishes on the way.
+    pub(crate) mtu_is_local: bool,
     /// Bits a second, and how much may wait for them, in each direction.
     pub(crate) bottleneck: Option<(f64, Duration)>,
 }
@@ -35,6 +37,7 @@ impl Default for Path {
             delay: Duration::from_millis(1),
             jitter: Duration::ZERO,
             mtu: 1472,
+            mtu_is_local: false,
             bottleneck: None,
         }
     }
@@ -126,8 +129,15 @@ impl Network {
             delay,
             jitter,
             mtu,
+            mtu_is_local,
             bottleneck,
         } = self.path;
+        if mtu_is_local
+            && datagram.len() > mtu
+            && let Some(end) = &mut self.flows[flow][from]
+        {
+            return end.handle_too_large(self.now, datagram.len());
+        }
         self.losing[from] = self.random.f64()
             < if self.losing[from] {
                 burst.max(loss)
@@ -153,6 +163,7 @@ impl Network {
         }
         for _ in 0..=u8::from(self.random.f64() < repeats) {
             self.count += 1;
+            assert!(self.travelling.len() < 100_000, "it never stops sending");
             let arrival = departure + delay + jitter.mul_f64(self.random.f64());
             self.travelling
                 .insert((arrival, self.count), (flow, 1 - from, datagram.to_vec()));

@@ -64,13 +64,13 @@ fn no_state_is_made_until_the_cookie_comes_back_from_its_address_in_time() {
 fn other_version_and_refusal_are_reported() {
     let now = Instant::now();
     for (status, error) in [
-        (3, ConnectionError::Version(1)),
+        (3, ConnectionError::Version(2)),
         (2, ConnectionError::Refused),
     ] {
         let mut client =
             Connection::connect(now, Config::default(), Identity::from_random([2; 16]));
         let mut request = transmit(&mut client, now).unwrap();
-        request[24] = 2;
+        request[24] = 1;
         let mut response =
             answer(Acceptor::new(now, [1; 16]).handle_request(now, address(0), &request));
         assert_eq!(response[25], 3);
@@ -179,10 +179,9 @@ fn lies_under_the_right_mark_are_dropped() {
         ] = [a, b, c, d];
         changed
     };
-    let (sequence, message, offset, acknowledged) = ([12, 16], [4, 6], [8, 10], [10, 8]);
-    let next = add(&add(data, sequence, 1), message, 1);
+    let (sequence, offset, acknowledged) = ([12, 16], [8, 10], [10, 8]);
+    let next = add(data, sequence, 1);
     let lies = [
-        (SERVER, add(data, sequence, 1)),
         (SERVER, add(&next, sequence, 256)),
         (SERVER, add(&next, offset, 1)),
         (SERVER, [&next[..], b"longer"].concat()),
@@ -218,6 +217,10 @@ fn changed_datagrams_never_panic() {
         network.log = Some(Vec::new());
         network.end(CLIENT).send(&[&[1; 200_000]]).unwrap();
         network.run(Duration::from_secs(2), |network| {
+            // Half of the paths shrink, so that there are fragments too.
+            if seed % 2 == 1 && network.end(CLIENT).stats().max_datagram == 1452 {
+                (network.path.mtu, network.path.mtu_is_local) = (1000, true);
+            }
             if let Some((from, mut datagram)) = network.log.as_mut().unwrap().pop() {
                 let (at, now) = (network.random.usize(..datagram.len().min(70)), network.now);
                 datagram[at] ^= 1 << network.random.u8(..8);

@@ -124,9 +124,13 @@ impl RudpLink {
     fn flush(&mut self, now: Instant) -> bool {
         self.deferred = false;
         let route = self.socket.route(self.mailbox.peer, self.local);
-        batch::send_all(&route, Config::MAX_DATAGRAM, |out| {
+        let outcome = batch::send_all(&route, Config::MAX_DATAGRAM, |out| {
             self.connection.poll_transmit(now, out)
-        })
+        });
+        if let Some(size) = outcome.too_large {
+            self.connection.handle_too_large(now, size);
+        }
+        outcome.sent_any
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -149,6 +153,9 @@ impl RudpLink {
                 (ErrorKind::Incompatible, error.to_string())
             }
             Some(error @ ConnectionError::Inconsistent) => (ErrorKind::Protocol, error.to_string()),
+            Some(error @ ConnectionError::OutOfMemory(_)) => {
+                (ErrorKind::OutOfMemory, error.to_string())
+            }
             Some(error) => (ErrorKind::Fabric, error.to_string()),
         };
         Err(Error::new(kind, text))
@@ -185,15 +192,12 @@ impl Link for RudpLink {
         Shape {
             min_body: 4096,
             max_body: MAX_BODY,
+            is_ordered: true,
         }
     }
 
     fn has_room(&self) -> bool {
         self.connection.unsent() == 0
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.has_room()
     }
 
     /// The body is copied, because its packets may have to be sent again.

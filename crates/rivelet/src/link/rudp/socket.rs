@@ -3,10 +3,13 @@
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+use rivelet_core::fork::ParentOnly;
 use rivelet_rudp::{Config, Header};
+use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
 use super::batch::Outlet;
@@ -22,9 +25,11 @@ const SLOTS: usize = 8;
 const SLOT_SIZE: usize = 1 << 16;
 
 pub(crate) struct UdpSocket {
-    socket: Socket,
+    socket: ParentOnly<Socket>,
     state: UdpSocketState,
     local: SocketAddr,
+    /// `quinn-udp`'s own figure falls to 1 for good on any EINVAL, which a shrunken MTU can cause.
+    max_segments: AtomicUsize,
 }
 
 /// Room for one call's worth of datagrams.
@@ -65,7 +70,8 @@ impl Received {
 
 impl UdpSocket {
     pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        let socket =
+            ParentOnly::open(|| Socket::new(Domain::for_address(address), Type::DGRAM, None))?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
@@ -77,6 +83,7 @@ impl UdpSocket {
         let local = socket.local_addr()?.as_socket().unwrap_or(address);
         Ok(Self {
             socket,
+            max_segments: state.max_gso_segments().into(),
             state,
             local,
         })
@@ -192,7 +199,11 @@ struct Route<'a> {
 
 impl Outlet for Route<'_> {
     fn max_segments(&self) -> usize {
-        self.socket.state.max_gso_segments()
+        self.socket.max_segments.load(Ordering::Relaxed)
+    }
+
+    fn stop_offload(&self) {
+        self.socket.max_segments.store(1, Ordering::Relaxed);
     }
 
     fn send(&self, contents: &[u8], segment: usize) -> io::Result<()> {
@@ -205,8 +216,13 @@ impl Outlet for Route<'_> {
             src_ip: self.from,
         };
         match state.try_send(socket.into(), &transmit) {
-            // This reports an ICMP error about an earlier datagram, perhaps to another peer.
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            // These may report an ICMP error about an earlier datagram, perhaps to another peer.
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::CONNREFUSED | Errno::MSGSIZE)
+                ) =>
+            {
                 state.try_send(socket.into(), &transmit)
             }
             result => result,
