@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Wait};
+use rivelet_core::fork::Inherited;
 use rivelet_core::{Buffer, Frozen};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -95,6 +96,10 @@ impl Operation for Take {
     fn signal<'a>(&self, _: &Self::Handle, mailbox: &'a mut Mailbox) -> Option<&'a mut Signal> {
         Some(&mut mailbox.lanes[self.0].1)
     }
+
+    fn fail(&mut self, _: Inherited) -> Self::Output {
+        unreachable!("these tests do not fork")
+    }
 }
 
 fn start(spin: Duration) -> (Driver<Mailbox>, Arc<Fabric>) {
@@ -137,7 +142,7 @@ fn background_thread_drives_when_nobody_waits() {
     let (driver, fabric) = start(Duration::ZERO);
     fabric.deliver(3);
     eventually("the arrival is taken in", || {
-        driver.peek(|mailbox| mailbox.lanes[3].0) == 1
+        driver.peek(|mailbox| mailbox.lanes[3].0).unwrap() == 1
     });
 }
 
@@ -161,7 +166,7 @@ fn work_left_behind_an_armed_source_is_still_done() {
     let sleeper = thread::spawn(move || waiting.wait_timeout(PATIENCE));
     eventually("the source is armed", || fabric.inbox.lock().1);
     thread::sleep(Duration::from_millis(20));
-    driver.with(|mailbox| mailbox.timer = Some(Instant::now() + Duration::from_millis(10)));
+    driver.tidy(|mailbox| mailbox.timer = Some(Instant::now() + Duration::from_millis(10)));
     assert_eq!(sleeper.join().unwrap(), Some(()));
 }
 
@@ -207,7 +212,7 @@ fn future_that_is_never_polled_again_blocks_nobody() {
     std::mem::forget(forgotten);
     fabric.deliver(2);
     eventually("the arrival is taken in", || {
-        driver.peek(|mailbox| mailbox.lanes[2].0) == 1
+        driver.peek(|mailbox| mailbox.lanes[2].0).unwrap() == 1
     });
 }
 
@@ -218,7 +223,7 @@ fn wakers_run_after_unlocking() {
     let inner = driver.clone();
     let waker = Waker::from(Arc::new(OnWake(move || {
         woken
-            .send(inner.peek(|mailbox| mailbox.lanes[0].0))
+            .send(inner.peek(|mailbox| mailbox.lanes[0].0).unwrap())
             .unwrap();
     })));
     let mut future = take(&driver, 0);
@@ -244,7 +249,7 @@ fn panicking_waker_does_not_end_the_background_thread() {
     for lane in [0, 1] {
         fabric.deliver(lane);
         eventually("the arrival is taken in", || {
-            driver.peek(|mailbox| mailbox.lanes[lane].0) == 1
+            driver.peek(|mailbox| mailbox.lanes[lane].0).unwrap() == 1
         });
     }
 }
@@ -261,22 +266,22 @@ fn destructors_of_buffers_run_after_unlocking() {
 
     impl Drop for Reentrant {
         fn drop(&mut self) {
-            self.0.with(|mailbox| mailbox.lanes[0].0 += 1);
+            self.0.tidy(|mailbox| mailbox.lanes[0].0 += 1);
         }
     }
 
     let (driver, _fabric) = start(Duration::ZERO);
     let frozen = Frozen::from_owner(Reentrant(driver.clone()));
     let buffer = Buffer::from(Bytes::from_owner(Reentrant(driver.clone())));
-    driver.with(|_| drop((frozen, buffer)));
-    assert_eq!(driver.peek(|mailbox| mailbox.lanes[0].0), 2);
+    driver.tidy(|_| drop((frozen, buffer)));
+    assert_eq!(driver.peek(|mailbox| mailbox.lanes[0].0).unwrap(), 2);
 }
 
 #[test]
 fn source_is_dropped_once_it_is_abandoned_and_settled() {
     let (driver, fabric) = start(Duration::ZERO);
     let settles = Instant::now() + Duration::from_millis(100);
-    driver.with(|mailbox| mailbox.timer = Some(settles));
+    driver.tidy(|mailbox| mailbox.timer = Some(settles));
     drop(driver);
     eventually("the source is dropped", || Arc::strong_count(&fabric) == 1);
     assert!(Instant::now() >= settles);
@@ -303,7 +308,11 @@ fn futures_finish_on_tokio_with_and_without_its_reactor() {
                 .into_iter()
                 .for_each(|task| runtime.block_on(task).unwrap());
         });
-        assert!(driver.peek(|mailbox| mailbox.lanes.iter().all(|lane| lane.0 == 0)));
+        assert!(
+            driver
+                .peek(|mailbox| mailbox.lanes.iter().all(|lane| lane.0 == 0))
+                .unwrap()
+        );
     }
 }
 

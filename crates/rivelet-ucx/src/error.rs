@@ -4,6 +4,7 @@ use std::{fmt, io};
 use rivelet_blob::Incarnation;
 use rivelet_blob::velo::BlobError;
 use rivelet_core::NotHostMemory;
+use rivelet_core::fork::Inherited;
 
 use crate::{Version, sys};
 
@@ -67,6 +68,7 @@ impl fmt::Display for Status {
 
 /// Makes a set-up call, and puts what UCX logs about its failure into the error.
 pub(crate) fn set_up(doing: &'static str, call: impl FnOnce() -> Status) -> Result<(), Error> {
+    sys::check_process()?;
     let _running = sys::hold_exit().ok_or(Status::CANCELED.into_error(doing))?;
     match sys::explained(call) {
         (Status::OK, _) => Ok(()),
@@ -187,6 +189,15 @@ pub enum Error {
     /// The endpoint, offer or other handle is not one that this worker still has.
     #[error("the {0} is closed, or belongs to another worker")]
     Stale(&'static str),
+    /// This process was forked from one that had used UCX.
+    #[error("UCX was started before a `fork`, and works only in the parent")]
+    Inherited,
+}
+
+impl From<Inherited> for Error {
+    fn from(_: Inherited) -> Self {
+        Self::Inherited
+    }
 }
 
 impl Error {

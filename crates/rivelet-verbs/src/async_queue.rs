@@ -3,11 +3,12 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Wait};
+use rivelet_core::fork::Inherited;
 use slab::Slab;
 
 use crate::{
-    Access, Buffers, Completion, CompletionQueue, Error, Failure, PairId, QueuePair, Registered,
-    RemoteAddress, Work,
+    Access, Buffers, Completion, CompletionQueue, Error, Failure, Fault, Kind, PairId, QueuePair,
+    Registered, RemoteAddress, Work,
 };
 
 /// Marks the tokens of work that has a future.
@@ -50,8 +51,12 @@ impl AsyncQueue {
 
     /// Uses the queue under its lock: to make, connect or close a pair, or to revoke a grant.
     /// Tokens that have their top bit set are taken.
-    pub fn with<T>(&self, change: impl FnOnce(&mut CompletionQueue) -> T) -> T {
-        self.0.with(|state| change(&mut state.queue))
+    ///
+    /// # Errors
+    ///
+    /// This is a forked child.
+    pub fn with<T>(&self, change: impl FnOnce(&mut CompletionQueue) -> T) -> Result<T, Error> {
+        Ok(self.0.with(|state| change(&mut state.queue))?)
     }
 
     /// Posts work at once, in place of its token and its quietness.
@@ -60,11 +65,12 @@ impl AsyncQueue {
     ///
     /// As [`QueuePair::stage`]. A later fault is in the future's completion.
     pub fn post(&self, pair: PairId, work: Work<'_>) -> Result<Pending, Failure<Buffers>> {
+        let kind = work.action.kind();
         let start = |pair: Result<QueuePair<'_>, Error>, token| match pair {
             Ok(mut pair) => pair.post(work.token(token).quiet(false)),
             Err(error) => Err(Failure::new(error, work.payload.buffers)),
         };
-        Ok(self.start(pair, start)?.1)
+        Ok(self.start(pair, kind, start)?.1)
     }
 
     /// Posts a receive at once. If its future is dropped, so is the message that takes it.
@@ -82,7 +88,7 @@ impl AsyncQueue {
             Ok(mut pair) => pair.post_receive(buffers, token),
             Err(error) => Err(Failure::new(error, buffers)),
         };
-        Ok(self.start(pair, start)?.1)
+        Ok(self.start(pair, Kind::Receive, start)?.1)
     }
 
     /// Makes a [grant](QueuePair::grant). The future is of its end.
@@ -96,7 +102,7 @@ impl AsyncQueue {
         memory: Registered,
         access: Access,
     ) -> Result<(RemoteAddress, Pending), Failure<Registered>> {
-        self.start(pair, |pair, token| match pair {
+        self.start(pair, Kind::Grant, |pair, token| match pair {
             Ok(mut pair) => pair.grant(memory, access, token).inspect(|_| pair.submit()),
             Err(error) => Err(Failure::new(error, memory)),
         })
@@ -105,16 +111,25 @@ impl AsyncQueue {
     fn start<T, E>(
         &self,
         pair: PairId,
+        kind: Kind,
         post: impl FnOnce(Result<QueuePair<'_>, Error>, u64) -> Result<T, E>,
     ) -> Result<(T, Pending), E> {
-        let (value, key) = self.0.with(|state| {
+        if let Err(error) = self.0.peek(|_| ()) {
+            let refused = post(Err(error.into()), 0);
+            return refused.map(|_| unreachable!("nothing is posted without a pair"));
+        }
+        let started = self.0.with(|state| {
             let value = post(
                 state.queue.pair(pair),
                 state.waiters.vacant_key() as u64 | AWAITED,
             )?;
             Ok((value, state.waiters.insert(Waiter::default())))
-        })?;
-        Ok((value, Pending(Wait::new(self.0.clone(), Finish(key)))))
+        });
+        let (value, key) = started.expect("this is still the same process")?;
+        Ok((
+            value,
+            Pending(Wait::new(self.0.clone(), Finish { key, pair, kind })),
+        ))
     }
 }
 
@@ -153,7 +168,11 @@ impl Source for State {
     }
 }
 
-struct Finish(usize);
+struct Finish {
+    key: usize,
+    pair: PairId,
+    kind: Kind,
+}
 
 impl Operation for Finish {
     type Source = State;
@@ -163,18 +182,25 @@ impl Operation for Finish {
     const STARTS_AT_ONCE: bool = true;
 
     fn attempt(&mut self, _: &Self::Handle, state: &mut State) -> Option<Completion> {
-        let completion = state.waiters[self.0].completion.take()?;
-        state.waiters.remove(self.0);
+        let completion = state.waiters[self.key].completion.take()?;
+        state.waiters.remove(self.key);
         Some(completion)
     }
 
     fn signal<'a>(&self, _: &Self::Handle, state: &'a mut State) -> Option<&'a mut Signal> {
-        Some(&mut state.waiters.get_mut(self.0)?.finished)
+        Some(&mut state.waiters.get_mut(self.key)?.finished)
     }
 
     fn cancel(&mut self, handle: &Self::Handle, state: &mut State) {
         if self.attempt(handle, state).is_none() {
-            state.waiters[self.0].is_dropped = true;
+            state.waiters[self.key].is_dropped = true;
+        }
+    }
+
+    fn fail(&mut self, _: Inherited) -> Self::Output {
+        Completion {
+            result: Err(Fault::Inherited),
+            ..Completion::new(self.pair, self.kind, 0, Buffers::default())
         }
     }
 }

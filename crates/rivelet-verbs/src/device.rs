@@ -1,3 +1,4 @@
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use nix::libc::{ENOSYS, EOPNOTSUPP};
 use rdma_mummy_sys::{
     ibv_context, ibv_device_attr, ibv_device_cap_flags, ibv_gid_entry, ibv_port_attr, ibv_wc_flags,
 };
+use rivelet_core::fork::ParentOnly;
 use sideway::ibverbs::device::{
     DeviceInfo, DeviceList, GetDeviceListErrorKind, OpenDeviceErrorKind,
 };
@@ -25,7 +27,19 @@ const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
 #[derive(Clone)]
 pub struct Device {
     name: String,
+    _commands: Arc<ParentOnly<Commands>>,
     pub(crate) context: Arc<DeviceContext>,
+}
+
+/// The descriptor through which a device's objects are made and destroyed. A forked child that kept
+/// it would destroy its parent's by dropping their copies.
+struct Commands(Arc<DeviceContext>);
+
+impl AsFd for Commands {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context is open, and owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw(self.0.context().as_ref().cmd_fd) }
+    }
 }
 
 /// What a device can do. Ask, and do not assume: Soft-iWARP, for one, has no windows or atomics.
@@ -139,6 +153,7 @@ impl Device {
         })?;
         Ok(Self {
             name: device.name(),
+            _commands: Arc::new(ParentOnly::new(Commands(context.clone()))),
             context,
         })
     }

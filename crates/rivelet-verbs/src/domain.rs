@@ -6,6 +6,7 @@ use std::{fmt, io};
 
 use parking_lot::Mutex;
 use rdma_mummy_sys::{ibv_ah, ibv_create_ah, ibv_destroy_ah, ibv_pd};
+use rivelet_core::fork::ProcessLocal;
 use sideway::ibverbs::device_context::AllocateProtectionDomainErrorKind;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
@@ -22,7 +23,7 @@ struct Inner {
     limits: Limits,
 }
 
-static SHARED: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
+static SHARED: ProcessLocal<Mutex<Vec<Weak<Inner>>>> = ProcessLocal::new(Mutex::default);
 
 impl Domain {
     /// A new domain.
@@ -53,7 +54,7 @@ impl Domain {
     ///
     /// As [`Self::new`].
     pub fn shared(device: &Device) -> Result<Self, Error> {
-        let mut shared = SHARED.lock();
+        let mut shared = SHARED.get().lock();
         shared.retain(|domain| domain.strong_count() > 0);
         let mut live = shared.iter().filter_map(Weak::upgrade);
         if let Some(found) = live.find(|domain| domain.device.identity() == device.identity()) {

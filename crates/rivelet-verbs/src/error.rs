@@ -23,6 +23,9 @@ pub enum Error {
         "libibverbs has no provider for the RDMA device {0}; on Debian, install ibverbs-providers"
     )]
     NoProvider(String),
+    /// This is a forked child of the process that made it.
+    #[error(transparent)]
+    Inherited(#[from] rivelet_core::fork::Inherited),
     /// No device has the name.
     #[error("there is no RDMA device called {wanted:?}; this machine has {}", present.join(", "))]
     #[non_exhaustive]

@@ -1,6 +1,6 @@
 //! Requests for a send queue.
 
-use crate::{AddressHandle, Buffers, Registered, RemoteAddress, RemoteKey};
+use crate::{AddressHandle, Buffers, Kind, Registered, RemoteAddress, RemoteKey};
 
 /// The bytes that a send or a write carries. It converts from registered memory, and from a slice
 /// of at most [`max_inline`](crate::QueuePair::max_inline) bytes, which is copied as it is posted.
@@ -49,6 +49,18 @@ pub(crate) enum Action {
         new: u64,
     },
     FetchAndAdd(RemoteAddress, u64),
+}
+
+impl Action {
+    #[inline]
+    pub(crate) fn kind(&self) -> Kind {
+        match self {
+            Self::Write(_) | Self::WriteWithImmediate(..) => Kind::Write,
+            Self::Read(_) => Kind::Read,
+            Self::CompareAndSwap { .. } | Self::FetchAndAdd(..) => Kind::Atomic,
+            _ => Kind::Send,
+        }
+    }
 }
 
 /// One request for a queue pair. Once it is posted it gives exactly one

@@ -9,12 +9,14 @@ mod background;
 mod driver;
 mod named;
 mod parker;
+mod queue;
 #[cfg(feature = "tokio")]
 mod reactor;
 #[cfg(not(feature = "tokio"))]
 #[path = "no_reactor.rs"]
 mod reactor;
 mod signal;
+mod sleepers;
 mod spin;
 mod state;
 mod wait;
@@ -28,6 +30,7 @@ pub use signal::Signal;
 pub use wait::Wait;
 
 use crate::defer::{self, Job};
+use crate::fork::Inherited;
 
 /// Something that makes progress when it is polled, and can be slept on when it is armed.
 ///
@@ -99,6 +102,16 @@ pub trait Operation: Unpin {
     /// Whether [`Self::cancel`] must run even if the operation was never attempted.
     const STARTS_AT_ONCE: bool = false;
 
+    /// Whether it keeps its turn after it has finished, until its [`Wait`] is dropped.
+    const KEEPS_TURN: bool = false;
+
+    /// Whether it competes with others on its signal, as for the next message or for credit. Those
+    /// that do are attempted one at a time, in the order of their first polls.
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        false
+    }
+
     /// Finishes the operation if it can be finished now. It is not called again after that.
     fn attempt(&mut self, handle: &Self::Handle, source: &mut Self::Source)
     -> Option<Self::Output>;
@@ -109,6 +122,9 @@ pub trait Operation: Unpin {
         handle: &Self::Handle,
         source: &'a mut Self::Source,
     ) -> Option<&'a mut Signal>;
+
+    /// The output in a forked child, which cannot touch the source.
+    fn fail(&mut self, error: Inherited) -> Self::Output;
 
     /// Tidies up after a waiter that was dropped before the end.
     fn cancel(&mut self, _handle: &Self::Handle, _source: &mut Self::Source) {}

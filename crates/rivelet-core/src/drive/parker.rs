@@ -1,5 +1,6 @@
 //! How a thread sleeps so that a waker can end the sleep.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
@@ -9,6 +10,8 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use crate::fork::Process;
 
 /// Interrupts a sleep on a descriptor.
 pub(super) struct Wakeup(OwnedFd);
@@ -52,6 +55,7 @@ const WATCHING: u8 = 3;
 
 /// The waker of a thread that blocks.
 pub(super) struct Parker {
+    process: Process,
     thread: Thread,
     state: AtomicU8,
     /// Made on first need, so that only threads that sleep on a descriptor spend one of their own.
@@ -60,12 +64,20 @@ pub(super) struct Parker {
 
 impl Parker {
     pub(super) fn current() -> Arc<Self> {
-        thread_local!(static PARKER: Arc<Parker> = Parker::new());
-        PARKER.try_with(Arc::clone).unwrap_or_else(|_| Self::new())
+        thread_local!(static PARKER: RefCell<Arc<Parker>> = RefCell::new(Parker::new()));
+        let own = |parker: &RefCell<Arc<Self>>| {
+            // A forked child would share the descriptor, and take its parent's wake-ups.
+            if parker.borrow().process.check().is_err() {
+                parker.replace(Self::new());
+            }
+            parker.borrow().clone()
+        };
+        PARKER.try_with(own).unwrap_or_else(|_| Self::new())
     }
 
     fn new() -> Arc<Self> {
         Arc::new(Self {
+            process: Process::current(),
             thread: thread::current(),
             state: AWAKE.into(),
             wakeup: OnceLock::new(),

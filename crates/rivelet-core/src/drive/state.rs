@@ -8,17 +8,21 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::background::Bell;
+use super::queue::TurnTimers;
 use super::reactor::Reactor;
-use super::signal::Ticket;
+use super::sleepers::{Sleepers, Ticket};
 use super::spin::Spin;
-use super::{Arm, Signal, Source, Sweep};
+use super::{Arm, Source, Sweep};
 use crate::defer;
+use crate::fork::Process;
 
 /// Armed links are looked at after this long, or this many turns, of polling busy ones.
 const SWEEP_INTERVAL: Duration = Duration::from_micros(25);
 const SWEEP_TURNS: u32 = 128;
 
 pub(super) struct Shared<S> {
+    /// No other process may take the lock.
+    pub(super) process: Process,
     pub(super) state: Mutex<State<S>>,
     pub(super) fd: OwnedFd,
     pub(super) bell: Bell,
@@ -38,10 +42,11 @@ pub(super) struct State<S> {
     /// right to poll, so a future that is never polled again blocks nobody by keeping it.
     pub(super) seat: Option<Ticket>,
     /// Sleeping waiters that would drive if nobody else did.
-    pub(super) heirs: Signal,
+    pub(super) heirs: Sleepers,
     /// Whether an heir was woken for nothing since the background thread last looked.
     pub(super) heirs_needless: bool,
     pub(super) tickets: Ticket,
+    pub(super) turn_timers: TurnTimers,
     turns_to_sweep: u32,
     last_sweep: Instant,
 }
@@ -55,9 +60,10 @@ impl<S: Source> State<S> {
             armed: false,
             abandoned: false,
             seat: None,
-            heirs: Signal::default(),
+            heirs: Sleepers::default(),
             heirs_needless: false,
             tickets: Ticket::default(),
+            turn_timers: TurnTimers::default(),
             turns_to_sweep: 0,
             last_sweep: now,
         }
@@ -83,6 +89,7 @@ impl<S: Source> State<S> {
             sweep = Sweep::All;
             self.turns_to_sweep = SWEEP_TURNS;
             self.last_sweep = Instant::now();
+            self.turn_timers.handle_timeout(self.last_sweep);
         }
         self.turns_to_sweep -= 1;
 
@@ -113,7 +120,14 @@ impl<S: Source> State<S> {
     }
 
     pub(super) fn arm(&mut self) -> Arm {
-        let arm = self.source.arm();
+        let mut arm = self.source.arm();
+        if let Arm::Sleep(deadline) = &mut arm {
+            *deadline = (deadline
+                .iter()
+                .copied()
+                .chain(self.turn_timers.poll_timeout()))
+            .min();
+        }
         self.armed = matches!(arm, Arm::Sleep(_));
         self.spin.handle_sleep();
         self.sweep_next();
@@ -160,7 +174,7 @@ impl<S: Source> Shared<S> {
         if self.watched.load(Relaxed) {
             self.watched.store(false, Relaxed);
             state.seat = None;
-            state.heirs.notify_latest();
+            state.heirs.wake_latest();
         }
     }
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::parker::Parker;
-use super::signal::Ticket;
+use super::sleepers::Ticket;
 use super::state::{Shared, State};
 use super::{Arm, Handle, Operation, Source, reactor};
 
@@ -26,6 +26,12 @@ struct Waiter {
     ticket: Ticket,
     /// Whether it fell asleep on the descriptor.
     watching: bool,
+    /// Whether it fell asleep as one that would drive if nobody else did.
+    is_heir: bool,
+    /// For an operation that takes turns: its place in the queue, from its first failure on.
+    place: Option<Ticket>,
+    /// Whether it was behind another in that queue when it last looked.
+    is_behind: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -36,6 +42,13 @@ enum Phase {
     Spinning(Option<Instant>),
     Asleep,
     Done,
+}
+
+/// Who runs a step.
+#[derive(Clone, Copy, PartialEq)]
+enum Runner {
+    Thread,
+    Task { may_yield_core: bool },
 }
 
 enum Step {
@@ -91,7 +104,7 @@ impl<O: Operation> Wait<O> {
     #[inline]
     fn block(&mut self, deadline: Option<Instant>, output: &mut Option<O::Output>) {
         while output.is_none() {
-            match self.step(output, true) {
+            match self.step(output, Runner::Thread) {
                 Step::Done => return,
                 _ if deadline.is_some_and(|at| Instant::now() >= at) => return,
                 Step::Again | Step::Yielded => {}
@@ -133,13 +146,22 @@ impl<O: Operation> Wait<O> {
     #[cold]
     fn sleeps_on(&mut self, cx: &mut Context<'_>) -> bool {
         let shared = self.handle.driver().shared();
+        if shared.process.check().is_err() {
+            return false;
+        }
         let Waiter {
-            ticket, watching, ..
+            ticket,
+            watching,
+            is_heir,
+            ..
         } = self.waiter;
         let mut state = shared.lock();
-        let undisturbed = (self.operation.signal(&self.handle, &mut state.source))
-            .is_some_and(|signal| signal.refresh(ticket, cx.waker()))
-            && (O::PATIENT || state.heirs.refresh(ticket, cx.waker()))
+        let undisturbed = (self.operation.signal(&self.handle, &mut state.source)).is_some_and(
+            |signal| match self.waiter.place_in_tail() {
+                Some(place) => signal.queue.refresh(place, cx.waker()),
+                None => signal.sleepers.refresh(ticket, cx.waker()),
+            },
+        ) && (!is_heir || state.heirs.refresh(ticket, cx.waker()))
             && (!watching || self.waiter.is_seated(&state));
         drop(state);
         undisturbed && (!watching || shared.reactor.is_quiet(cx))
@@ -147,7 +169,7 @@ impl<O: Operation> Wait<O> {
 
     /// Attempts the operation, and drives for one turn if that is this waiter's part.
     #[inline]
-    fn step(&mut self, output: &mut Option<O::Output>, may_yield: bool) -> Step {
+    fn step(&mut self, output: &mut Option<O::Output>, runner: Runner) -> Step {
         let Self {
             handle,
             operation,
@@ -158,28 +180,39 @@ impl<O: Operation> Wait<O> {
             "an operation was polled after it finished"
         );
         let shared = handle.driver().shared();
+        if let Err(error) = shared.process.check() {
+            *output = Some(operation.fail(error));
+            waiter.phase = Phase::Done;
+            return Step::Done;
+        }
         let mut guard = shared.enter();
         let state = &mut *guard;
         if waiter.phase == Phase::Asleep {
             waiter.wake_up(shared, state, operation, handle);
         }
-        let mut attempt = |source: &mut O::Source| {
-            // It is `None`, and not looking at it lets the new value be written straight over it.
-            std::mem::forget(std::mem::replace(output, operation.attempt(handle, source)));
+        let has_turn = waiter.enter_queue(state, operation, handle);
+        let attempt = |operation: &mut O, source: &mut O::Source, output: &mut Option<_>| {
+            if has_turn {
+                // It is `None`, and not looking at it lets the new value be written straight over it.
+                std::mem::forget(std::mem::replace(output, operation.attempt(handle, source)));
+            }
             output.is_some()
         };
-        if attempt(&mut state.source) {
-            waiter.leave(shared, state);
+        if attempt(operation, &mut state.source, output) {
+            waiter.finish(shared, state, operation, handle);
             return Step::Done;
         }
-        if O::PATIENT || !waiter.start_driving(shared, state) {
+        waiter.hold_turn(state, operation, handle);
+        // Tasks that spun behind the head would only delay it.
+        let is_patient = O::PATIENT || (!has_turn && runner != Runner::Thread);
+        if is_patient || !waiter.start_driving(shared, state) {
             return Step::Tired { seated: false };
         }
 
         shared.note_poll(state);
-        let progress = state.turn(O::POLLS_ONCE, attempt);
+        let progress = state.turn(O::POLLS_ONCE, |source| attempt(operation, source, output));
         if output.is_some() {
-            waiter.leave(shared, state);
+            waiter.finish(shared, state, operation, handle);
             return Step::Done;
         }
 
@@ -201,7 +234,12 @@ impl<O: Operation> Wait<O> {
             };
         }
         drop(guard);
-        if should_yield && may_yield {
+        if should_yield
+            && runner
+                != (Runner::Task {
+                    may_yield_core: false,
+                })
+        {
             shared.yield_core();
             return Step::Yielded;
         }
@@ -215,15 +253,21 @@ impl<O: Operation> Wait<O> {
             operation,
             waiter,
         } = self;
-        if waiter.phase == Phase::New && !O::STARTS_AT_ONCE {
+        if waiter.phase == Phase::New && waiter.place.is_none() && !O::STARTS_AT_ONCE {
             return;
         }
         let shared = handle.driver().shared();
+        if shared.process.check().is_err() {
+            return;
+        }
         let state = &mut *shared.enter();
         if waiter.phase == Phase::Asleep {
             waiter.wake_up(shared, state, operation, handle);
         }
-        operation.cancel(handle, &mut state.source);
+        waiter.leave_queue(state, operation, handle);
+        if waiter.phase != Phase::Done {
+            operation.cancel(handle, &mut state.source);
+        }
         waiter.leave(shared, state);
     }
 
@@ -236,10 +280,13 @@ impl<O: Operation> Wait<O> {
         let shared = handle.driver().shared();
         let mut guard = shared.enter();
         let state = &mut *guard;
-        if let Some(output) = operation.attempt(handle, &mut state.source) {
-            waiter.leave(shared, state);
+        if waiter.enter_queue(state, operation, handle)
+            && let Some(output) = operation.attempt(handle, &mut state.source)
+        {
+            waiter.finish(shared, state, operation, handle);
             return Sleep::Done(output);
         }
+        waiter.hold_turn(state, operation, handle);
 
         let mut sleep = Sleep::OnWaker;
         let unattended = state.seat.is_none() || waiter.is_seated(state);
@@ -261,9 +308,18 @@ impl<O: Operation> Wait<O> {
             phase: Phase::Asleep,
             ticket,
             watching: matches!(sleep, Sleep::OnDescriptor(_)),
+            is_heir: !O::PATIENT && !waiter.is_behind,
+            ..*waiter
         };
         if let Some(signal) = operation.signal(handle, &mut state.source) {
-            signal.add(ticket, waker);
+            if let Some(place) = waiter.place_in_tail() {
+                signal.queue.sleep(place, waker);
+            } else {
+                signal.sleepers.add(ticket, waker);
+                if waiter.place.is_some() {
+                    signal.queue.set_head_asleep(true);
+                }
+            }
         }
         if waiter.watching {
             state.seat = Some(ticket);
@@ -274,7 +330,7 @@ impl<O: Operation> Wait<O> {
         } else {
             shared.wake_watcher(state);
         }
-        if !O::PATIENT {
+        if waiter.is_heir {
             state.heirs.add(ticket, waker);
         }
         sleep
@@ -296,7 +352,7 @@ impl Waiter {
         handle: &O::Handle,
     ) {
         if let Some(signal) = operation.signal(handle, &mut state.source) {
-            signal.remove(self.ticket);
+            signal.sleepers.remove(self.ticket);
         }
         state.heirs.remove(self.ticket);
         if self.is_seated(state) {
@@ -325,12 +381,81 @@ impl Waiter {
                     phase: Phase::Spinning(None),
                     ticket: state.tickets.advance(),
                     watching: false,
+                    ..*self
                 }
             }
         }
         state.seat = Some(self.ticket);
         shared.watched.store(false, Relaxed);
         true
+    }
+
+    fn place_in_tail(&self) -> Option<Ticket> {
+        self.place.filter(|_| self.is_behind)
+    }
+
+    /// Returns whether the operation may be attempted now.
+    #[inline(always)]
+    fn enter_queue<O: Operation>(
+        &mut self,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+    ) -> bool {
+        self.is_behind = false;
+        if operation.takes_turns()
+            && let Some(signal) = operation.signal(handle, &mut state.source)
+            && !signal.queue.is_empty()
+        {
+            let place = *self.place.get_or_insert_with(|| state.tickets.advance());
+            self.is_behind = !signal.queue.enter(Some(place), &state.turn_timers);
+        }
+        !self.is_behind
+    }
+
+    /// Makes a waiter whose attempt has failed the head of its queue.
+    #[inline(always)]
+    fn hold_turn<O: Operation>(
+        &mut self,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+    ) {
+        if operation.takes_turns()
+            && !self.is_behind
+            && let Some(signal) = operation.signal(handle, &mut state.source)
+        {
+            let place = *self.place.get_or_insert_with(|| state.tickets.advance());
+            signal.queue.hold(place);
+        }
+    }
+
+    #[inline(always)]
+    fn leave_queue<O: Operation>(
+        &mut self,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+    ) {
+        if let Some(place) = self.place.take()
+            && let Some(signal) = operation.signal(handle, &mut state.source)
+        {
+            signal.queue.leave(place);
+        }
+    }
+
+    #[inline(always)]
+    fn finish<O: Operation>(
+        &mut self,
+        shared: &Shared<O::Source>,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+    ) {
+        if operation.takes_turns() && !O::KEEPS_TURN {
+            self.leave_queue(state, operation, handle);
+        }
+        self.leave(shared, state);
     }
 
     /// Ends the wait, and finds the source another driver if this waiter was the one.
@@ -340,7 +465,7 @@ impl Waiter {
         if self.is_seated(state) || was_heir {
             state.seat = None;
             if !state.heirs_needless {
-                state.heirs.notify_latest();
+                state.heirs.wake_latest();
             }
         } else {
             shared.wake_watcher(state);
@@ -362,7 +487,12 @@ impl<O: Operation> Future for Wait<O> {
         reactor::cooperate(cx, |cx| {
             let mut has_yielded = false;
             loop {
-                return match this.step(&mut output, !has_yielded) {
+                return match this.step(
+                    &mut output,
+                    Runner::Task {
+                        may_yield_core: !has_yielded,
+                    },
+                ) {
                     Step::Done => output.map_or(Poll::Pending, Poll::Ready),
                     Step::Yielded => {
                         has_yielded = true;
@@ -382,7 +512,7 @@ impl<O: Operation> Future for Wait<O> {
 impl<O: Operation> Drop for Wait<O> {
     #[inline]
     fn drop(&mut self) {
-        if self.waiter.phase != Phase::Done {
+        if self.waiter.phase != Phase::Done || (O::KEEPS_TURN && self.waiter.place.is_some()) {
             self.abandon();
         }
     }

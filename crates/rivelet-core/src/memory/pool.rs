@@ -4,6 +4,7 @@ use parking_lot::Mutex;
 
 use super::backing::{Backing, Storage};
 use super::{BufferMut, Exposed, OutOfMemory, Piece, try_zeroed};
+use crate::fork::Process;
 
 const SMALLEST_BLOCK: usize = 4096;
 
@@ -16,6 +17,8 @@ pub struct Pool(Arc<Shelves>);
 
 pub(super) struct Shelves {
     cap: usize,
+    /// A forked child leaves the stock alone, since it may have been locked at the fork.
+    process: Process,
     stock: Mutex<Stock>,
 }
 
@@ -28,7 +31,9 @@ struct Stock {
 
 impl Shelves {
     pub(super) fn put_back(&self, block: Storage) {
-        self.stock.lock().idle[block.extent.len.ilog2() as usize].push(block);
+        if self.process.check().is_ok() {
+            self.stock.lock().idle[block.extent.len.ilog2() as usize].push(block);
+        }
     }
 }
 
@@ -41,6 +46,7 @@ impl Pool {
         };
         Self(Arc::new(Shelves {
             cap,
+            process: Process::current(),
             stock: Mutex::new(stock),
         }))
     }
@@ -77,7 +83,10 @@ impl Pool {
 
     /// The bytes of all the pool's blocks, idle or in use.
     pub fn size(&self) -> usize {
-        self.0.stock.lock().total
+        self.0
+            .process
+            .check()
+            .map_or(0, |()| self.0.stock.lock().total)
     }
 
     /// An empty buffer with room for at least `capacity` bytes, which grows within this pool.
@@ -99,6 +108,7 @@ impl Pool {
 
     fn pooled_block(&self, len: usize) -> Option<(Piece, bool)> {
         let size = len.max(SMALLEST_BLOCK).checked_next_power_of_two()?;
+        self.0.process.check().ok()?;
         let home = Arc::downgrade(&self.0);
         let mut stock = self.0.stock.lock();
         if let Some(idle) = stock.idle[size.ilog2() as usize].pop() {

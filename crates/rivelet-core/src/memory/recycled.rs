@@ -4,9 +4,10 @@
 //! when the background thread receives for a caller, and go back through a depot that all share.
 
 use std::cell::RefCell;
-use std::sync::LazyLock;
 
 use crossbeam_channel::{Receiver, Sender};
+
+use crate::fork::ProcessLocal;
 
 const CAPACITIES: [usize; 4] = [128, 512, 2048, LARGEST];
 pub(super) const LARGEST: usize = 8192;
@@ -28,8 +29,8 @@ thread_local! {
 
 type Depot = (Sender<Vec<u8>>, Receiver<Vec<u8>>);
 
-static DEPOTS: LazyLock<[Depot; CAPACITIES.len()]> =
-    LazyLock::new(|| CAPACITIES.map(|size| crossbeam_channel::bounded(DEPOT_BYTES / size)));
+static DEPOTS: ProcessLocal<[Depot; CAPACITIES.len()]> =
+    ProcessLocal::new(|| CAPACITIES.map(|size| crossbeam_channel::bounded(DEPOT_BYTES / size)));
 
 /// Frees all but a few of this thread's idle allocations, which a burst may have left.
 pub(crate) fn trim() {
@@ -44,14 +45,14 @@ pub(crate) fn trim() {
 
 #[cold]
 fn fetch(class: usize) -> Vec<u8> {
-    let idle = DEPOTS[class].1.try_recv();
+    let idle = DEPOTS.get()[class].1.try_recv();
     idle.unwrap_or_else(|_| Vec::with_capacity(CAPACITIES[class]))
 }
 
 #[cold]
 fn give_away(class: usize, bytes: Vec<u8>) {
     // A full depot refuses them, and they are freed.
-    let _ = DEPOTS[class].0.try_send(bytes);
+    let _ = DEPOTS.get()[class].0.try_send(bytes);
 }
 
 /// Bytes whose allocation is shelved when they are dropped.
@@ -120,7 +121,7 @@ mod tests {
         let made = Recycled::copy_of(&[1; 1000]);
         let start = made.0.as_ptr();
         thread::spawn(|| drop(made)).join().unwrap();
-        assert_eq!(DEPOTS[2].1.len(), 1);
+        assert_eq!(DEPOTS.get()[2].1.len(), 1);
         let again = Recycled::with_room(1000);
         assert_eq!((again.0.as_ptr(), again.0.len()), (start, 0));
     }
@@ -130,6 +131,6 @@ mod tests {
         let made = thread::spawn(|| Vec::from_iter((0..100).map(|_| Recycled::with_room(LARGEST))));
         drop(made.join().unwrap());
         assert!(SHELVES.with_borrow(|shelves| shelves[3].idle.is_empty()));
-        assert_eq!(DEPOTS[3].1.len() * LARGEST, DEPOT_BYTES);
+        assert_eq!(DEPOTS.get()[3].1.len() * LARGEST, DEPOT_BYTES);
     }
 }

@@ -25,6 +25,9 @@ pub(crate) struct Inner {
     /// Whether a peer may be asked to write this process's memory itself, where destroying a
     /// worker cannot stop it.
     pub(crate) peers_write: bool,
+    /// Whether it may use more than shared memory, and whether that includes TCP.
+    pub(crate) has_network: bool,
+    pub(crate) has_tcp: bool,
     /// How many bytes one of UCX's requests has.
     pub(crate) request_size: usize,
     /// Whether a peer may have a key to some of its memory.
@@ -107,6 +110,7 @@ impl fmt::Debug for Context {
 #[derive(Clone, Debug, Default)]
 pub struct ContextBuilder {
     tcp_interface: Option<String>,
+    is_shared_memory_alone: bool,
     settings: Vec<(String, String)>,
     features: u32,
 }
@@ -116,6 +120,13 @@ impl ContextBuilder {
     #[must_use]
     pub fn tcp(mut self, interface: &str) -> Self {
         self.tcp_interface = Some(interface.to_owned());
+        self
+    }
+
+    /// Uses shared memory alone, and opens no RDMA device.
+    #[must_use]
+    pub fn shared_memory(mut self) -> Self {
+        self.is_shared_memory_alone = true;
         self
     }
 
@@ -180,7 +191,7 @@ impl ContextBuilder {
         params.mt_workers_shared = 1;
         let mut raw = null_mut();
         // SAFETY: the parameters and the configuration are valid for the call.
-        set_up("start", || unsafe {
+        let start = || unsafe {
             sys::ucp_init_version(
                 ucx1_sys::UCP_API_MAJOR,
                 ucx1_sys::UCP_API_MINOR,
@@ -188,6 +199,9 @@ impl ContextBuilder {
                 config.0,
                 &mut raw,
             )
+        };
+        set_up("start", || {
+            sys::closing_on_exec(|| sys::with_rdma_devices(self.may_use_rdma(), start))
         })?;
         let mut found = ucp_context_attr_t::empty();
         found.field_mask = ucp_context_attr_field::UCP_ATTR_FIELD_REQUEST_SIZE.0.into();
@@ -196,6 +210,8 @@ impl ContextBuilder {
         Ok(Context(Arc::new(Inner {
             raw: Mutex::new(Raw(raw)),
             peers_write,
+            has_network: self.may_use_rdma() || self.may_use_tcp(),
+            has_tcp: self.may_use_tcp(),
             request_size: found.request_size as usize,
             has_packed_key: false.into(),
             features: self.features,

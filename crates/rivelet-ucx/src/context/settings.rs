@@ -72,9 +72,19 @@ impl ContextBuilder {
         }
     }
 
+    pub(super) fn may_use_rdma(&self) -> bool {
+        self.may_use(RDMA)
+    }
+
+    pub(super) fn may_use_tcp(&self) -> bool {
+        self.may_use(&["tcp"])
+    }
+
     fn default_transports(&self) -> &'static str {
         if self.tcp_interface.is_some() {
             "tcp"
+        } else if self.is_shared_memory_alone {
+            "posix,cma"
         } else {
             TRANSPORTS
         }
@@ -83,8 +93,8 @@ impl ContextBuilder {
     /// Later settings replace earlier ones.
     fn all_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let shared_memory = self.may_use(&["mm", "sm", "shm", "posix", "cma"]);
-        let rdma = self.may_use(RDMA) && rdma_devices().next().is_some();
-        let tcp = self.may_use(&["tcp"]);
+        let rdma = self.may_use_rdma() && rdma_devices().next().is_some();
+        let tcp = self.may_use_tcp();
         let has_new_protocols = Version::current().has_new_protocols();
         // The receiver reads, so that no peer ever holds the right to write here. TCP cannot read:
         // there UCX 1.12 falls back to messages, and 1.22 to no rendezvous unless it is told.

@@ -13,6 +13,11 @@ use crate::worker::{Key, Outcome, Table};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Topic(Key);
 
+impl Topic {
+    /// That of a request which a forked child could not start.
+    pub(crate) const NONE: Self = Self(Key::NONE);
+}
+
 /// Tries to finish a request that has a callback, and returns whether it did.
 pub(crate) type Callback = Box<dyn FnMut(&mut Engine) -> bool + Send>;
 
@@ -109,12 +114,11 @@ impl Engine {
             watchers.is_due = false;
             let mut callbacks = mem::take(&mut watchers.callbacks);
             // Those that wait for a queue are served in order.
-            let mut is_blocked = false;
-            callbacks.retain_mut(|callback| {
-                let keep = is_blocked || !callback(self);
-                is_blocked = keep && topic != self.activity;
-                keep
-            });
+            if topic == self.activity {
+                callbacks.retain_mut(|callback| !callback(self));
+            } else {
+                while callbacks.pop_front_if(|callback| callback(self)).is_some() {}
+            }
             match self.board.topics.get_mut(topic.0) {
                 Some(watchers) => watchers.callbacks = callbacks,
                 None => self.board.orphans.extend(callbacks),

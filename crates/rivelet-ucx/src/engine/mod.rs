@@ -42,6 +42,7 @@ pub(crate) struct Engine {
     /// UCX has no flow control, so the only way to slow a sender is not to poll.
     is_paused: bool,
     watched: Slab<vigil::Watched>,
+    watched_by_endpoint: HashMap<EndpointId, usize>,
     /// Endpoints whose peers have died, and which have not been failed yet.
     dead: Vec<EndpointId>,
     /// Watches peers' processes, and the worker's descriptor except during a pause.
@@ -72,6 +73,7 @@ impl Engine {
             unreported: None,
             is_paused: false,
             watched: Slab::new(),
+            watched_by_endpoint: HashMap::new(),
             dead: Vec::new(),
             gate,
         })

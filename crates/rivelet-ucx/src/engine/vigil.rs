@@ -32,17 +32,21 @@ impl Engine {
             epoll::add(&self.gate, &process, index, EventFlags::IN).map(|()| process)
         });
         match opened {
-            Ok(process) => _ = self.watched.insert(Watched { endpoint, process }),
+            Ok(process) => {
+                let index = self.watched.insert(Watched { endpoint, process });
+                self.watched_by_endpoint.insert(endpoint, index);
+            }
             Err(Errno::SRCH) => self.dead.push(endpoint),
             Err(error) => tracing::debug!(%error, "cannot watch a peer's process"),
         }
     }
 
     pub(super) fn end_vigil(&mut self, endpoint: EndpointId) {
-        self.watched.retain(|_, watched| {
-            // Closing would not do, while a child that is being started has a copy.
-            watched.endpoint != endpoint || epoll::delete(&self.gate, &watched.process).is_err()
-        });
+        if let Some(index) = self.watched_by_endpoint.remove(&endpoint) {
+            // Closing would not do, while a child that is being started has a copy. It fails only
+            // for a descriptor that is not in the set.
+            let _ = epoll::delete(&self.gate, &self.watched.remove(index).process);
+        }
     }
 
     pub(super) fn look_for_deaths(&mut self) {

@@ -79,7 +79,7 @@ pub(crate) struct Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.driver.with(|engine| engine.abort(self.id));
+        self.driver.tidy(|engine| engine.abort(self.id));
     }
 }
 
@@ -92,7 +92,7 @@ impl<T: Send + Sync + 'static> Endpoint<T> {
         let data = Arc::new(options.data);
         let shared: UserData = data.clone();
         let (id, [on_bytes, on_failure]) =
-            driver.with(|engine| engine.open(peer, options.style, &shared))?;
+            driver.with(|engine| engine.open(peer, options.style, &shared))??;
         let link = Attachment {
             driver: driver.clone(),
             id,
@@ -120,7 +120,7 @@ impl<T> Endpoint<T> {
     pub fn lanes(&self) -> Result<Vec<Lane>, Error> {
         self.link
             .driver
-            .peek(|engine| engine.worker.lanes(self.link.id))
+            .peek(|engine| engine.worker.lanes(self.link.id))?
     }
 
     pub(crate) fn send(
@@ -181,7 +181,7 @@ impl<T> Endpoint<T> {
     fn recv_at_least<B: Target>(&self, least: usize, buffer: B) -> Request<Received<B>> {
         let (id, mut pieces) = (self.link.id, buffer.into_pieces());
         let least = least.min(pieces.iter().map(Piece::len).sum());
-        Request::watch(&self.link.driver, self.on_bytes, move |engine| {
+        Request::queue(&self.link.driver, self.on_bytes, move |engine| {
             let size = engine.read_stream(id, &mut pieces, least)?;
             Ok(size.map(|size| Received {
                 buffer: B::from_pieces(mem::take(&mut pieces)),
@@ -205,7 +205,9 @@ impl<T> Endpoint<T> {
     /// complete, both here and at the peer.
     pub fn flush(&self) -> Request<()> {
         let Attachment { ref driver, id } = self.link;
-        let topic = driver.with(|engine| engine.start_flush(Some(id)));
+        let topic = driver
+            .with(|engine| engine.start_flush(Some(id)))
+            .unwrap_or(Topic::NONE);
         Request::of(driver, topic, |_, _| Ok(()))
     }
 
@@ -224,7 +226,9 @@ impl<T> Endpoint<T> {
     /// Dropping the request closes the endpoint by force.
     pub fn close(self) -> Request<()> {
         let driver = self.link.driver.clone();
-        let topic = driver.with(|engine| engine.close(self.link.id));
+        let topic = driver
+            .with(|engine| engine.close(self.link.id))
+            .unwrap_or(Topic::NONE);
         Request::of(&driver, topic, move |_, _| {
             let _until_dropped = &self.link;
             Ok(())

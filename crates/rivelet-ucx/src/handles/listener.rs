@@ -31,7 +31,7 @@ impl Listener {
                 topic,
                 address,
             })
-        })
+        })?
     }
 
     /// The address that it listens on.
@@ -43,7 +43,7 @@ impl Listener {
     /// request loses nothing.
     pub fn next_request(&self) -> Request<ConnectionRequest> {
         let (driver, id) = (self.driver.clone(), self.id);
-        Request::watch(&self.driver, self.topic, move |engine| {
+        Request::queue(&self.driver, self.topic, move |engine| {
             let caller = engine.worker.next_caller(id)?;
             Ok(caller.map(|caller| ConnectionRequest {
                 driver: driver.clone(),
@@ -107,11 +107,15 @@ impl Drop for ConnectionRequest {
 /// poll discards that at once, UCX gives it to the next socket with that number, and hangs or crashes.
 fn reject_then_poll(driver: &Driver, reject: impl FnOnce(&mut Engine)) {
     let mut reject = Some(reject);
-    driver.try_now(|engine| match reject.take() {
-        Some(reject) => {
-            reject(engine);
-            None
-        }
-        None => Some(()),
-    });
+    // A forked child has nothing to reject.
+    let _ = driver.try_now(
+        |_| None,
+        |engine| match reject.take() {
+            Some(reject) => {
+                reject(engine);
+                None
+            }
+            None => Some(()),
+        },
+    );
 }

@@ -153,7 +153,7 @@ fn cut(mut views: Vec<Exposed>, size: usize) -> Result<Vec<Exposed>, Error> {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.driver.with(|engine| match self.source {
+        self.driver.tidy(|engine| match self.source {
             Source::Tagged(message, _) => engine.worker.discard(message),
             Source::Offer(offer) => engine.worker.decline(offer),
         });

@@ -4,7 +4,7 @@ use rivelet_core::{Buffer, Exposed, Piece};
 
 use super::target::lend;
 use super::{Driver, Request, Target};
-use crate::engine::Owner;
+use crate::engine::{Owner, Topic};
 use crate::worker::{AtomicOp, KeyId, Opcode};
 use crate::{EndpointId, Error, MemoryKey, Worker};
 
@@ -90,7 +90,7 @@ impl RemoteMemory {
         key: &MemoryKey,
     ) -> Result<Self, Error> {
         Ok(Self(Arc::new(Unpacked {
-            key: driver.with(|engine| engine.worker.unpack(endpoint, key))?,
+            key: driver.with(|engine| engine.worker.unpack(endpoint, key))??,
             driver: driver.clone(),
             endpoint,
             size: key.size(),
@@ -120,7 +120,7 @@ impl RemoteMemory {
         let post = |worker: &mut Worker, token| worker.put((self.0.key, offset), data, token);
         self.0
             .driver
-            .with(|engine| engine.start_implicit(self.0.endpoint, post))
+            .with(|engine| engine.start_implicit(self.0.endpoint, post))?
     }
 
     /// Fills `buffer`, a `Vec<u8>` or a [`Piece`], with the bytes from `offset` on.
@@ -146,7 +146,7 @@ impl RemoteMemory {
         let post = |worker: &mut Worker, token| worker.get((self.0.key, offset), target, token);
         self.0
             .driver
-            .with(|engine| engine.start_implicit(self.0.endpoint, post))
+            .with(|engine| engine.start_implicit(self.0.endpoint, post))?
     }
 
     /// Changes the word at `offset`, and gives what it was before. The word's address in the peer
@@ -164,7 +164,8 @@ impl RemoteMemory {
         };
         let topic = memory
             .driver
-            .with(|engine| engine.start(owner, post(guess)));
+            .with(|engine| engine.start(owner, post(guess)))
+            .unwrap_or(Topic::NONE);
         Request::own(&self.0.driver, topic, move |engine| {
             let _keeps_the_key = &memory;
             while let Some(outcome) = engine.board.take_result(topic) {
@@ -211,6 +212,6 @@ impl<W: Word> Atomic<W> {
 impl Drop for Unpacked {
     fn drop(&mut self) {
         self.driver
-            .with(|engine| engine.worker.forget_key(self.key));
+            .tidy(|engine| engine.worker.forget_key(self.key));
     }
 }

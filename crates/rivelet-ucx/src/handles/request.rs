@@ -4,6 +4,7 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use rivelet_core::drive::{Operation, Signal, Wait, after_unlock};
+use rivelet_core::fork::Inherited;
 
 use super::Driver;
 use crate::engine::{Engine, Owner, Topic};
@@ -41,6 +42,7 @@ struct Task<T> {
     topic: Topic,
     /// Whether the topic is this task's own, and not that of a queue.
     owns_topic: bool,
+    takes_turns: bool,
     attempt: Attempt<T>,
     is_finished: bool,
 }
@@ -72,6 +74,10 @@ impl<T> Operation for Task<T> {
 
     const STARTS_AT_ONCE: bool = true;
 
+    fn takes_turns(&self) -> bool {
+        self.takes_turns
+    }
+
     fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<Self::Output> {
         self.try_finish(engine)
     }
@@ -83,6 +89,10 @@ impl<T> Operation for Task<T> {
     fn cancel(&mut self, _: &Driver, engine: &mut Engine) {
         self.release(engine);
     }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
+    }
 }
 
 impl<T: Send + 'static> Request<T> {
@@ -90,6 +100,7 @@ impl<T: Send + 'static> Request<T> {
         let task = Task {
             topic,
             owns_topic,
+            takes_turns: false,
             attempt,
             is_finished: false,
         };
@@ -109,6 +120,17 @@ impl<T: Send + 'static> Request<T> {
         attempt: impl FnMut(&mut Engine) -> Result<Option<T>, Error> + Send + 'static,
     ) -> Self {
         Self::new(driver, topic, false, Box::new(attempt))
+    }
+
+    /// Like [`Self::watch`], for a queue. Those that wait for one are served in order.
+    pub(crate) fn queue(
+        driver: &Driver,
+        topic: Topic,
+        attempt: impl FnMut(&mut Engine) -> Result<Option<T>, Error> + Send + 'static,
+    ) -> Self {
+        let mut request = Self::watch(driver, topic, attempt);
+        request.wait.operation_mut().takes_turns = true;
+        request
     }
 
     /// Like [`Self::watch`], for a topic that ends with this request.
@@ -139,7 +161,9 @@ impl<T: Send + 'static> Request<T> {
         post: impl FnOnce(&mut Worker, u64) -> Result<Started, Error>,
         mut finish: impl FnMut(Outcome) -> T + Send + 'static,
     ) -> Self {
-        let topic = driver.with(|engine| engine.start(owner, post));
+        let topic = driver
+            .with(|engine| engine.start(owner, post))
+            .unwrap_or(Topic::NONE);
         Self::of(driver, topic, move |_, outcome| Ok(finish(outcome)))
     }
 
@@ -174,6 +198,7 @@ impl<T: Send + 'static> Request<T> {
         let spent = Task {
             topic,
             owns_topic: false,
+            takes_turns: false,
             attempt: Box::new(|_| Ok(None)),
             is_finished: true,
         };
@@ -182,6 +207,9 @@ impl<T: Send + 'static> Request<T> {
             !task.is_finished,
             "a request was given a callback after it finished"
         );
+        if let Err(error) = driver.peek(|_| ()) {
+            return callback(Err(error.into()));
+        }
         // The driver goes along, so that the worker lives until the callback has run.
         let mut pending = Some((task, callback, driver));
         let try_finish = move |engine: &mut Engine| {
@@ -201,7 +229,7 @@ impl<T: Send + 'static> Request<T> {
         };
         self.canceller
             .driver
-            .with(|engine| engine.board.add_callback(topic, Box::new(try_finish)));
+            .tidy(|engine| engine.board.add_callback(topic, Box::new(try_finish)));
     }
 
     /// A way to cancel this request and still learn how it ended.
@@ -214,7 +242,7 @@ impl Canceller {
     /// Makes a tagged receive that no message has matched yet fail with [`Status::CANCELED`].
     /// UCX can cancel nothing else, so any other request goes on.
     pub fn cancel(&self) {
-        self.driver.with(|engine| engine.cancel(self.topic));
+        self.driver.tidy(|engine| engine.cancel(self.topic));
     }
 }
 

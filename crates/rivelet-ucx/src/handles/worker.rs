@@ -113,12 +113,14 @@ impl AsyncWorker {
     ///
     /// UCX cannot pack it.
     pub fn address(&self) -> Result<WorkerAddress, Error> {
-        self.driver.with(|engine| engine.worker.address())
+        self.driver.with(|engine| engine.worker.address())?
     }
 
     /// The longest header of an active message.
     pub fn max_header(&self) -> usize {
-        self.driver.peek(|engine| engine.worker.max_header())
+        self.driver
+            .peek(|engine| engine.worker.max_header())
+            .unwrap_or(0)
     }
 
     /// Makes an endpoint to another worker. When two workers connect to each other, the first
@@ -211,7 +213,7 @@ impl AsyncWorker {
     /// the request loses nothing.
     pub fn recv_message(&self) -> Request<Message> {
         let driver = self.driver.clone();
-        Request::watch(&self.driver, self.mailbox, move |engine| {
+        Request::queue(&self.driver, self.mailbox, move |engine| {
             Ok(engine
                 .mailbox
                 .pop()
@@ -226,19 +228,22 @@ impl AsyncWorker {
     ///
     /// UCX's.
     pub fn fence(&self) -> Result<(), Error> {
-        self.driver.with(|engine| engine.worker.fence())
+        self.driver.with(|engine| engine.worker.fence())?
     }
 
     /// Does [`Endpoint::flush`] for every endpoint. It fails if an implicit operation has failed
     /// since the last flush of the worker.
     pub fn flush(&self) -> Request<()> {
-        let topic = self.driver.with(|engine| engine.start_flush(None));
+        let topic = self
+            .driver
+            .with(|engine| engine.start_flush(None))
+            .unwrap_or(Topic::NONE);
         Request::of(&self.driver, topic, |engine, _| engine.take_unreported())
     }
 }
 
 impl Drop for AsyncWorker {
     fn drop(&mut self) {
-        self.driver.with(Engine::retire);
+        self.driver.tidy(Engine::retire);
     }
 }

@@ -1,5 +1,8 @@
 //! The C side: linking, start-up, and the declarations that `ucx1-sys` lacks or gets wrong.
 
+#[cfg(not(system_ucx))]
+mod devices;
+mod exec;
 mod exit;
 #[cfg(system_ucx)]
 mod installed;
@@ -20,7 +23,12 @@ use ucx1_sys::{
     ucp_params_t, ucp_rkey_h, ucp_worker_attr_t, ucp_worker_h, ucp_worker_params_t,
 };
 
-pub(crate) use self::exit::{hold_exit, is_exiting};
+#[cfg(not(system_ucx))]
+pub(crate) use self::devices::with_rdma_devices;
+pub(crate) use self::exec::{close_members_on_exec, close_on_exec_if, closing_on_exec};
+pub(crate) use self::exit::{check_process, hold_exit, is_off_limits};
+#[cfg(system_ucx)]
+pub(crate) use self::installed::with_rdma_devices;
 pub(crate) use self::log::explained;
 use crate::Status;
 
@@ -116,6 +124,8 @@ pub(crate) fn initialise() {
     ONCE.call_once(|| {
         log::install();
         exit::install();
+        #[cfg(not(system_ucx))]
+        devices::install();
         if !cfg!(system_ucx) {
             // All modules are linked in. Left alone, UCX would load a second copy of itself from
             // the build directory.

@@ -150,7 +150,7 @@ impl Transport {
     /// request loses nothing.
     pub fn recv(&self) -> Request<Frame> {
         let station = self.station.clone();
-        Request::watch(&self.worker.driver, self.worker.mailbox, move |engine| {
+        Request::queue(&self.worker.driver, self.worker.mailbox, move |engine| {
             // Only well-formed frames get past the screen.
             Ok(engine.mailbox.pop().and_then(|arrival| {
                 let (sender, header) = station.split(&arrival.header)?;

@@ -74,11 +74,14 @@ impl Peer {
         let (ping, start) = (Ping::new(&self.station), Instant::now());
         let (endpoint, incarnation) = (self.endpoint.link.id, self.incarnation);
         let frame = self.frame(Kind::Ping, &ping.token.to_le_bytes(), Buffer::new());
-        let sent = self.driver.with(|engine| {
-            engine.start_implicit(endpoint, |worker, token| {
-                worker.send_message(endpoint, frame, token)
+        let sent = self
+            .driver
+            .with(|engine| {
+                engine.start_implicit(endpoint, |worker, token| {
+                    worker.send_message(endpoint, frame, token)
+                })
             })
-        });
+            .unwrap_or_else(|error| Err(error.into()));
         Request::watch(&self.driver, self.activity, move |engine| {
             match ping.pong() {
                 Some(pong) if pong.sender.is_some_and(|sender| sender != incarnation) => {

@@ -204,6 +204,7 @@ impl Worker {
         targets: Vec<Exposed>,
         token: u64,
     ) -> Result<Started, Error> {
+        sys::check_process()?;
         let (descriptor, len) = *self
             .inbox
             .offered
@@ -247,7 +248,7 @@ impl Worker {
     /// Lets an offer's sender finish, without fetching the data. Declining again does nothing.
     pub fn decline(&mut self, offer: Offer) {
         let removed = self.inbox.offered.borrow_mut().remove(offer.key);
-        if let Some((descriptor, _)) = removed {
+        if let (Some((descriptor, _)), Ok(())) = (removed, sys::check_process()) {
             // SAFETY: the descriptor is this worker's, and has left the table so that it is used once.
             unsafe { ucx1_sys::ucp_am_data_release(self.raw, descriptor.as_ptr()) };
         }

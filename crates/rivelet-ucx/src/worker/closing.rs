@@ -120,7 +120,7 @@ impl Worker {
         let is_safe = loop {
             self.free_drained(false);
             // Nothing is polled during the exit, so waiting would only hold that up.
-            let is_late = Instant::now() >= deadline || sys::is_exiting();
+            let is_late = Instant::now() >= deadline || sys::is_off_limits();
             if self.draining.is_empty() || is_late {
                 let is_safe = !self.may_owe_answers() || self.is_quiet();
                 if is_safe || is_late {
@@ -177,7 +177,7 @@ impl Worker {
             }
         }
         if !self.wind_down() {
-            if !sys::is_exiting() {
+            if !sys::is_off_limits() {
                 tracing::warn!(
                     "leaked a UCX worker that may still owe answers to a peer which has stopped reading"
                 );

@@ -128,8 +128,11 @@ impl Worker {
         let mut raw = null_mut();
         // SAFETY: a worker address has passed its checksum and version check, a connection request
         // is used once, and the inbox outlives the worker.
-        set_up("connect", || unsafe {
-            sys::ucp_ep_create(self.raw, &params, &mut raw)
+        let mut create = || unsafe { sys::ucp_ep_create(self.raw, &params, &mut raw) };
+        let opens_descriptors = self.context.0.has_network || !matches!(peer, Peer::Worker(_));
+        set_up("connect", || match opens_descriptors {
+            true => sys::closing_on_exec(create),
+            false => create(),
         })
         .map_err(crate::room::explain)?;
         let id = EndpointId(self.endpoints.insert(Endpoint {
@@ -161,6 +164,7 @@ impl Worker {
 
     #[inline]
     pub(super) fn live(&self, endpoint: EndpointId) -> Result<&Endpoint, Error> {
+        sys::check_process()?;
         match self.endpoints.get(endpoint.0) {
             Some(endpoint @ Endpoint { failure: None, .. }) => Ok(endpoint),
             Some(Endpoint {

@@ -77,7 +77,7 @@ impl Inbox {
         tries: u32,
         handler: &mut Handler<'_>,
     ) -> bool {
-        if sys::is_exiting() {
+        if sys::is_off_limits() {
             return false;
         }
         // SAFETY: only the lifetime changes, and the pointer is removed again before it ends.

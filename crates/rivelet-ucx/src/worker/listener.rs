@@ -17,7 +17,7 @@ use ucx1_sys::{
 };
 
 use super::inbox::{Inbox, Notice};
-use super::socket::{all_listening, borrow_socket, read_socket};
+use super::socket::{all_listening, borrow_socket, peer_of, read_socket};
 use super::{Key, Table, Worker};
 use crate::error::set_up;
 use crate::sys::{self, Params};
@@ -89,12 +89,12 @@ impl Worker {
         let strangers = Vec::from_iter(all_listening());
         let mut raw = null_mut();
         // SAFETY: the worker is live, and the door stays for as long as polling can reach the listener.
-        set_up("listen", || unsafe {
-            sys::ucp_listener_create(self.raw, &params, &mut raw)
-        })
-        .map_err(|error| match error.status() {
-            Some(Status::BUSY) => Error::system("listen", format_args!("{address} is in use")),
-            _ => error,
+        let create = || unsafe { sys::ucp_listener_create(self.raw, &params, &mut raw) };
+        set_up("listen", || sys::closing_on_exec(create)).map_err(|error| {
+            match error.status() {
+                Some(Status::BUSY) => Error::system("listen", format_args!("{address} is in use")),
+                _ => error,
+            }
         })?;
 
         let mut found = ucp_listener_attr_t::empty();
@@ -140,10 +140,15 @@ impl Worker {
             .into();
         // SAFETY: the request is not yet answered. A failure leaves both fields empty.
         unsafe { sys::ucp_conn_request_query(request, &mut found) };
+        let address = read_socket(found.client_address);
+        // UCX's own thread has accepted its socket.
+        if let Some(address) = address {
+            sys::close_on_exec_if(|fd| peer_of(fd) == Some(address));
+        }
         Ok(Some(Caller {
             listener: id,
             key: listener.callers.insert(request),
-            address: read_socket(found.client_address),
+            address,
             client_id: Some(found.client_id).filter(|&id| id != 0),
         }))
     }

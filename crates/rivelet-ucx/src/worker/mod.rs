@@ -117,6 +117,8 @@ pub struct Worker {
     draining: Vec<NonNull<c_void>>,
     /// How often arming has failed since the worker last did anything.
     refusals: u8,
+    /// Whether it has done anything since it was last armed, such as taking a TCP connection.
+    has_worked: bool,
     requests: Requests,
     context: Context,
 }
@@ -155,10 +157,9 @@ impl Worker {
         params.thread_mode = ucs_thread_mode_t::UCS_THREAD_MODE_SERIALIZED;
         let mut raw = null_mut();
         // SAFETY: the context is live and locked.
-        set_up("make a worker", || unsafe {
-            sys::ucp_worker_create(context.0.raw.lock().0, &params, &mut raw)
-        })
-        .map_err(room::explain)?;
+        let create =
+            || unsafe { sys::ucp_worker_create(context.0.raw.lock().0, &params, &mut raw) };
+        set_up("make a worker", || sys::closing_on_exec(create)).map_err(room::explain)?;
 
         let inbox = ports::Pinned::new(ids.clone());
         let mut worker = Self {
@@ -173,6 +174,7 @@ impl Worker {
             keys: Table::default(),
             draining: Vec::new(),
             refusals: 0,
+            has_worked: false,
             requests: Requests::new(inbox.as_ptr(), context.0.peers_write),
             inbox,
             context: context.clone(),
@@ -245,6 +247,7 @@ impl Worker {
     fn note_progress(&mut self, happened: bool) -> bool {
         if happened {
             self.refusals = 0;
+            self.has_worked = true;
         }
         happened
     }
@@ -272,8 +275,12 @@ impl Worker {
     ///
     /// UCX's.
     pub fn arm(&mut self) -> Result<bool, Error> {
+        sys::check_process()?;
         if self.inbox.has_notices() {
             return Ok(false);
+        }
+        if self.context.0.has_tcp && std::mem::take(&mut self.has_worked) {
+            sys::close_members_on_exec(self.fd);
         }
         // SAFETY: the worker is live, and its context has the wake-up feature.
         match unsafe { sys::ucp_worker_arm(self.raw) } {

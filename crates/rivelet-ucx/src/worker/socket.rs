@@ -70,3 +70,15 @@ fn listens_on(fd: RawFd) -> Option<SocketAddr> {
         read_socket(name)
     }
 }
+
+pub(super) fn peer_of(fd: RawFd) -> Option<SocketAddr> {
+    // SAFETY: as in `listens_on`.
+    unsafe {
+        let mut name: sockaddr_storage = std::mem::zeroed();
+        let mut len = size_of_val(&name) as libc::socklen_t;
+        if libc::getpeername(fd, (&raw mut name).cast(), &mut len) != 0 {
+            return None;
+        }
+        read_socket(name)
+    }
+}

@@ -11,6 +11,14 @@ pub(crate) struct Key {
     serial: u64,
 }
 
+impl Key {
+    /// It names no entry.
+    pub(crate) const NONE: Self = Self {
+        index: usize::MAX,
+        serial: 0,
+    };
+}
+
 pub(crate) struct Table<T> {
     entries: Slab<(u64, T)>,
     next_serial: u64,

@@ -13,6 +13,7 @@ use rdma_mummy_sys::{
     rdma_destroy_event_channel, rdma_destroy_id, rdma_establish, rdma_event_channel,
     rdma_get_cm_event, rdma_init_qp_attr, rdma_migrate_id, rdma_port_space,
 };
+use rivelet_core::fork::ParentOnly;
 
 use crate::sys::{set_nonblocking, zeroed};
 use crate::{Device, Error, Fault};
@@ -31,7 +32,7 @@ pub(super) fn check(doing: impl FnOnce() -> String, code: i32) -> Result<(), Err
 struct Channel(NonNull<rdma_event_channel>);
 
 impl Channel {
-    fn new() -> Result<Self, Error> {
+    fn new() -> Result<ParentOnly<Self>, Error> {
         // SAFETY: the call takes nothing.
         let Some(raw) = NonNull::new(unsafe { rdma_create_event_channel() }) else {
             let cause = io::Error::last_os_error();
@@ -41,11 +42,13 @@ impl Channel {
                 cause,
             ));
         };
-        let channel = Self(raw);
-        set_nonblocking(channel.fd()).map(|()| channel)
+        let channel = ParentOnly::new(Self(raw));
+        set_nonblocking(channel.as_fd()).map(|()| channel)
     }
+}
 
-    fn fd(&self) -> BorrowedFd<'_> {
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel is alive, and owns the descriptor.
         unsafe { BorrowedFd::borrow_raw(self.0.as_ref().fd) }
     }
@@ -84,7 +87,7 @@ impl Drop for Raw {
 pub(crate) struct Id {
     // The fields are dropped in this order.
     raw: Raw,
-    channel: Channel,
+    channel: ParentOnly<Channel>,
 }
 
 // SAFETY: librdmacm's handles belong to no thread.
@@ -234,7 +237,7 @@ impl Id {
 
 impl AsFd for Id {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.fd()
+        self.channel.as_fd()
     }
 }
 

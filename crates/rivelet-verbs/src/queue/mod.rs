@@ -21,6 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rdma_mummy_sys::ibv_wc;
+use rivelet_core::fork::Process;
 use rustix::event::{Timespec, epoll};
 use slab::Slab;
 
@@ -108,6 +109,7 @@ pub struct CompletionQueue {
     channel: Channel,
     domain: Domain,
 
+    process: Process,
     serial: u64,
     /// Slots by queue pair number, for receives of a shared queue.
     slots: HashMap<u32, usize>,
@@ -144,6 +146,7 @@ impl CompletionQueue {
             shared: Vec::new(),
             channel: Channel::new(domain.device(), size)?,
             domain: domain.clone(),
+            process: Process::current(),
             serial: next_serial(),
             slots: HashMap::new(),
             unreserved: capacity,
@@ -207,6 +210,7 @@ impl CompletionQueue {
     /// [`Error::Invalid`] if it is closed, or is another queue's.
     #[inline]
     pub fn pair(&mut self, id: PairId) -> Result<QueuePair<'_>, Error> {
+        self.process.check()?;
         let slot = id.slot as usize;
         match self.pairs.get(slot) {
             Some(pair) if pair.id == id => Ok(QueuePair { queue: self, slot }),
@@ -270,7 +274,8 @@ impl CompletionQueue {
     /// after each [`arm`](Self::arm).
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
-        if self.ready.is_empty() {
+        // A forked child shares the queue's memory, and would take its parent's completions.
+        if self.ready.is_empty() && self.process.check().is_ok() {
             self.fetch();
         }
         self.ready.pop_front()

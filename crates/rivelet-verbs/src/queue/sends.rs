@@ -81,12 +81,7 @@ impl Sends {
         work: &Work<'_>,
     ) -> Result<(Kind, usize), Error> {
         let Payload { inline, buffers } = &work.payload;
-        let kind = match work.action {
-            Action::Write(_) | Action::WriteWithImmediate(..) => Kind::Write,
-            Action::Read(_) => Kind::Read,
-            Action::CompareAndSwap { .. } | Action::FetchAndAdd(..) => Kind::Atomic,
-            _ => Kind::Send,
-        };
+        let kind = work.action.kind();
         let len = inline.len()
             + buffers.check(
                 domain,

@@ -267,7 +267,9 @@ fn futures_finish_from_other_threads() {
     let (a, b) = connected();
     let [near, far] = [a.queue, b.queue].map(|queue| AsyncQueue::new(queue).unwrap());
     let memory = |driven: &AsyncQueue, bytes: Vec<u8>| {
-        driven.with(|queue| queue.domain().register(bytes).unwrap())
+        driven
+            .with(|queue| queue.domain().register(bytes).unwrap())
+            .unwrap()
     };
     let (at, ended) = far
         .grant(b.id, memory(&far, pattern(1, 5000)), Access::READ)
@@ -292,6 +294,6 @@ fn futures_finish_from_other_threads() {
             std::task::Poll::Pending => None,
         });
     assert!(moved(&read) == pattern(1, 5000));
-    far.with(|queue| queue.pair(b.id).unwrap().close());
+    far.with(|queue| queue.pair(b.id).unwrap().close()).unwrap();
     assert_eq!(ended.wait().buffers.len(), 1);
 }
