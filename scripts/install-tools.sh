@@ -29,7 +29,7 @@ for set in "$@"; do
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)
-            packages+=("${for_vm[@]}" "${for_nfs[@]}" ibverbs-utils rdmacm-utils)
+            packages+=("${for_vm[@]}" "${for_nfs[@]}" ibverbs-utils rdmacm-utils strace)
             ;;
         *) fail "usage: $0 [build] [check] [bench] [faults] [lab] [semver] [valgrind]" ;;
     esac

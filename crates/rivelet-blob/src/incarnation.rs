@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// A number drawn at random each time an endpoint or worker starts, which tells it from an
 /// earlier one at the same address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Incarnation(u64);
 

@@ -92,8 +92,12 @@ fn file_moves_over_ucx_on_the_device() {
             .env("RIVELET_LIVENESS_TIMEOUT", "2min");
         command
     };
-    let receiver = place.listen(&mut on_device("recv --out copy --json"));
-    let sent = json(on_device("send original @address --json").output().unwrap());
+    let receiver = place.listen(&mut on_device("recv --out copy --transport ucx --json"));
+    let sent = json(
+        on_device("send original @address --transport ucx --json")
+            .output()
+            .unwrap(),
+    );
     assert!(
         sent["path"]
             .as_str()
@@ -136,6 +140,40 @@ fn file_moves_over_verbs_under_the_usual_locked_memory_limit() {
         ["verbs"; 2]
     );
     assert!(fs::read(place.path("copy")).unwrap() == bytes);
+}
+
+/// Both ends run in one shell, since shared memory needs them in one user namespace.
+fn beside_a_server(place: &Place, script: &str) -> Value {
+    let script = format!(
+        r#"export RIVELET_SPIN=0s RIVELET_CONNECT_TIMEOUT=2min RIVELET_LIVENESS_TIMEOUT=2min
+        ulimit -l 8192
+        "$@" serve --listen 127.0.0.1:0 --address-file address >/dev/null 2>&1 & started=$!
+        trap 'kill -KILL $started' EXIT
+        until test -s address; do sleep 0.1; done
+        {script}"#
+    );
+    json(place.with_own_mounts(&script, "").output().unwrap())
+}
+
+#[test]
+fn second_client_gets_shared_memory_under_the_usual_locked_memory_limit() {
+    let script = r#""$@" --verbose ping @address --count 100000000 >first 2>&1 & started="$started $!"
+        until grep -q connected first; do sleep 0.1; done
+        kill -STOP $!
+        "$@" ping @address --count 1 --json"#;
+    let place = Place::new();
+    assert_eq!(beside_a_server(&place, script)["path"], "ucx (posix, cma)");
+    let first = fs::read_to_string(place.path("first")).unwrap();
+    assert!(first.contains("over ucx (posix, cma)"), "{first}");
+}
+
+#[test]
+fn auto_opens_no_device_for_shared_memory() {
+    let script = r#"strace -f -o trace -e trace=open,openat "$@" ping @address --count 1 --json"#;
+    let place = Place::new();
+    assert_eq!(beside_a_server(&place, script)["path"], "ucx (posix, cma)");
+    let trace = fs::read_to_string(place.path("trace")).unwrap();
+    assert!(trace.contains("/dev/shm/") && !trace.contains("/dev/infiniband/uverbs"));
 }
 
 #[test]

@@ -1,5 +1,4 @@
 use std::fmt::Display;
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use rivelet_blob::DialPoint;
@@ -135,7 +134,8 @@ impl Builder {
             .unwrap_or(REPLY_BUDGET.max(self.max_message.saturating_mul(2)))
     }
 
-    /// Connects to `HOST:PORT`. The name is resolved off this thread, and each of its addresses is tried.
+    /// Connects to `HOST:PORT`. The name is resolved off this thread, and its addresses are raced
+    /// as RFC 8305 describes.
     ///
     /// # Errors
     ///
@@ -194,27 +194,4 @@ impl Builder {
         }
         Ok(())
     }
-}
-
-/// Gives `attempt` each of the name's addresses, with how many are left, until one works.
-pub(crate) fn try_each<T>(
-    point: &DialPoint,
-    mut attempt: impl FnMut(SocketAddr, u32) -> Result<T, Error>,
-) -> Result<T, Error> {
-    let unknown = |why: &dyn Display| {
-        Error::new(
-            ErrorKind::Unreachable,
-            format_args!("the name {} is unknown: {why}", point.host()),
-        )
-    };
-    let addresses = Vec::from_iter(
-        (point.host(), point.port())
-            .to_socket_addrs()
-            .map_err(|cause| unknown(&cause))?,
-    );
-    let mut result = Err(unknown(&"it has no address"));
-    for (left, address) in (1..=addresses.len() as u32).rev().zip(addresses) {
-        result = result.or_else(|_| attempt(address, left));
-    }
-    result
 }

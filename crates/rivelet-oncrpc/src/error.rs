@@ -76,6 +76,12 @@ impl From<rivelet_core::OutOfMemory> for Error {
     }
 }
 
+impl From<rivelet_core::fork::Inherited> for Error {
+    fn from(error: rivelet_core::fork::Inherited) -> Self {
+        Self::invalid(error)
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error.kind {

@@ -3,6 +3,7 @@
 
 // A bare § in this crate is a section of RFC 8166.
 
+mod addresses;
 mod budget;
 mod builder;
 mod error;

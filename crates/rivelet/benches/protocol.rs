@@ -13,10 +13,11 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use rivelet_blob::Incarnation;
 use rivelet_core::{Buffer, Pool};
 
+use self::proto::budget::{Budget, SessionKey};
 use self::proto::leases::Leases;
 use self::proto::message::Message;
 use self::proto::port::{Inbound, MAX_BODY, Shape};
-use self::proto::session::Session;
+use self::proto::session::{Resources, Session};
 use self::proto::settings::{Limits, Terms};
 
 struct Pair {
@@ -36,6 +37,7 @@ impl Pair {
         let shape = Shape {
             min_body: MAX_BODY,
             max_body: MAX_BODY,
+            is_ordered: true,
         };
         let session = |peer| {
             Session::new(
@@ -43,7 +45,11 @@ impl Pair {
                 Incarnation::new(peer),
                 terms,
                 shape,
-                Pool::new(1 << 20),
+                Resources {
+                    pool: Pool::new(1 << 20),
+                    budget: Budget::new(256 << 20, terms.limits.max_message),
+                    key: SessionKey(0),
+                },
             )
         };
         Self {
@@ -59,7 +65,11 @@ impl Pair {
             let accepted = self.sides[0].send(&mut Message::from(payload.clone()), None);
             accepted.unwrap().expect("there is credit");
         }
-        self.deliver(0);
+        // Until the quota has grown, the sender has to ask for more.
+        while !self.sides[0].is_flushed() {
+            self.deliver(0);
+            self.deliver(1);
+        }
         for _ in 0..count {
             assert!(self.sides[1].claim());
             black_box(self.sides[1].take_claimed(true));

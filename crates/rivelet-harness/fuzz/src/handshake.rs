@@ -166,6 +166,7 @@ impl World {
                 hello: HELLO.to_vec(),
                 secret: secrets[side].map(|secret| Secret::new(secret).unwrap()),
                 network: None,
+                addresses: Vec::new(),
             };
             Side {
                 handshake: [Handshake::dial, Handshake::listen][side](now, TIMEOUT, local),

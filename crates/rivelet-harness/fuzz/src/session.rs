@@ -12,12 +12,13 @@ use rivelet_core::{Exposed, Piece, Pool, Region};
 
 use crate::lies;
 use crate::memory::Meter;
+use crate::proto::budget::{Budget, INITIAL_QUOTA, SessionKey};
 use crate::proto::error::Reason;
 use crate::proto::leases::{LeaseEnd, Leases};
 use crate::proto::message::Message;
 use crate::proto::port::{Body, Cargo, Inbound, MAX_FRAME, Shape, Ticket, scatter};
 use crate::proto::run::{Held, Run, Span};
-use crate::proto::session::{Order, Session, Stage, TransferId};
+use crate::proto::session::{Order, Resources, Session, Stage, TransferId};
 use crate::proto::settings::{Limits, Terms};
 
 const PRIVATE: u8 = 0xAA;
@@ -37,10 +38,11 @@ const LEASES: [(u8, bool, Option<Incarnation>); 4] = [
     (PRIVATE, true, Some(Incarnation::new(2))),
 ];
 
-/// The fields of each kind of record in `docs/protocol.md`: an integer of so many bytes, a lease,
-/// a short, data, or the two lengths and two runs of a whole message.
-const RECORDS: [&str; 13] = [
-    "2m", "28s", "d", "888", "8", "8", "14s", "1", "2l84", "2d", "2l8d", "2l", "21",
+/// The fields of each kind of record in `docs/protocol.md`: an integer of so many bytes, a lease, a
+/// quota, a short, data, or the two lengths and two runs of a whole message.
+const RECORDS: [&str; 19] = [
+    "2m", "28s", "d", "888q", "8", "8", "14s", "1", "2l84", "2d", "2l8d", "2l", "21", "88", "",
+    "8", "", "", "8",
 ];
 
 fn lease_id(number: usize) -> LeaseId {
@@ -94,6 +96,10 @@ fn write_record(frame: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<Opt
         match field {
             b'l' => {
                 frame.extend(lease_id(len % (LEASES.len() + 1)).to_bytes());
+                len = 0;
+            }
+            b'q' => {
+                frame.extend(number.wrapping_add(INITIAL_QUOTA).to_le_bytes());
                 len = 0;
             }
             b's' => frame.extend((len as u16).to_le_bytes()),
@@ -295,6 +301,7 @@ pub fn run(input: &[u8]) -> Result<()> {
     let shape = Shape {
         min_body: 4 << input.int_in_range(0..=11)?,
         max_body: 8192,
+        is_ordered: false,
     };
     let pool = Pool::new(1 << 20);
     let dirty = [4096, 4096, 8192, 16_384].map(|size| {
@@ -304,10 +311,16 @@ pub fn run(input: &[u8]) -> Result<()> {
     });
     drop(dirty);
 
+    let budget = Budget::new(MAX_MESSAGE << input.int_in_range(0..=3)?, MAX_MESSAGE);
+    let resources = Resources {
+        pool,
+        budget: budget.clone(),
+        key: SessionKey(0),
+    };
     let mut victim = Victim {
         now,
         limits,
-        session: Session::new(now, PEER, terms, shape, pool),
+        session: Session::new(now, PEER, terms, shape, resources),
         leases: Leases::default(),
         pending: Vec::new(),
         transfers: Vec::new(),
@@ -318,8 +331,12 @@ pub fn run(input: &[u8]) -> Result<()> {
     }
     while !input.is_empty() && victim.session.end().is_none() {
         victim.step(input)?;
+        while budget.poll_woken().is_some() {
+            victim.session.handle_budget(victim.now);
+        }
         meter.assert_holds_at_most(MAX_HELD);
     }
     victim.wind_up();
+    assert_eq!(budget.in_use(), 0);
     Ok(())
 }

@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use rivelet_blob::DialPoint;
 use rivelet_core::drive::{Driver, Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use self::state::{CallId, State};
-use crate::builder::{FOREVER, try_each};
-use crate::{Builder, CallHeader, Error, Reply, Request, link};
+use crate::builder::FOREVER;
+use crate::{Builder, CallHeader, Error, Reply, Request, addresses, link};
 
 /// One connection to a server, on which any number of tasks can make calls. Clones share it.
 ///
@@ -33,11 +34,10 @@ impl Requester {
         let driver = Driver::spawn("rivelet-oncrpc", state, settings.spin).map_err(no_thread)?;
         let connecting = driver.clone();
         let connect = move || {
-            let share = |left| deadline.saturating_duration_since(Instant::now()) / left;
-            let link = try_each(&point, |address, left| {
-                link::dial(&settings, address, share(left))
-            });
-            connecting.with(|state| state.attach(link));
+            let dial = move |address, timeout| link::dial(&settings, address, timeout);
+            let link =
+                addresses::resolve(&point).and_then(|found| addresses::race(found, deadline, dial));
+            connecting.tidy(|state| state.attach(link));
         };
         std::thread::Builder::new()
             .spawn(connect)
@@ -70,18 +70,23 @@ impl Requester {
     /// Each [`ErrorKind`](crate::ErrorKind) says whether the call may have run. A refusal by the
     /// server is no error here, but one of [`Reply::results`](crate::Reply::results).
     pub fn call(&self, request: Request) -> Response {
-        let id = self.driver.with(|state| state.start(request));
+        let id = self
+            .driver
+            .with(|state| state.start(request))
+            .unwrap_or_default();
         Response(Wait::new(self.driver.clone(), Calling(id)))
     }
 
     /// How many of the server's messages were dropped, as malformed or for no open call.
     pub fn dropped_replies(&self) -> u64 {
-        self.driver.peek(State::dropped_replies)
+        self.driver.peek(State::dropped_replies).unwrap_or_default()
     }
 
     /// Why the connection has ended, if it has.
     pub fn failure(&self) -> Option<Error> {
-        self.driver.peek(|state| state.connected()?.err())
+        self.driver
+            .peek(|state| state.connected()?.err())
+            .unwrap_or_else(|error| Some(error.into()))
     }
 }
 
@@ -110,6 +115,10 @@ impl Operation for Connecting {
     fn signal<'a>(&self, _: &Self::Handle, state: &'a mut State) -> Option<&'a mut Signal> {
         Some(&mut state.has_connected)
     }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
+    }
 }
 
 rivelet_core::future! {
@@ -136,5 +145,9 @@ impl Operation for Calling {
 
     fn cancel(&mut self, _: &Self::Handle, state: &mut State) {
         state.cancel(self.0);
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }

@@ -11,12 +11,12 @@ use std::sync::Arc;
 use rivelet_blob::DialPoint;
 use rivelet_core::Buffer;
 use rivelet_core::drive::{Driver, Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use self::connections::{Arrival, Origin};
 use self::state::State;
-use crate::builder::try_each;
 use crate::xdr::word_at;
-use crate::{Builder, Error, Message, Status, link};
+use crate::{Builder, Error, Message, Status, addresses, link};
 
 /// A listener, and the calls of all its connections. Clones share it.
 ///
@@ -39,15 +39,19 @@ impl AsRef<Driver<State>> for Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.driver.with(State::stop_listening);
+        self.driver.tidy(State::stop_listening);
     }
 }
 
 impl Responder {
     pub(crate) fn start(settings: Builder, point: &DialPoint) -> Result<Self, Error> {
-        let listener = try_each(point, |address, _| {
-            link::listen(settings.transport, address)
-        })?;
+        let addresses = addresses::resolve(point)?;
+        let listen = |address| link::listen(settings.transport, address);
+        let mut listener = listen(addresses[0]);
+        for &address in &addresses[1..] {
+            listener = listener.or_else(|_| listen(address));
+        }
+        let listener = listener?;
         let (local_addr, spin) = (listener.local_addr(), settings.spin);
         let driver = Driver::spawn("rivelet-oncrpc", State::new(settings, listener)?, spin);
         let driver = driver.map_err(|cause| Error::io("start a thread", cause))?;
@@ -85,6 +89,11 @@ impl Operation for Taking {
     type Handle = Arc<Owner>;
     type Output = Result<Call, Error>;
 
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
     fn attempt(&mut self, owner: &Self::Handle, state: &mut State) -> Option<Self::Output> {
         let call = |Arrival {
                         origin,
@@ -101,6 +110,10 @@ impl Operation for Taking {
 
     fn signal<'a>(&self, _: &Self::Handle, state: &'a mut State) -> Option<&'a mut Signal> {
         Some(&mut state.has_arrivals)
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }
 
@@ -155,7 +168,7 @@ impl Call {
                     .reply(origin, Status::SystemError.to_reply(xid).into())
                     .and(Err(error)),
             }
-        })
+        })?
     }
 
     /// Replies with a status and no results.
@@ -175,7 +188,7 @@ impl Call {
     /// Ends its connection, with every other call on it.
     pub fn disconnect(mut self) {
         let origin = self.end().expect("it ends once");
-        self.driver.with(|state| state.disconnect(origin));
+        self.driver.tidy(|state| state.disconnect(origin));
     }
 
     /// Frees its bytes, before their share of the budget goes to another call.
@@ -188,7 +201,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let Some(origin) = self.end() {
-            self.driver.with(|state| state.discard(origin));
+            self.driver.tidy(|state| state.discard(origin));
         }
     }
 }

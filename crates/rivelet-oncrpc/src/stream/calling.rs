@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rivelet_core::Buffer;
+use rivelet_core::fork::ParentOnly;
 use rivelet_rpcrdma::{Body, Chunks, Credits, Header};
 
 use super::Socket;
@@ -26,7 +27,7 @@ pub(crate) fn dial(
         },
     )?;
     Ok(Box::new(Caller {
-        socket: Socket::new(tcp, settings, settings.max_message)?,
+        socket: Socket::new(ParentOnly::new(tcp), settings, settings.max_message)?,
         max_unsent: settings.max_message,
         credits: Credits::new(settings.credits),
         open: HashSet::new(),

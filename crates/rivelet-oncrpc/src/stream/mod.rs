@@ -9,6 +9,7 @@ use std::io;
 use std::net::TcpStream;
 
 use rivelet_core::Buffer;
+use rivelet_core::fork::ParentOnly;
 use rivelet_rpcrdma::{Header, MIN_HEADER_LEN};
 
 pub(crate) use self::calling::dial;
@@ -19,7 +20,7 @@ use crate::{Builder, Error, ErrorKind, Transport};
 
 /// A socket that carries whole messages. In our framing each begins with a transport header.
 struct Socket {
-    tcp: TcpStream,
+    tcp: ParentOnly<TcpStream>,
     is_framed: bool,
     reader: Reader,
     writer: Writer,
@@ -31,7 +32,7 @@ fn broken(cause: io::Error) -> Error {
 
 impl Socket {
     /// RPC messages of over `unasked` bytes are read only after [`Reader::admit`].
-    fn new(tcp: TcpStream, settings: &Builder, unasked: usize) -> Result<Self, Error> {
+    fn new(tcp: ParentOnly<TcpStream>, settings: &Builder, unasked: usize) -> Result<Self, Error> {
         tcp.set_nonblocking(true)
             .and_then(|()| tcp.set_nodelay(true))
             .map_err(|cause| Error::io("set up a socket", cause))?;

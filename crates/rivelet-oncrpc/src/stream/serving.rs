@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rivelet_core::Buffer;
+use rivelet_core::fork::ParentOnly;
 use rivelet_rpcrdma::{Body, Chunks, Header, Screening, TransportError, grant, screen_call};
 use rustix::net::sockopt;
 use slab::Slab;
@@ -23,7 +24,7 @@ const KEEPALIVE_PROBES: u32 = 3;
 
 pub(crate) fn listen(address: SocketAddr) -> Result<Box<dyn Listening>, Error> {
     let bind = || {
-        let tcp = TcpListener::bind(address)?;
+        let tcp = ParentOnly::open(|| TcpListener::bind(address))?;
         tcp.set_nonblocking(true)?;
         io::Result::Ok(Listener {
             address: tcp.local_addr()?,
@@ -36,7 +37,7 @@ pub(crate) fn listen(address: SocketAddr) -> Result<Box<dyn Listening>, Error> {
 }
 
 struct Listener {
-    tcp: TcpListener,
+    tcp: ParentOnly<TcpListener>,
     address: SocketAddr,
 }
 
@@ -54,6 +55,7 @@ impl Listening for Listener {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             other => other.map_err(|cause| Error::io("accept a connection", cause))?,
         };
+        let tcp = ParentOnly::new(tcp);
         let accept = |settings: &Builder| -> Result<Box<dyn Serving>, Error> {
             keep_alive(&tcp).map_err(|cause| Error::io("set up a socket", cause))?;
             Ok(Box::new(Server {

@@ -12,7 +12,11 @@ impl Connection {
     ///
     /// That of [`Self::send`] for the first message. A later one that would fail only ends the count.
     pub fn try_feed_many(&self, messages: &[Message]) -> Result<usize, Error> {
-        (self.0.driver).with(|engine| engine.feed_many(self.0.key, messages))
+        let fed = self.0.driver.try_now(
+            |engine| Some(engine.writable(self.0.key)),
+            |engine| Some(engine.feed_many(self.0.key, messages)),
+        )?;
+        fed.unwrap_or(Ok(0))
     }
 
     /// Appends to `into` up to `limit` of the messages that have already arrived, and returns how many.
@@ -21,7 +25,7 @@ impl Connection {
     /// [`Self::recv`], which does.
     pub fn try_recv_many(&self, into: &mut Vec<Message>, limit: usize) -> usize {
         let before = into.len();
-        (self.0.driver).with(|engine| {
+        (self.0.driver).tidy(|engine| {
             engine.with_session(self.0.key, |session| session.take_many(into, limit))
         });
         into.len() - before

@@ -27,6 +27,16 @@ pub(super) struct Settings {
     pub(super) max_pull: usize,
     pub(super) max_pinned: usize,
     pub(super) pool_size: usize,
+    pub(super) receive_budget: Option<usize>,
+}
+
+impl Settings {
+    pub(super) fn receive_budget(&self) -> usize {
+        let for_large_limits =
+            (self.limits.max_message.saturating_mul(3)).saturating_add(self.limits.window_bytes);
+        self.receive_budget
+            .unwrap_or(for_large_limits.max(256 << 20))
+    }
 }
 
 /// Settings for an [`Endpoint`]. [`Self::build`] refuses any that is out of range.
@@ -52,6 +62,7 @@ impl Default for Builder {
             max_pull: 1 << 30,
             max_pinned: 1 << 30,
             pool_size: 64 << 20,
+            receive_budget: None,
         })
     }
 }
@@ -106,6 +117,13 @@ impl Builder {
         window_bytes(usize) => limits.window_bytes;
         /// See [`Limits::window_messages`]. The default is 8,192.
         window_messages(usize) => limits.window_messages;
+        /// The most memory for messages that have begun to arrive and are not yet received, over all
+        /// connections and beyond 16 KiB for each. When it is spent, messages wait at their senders;
+        /// one that a `recv` waits for always gets through.
+        ///
+        /// It must be at least `max_message`. The default is 256 MiB, or three largest messages
+        /// and a window if that is more.
+        receive_budget(usize) => receive_budget;
         /// The number of live connections at which new ones are refused: 16,384 by default.
         max_connections(usize) => max_connections;
         /// The most incoming handshakes at once: 256 by default. Past it one that has proved no
@@ -151,6 +169,12 @@ impl Builder {
             return invalid(format!(
                 "a liveness timeout of {:?} is under the least, {MIN_LIVENESS:?}",
                 settings.liveness
+            ));
+        }
+        let (budget, largest) = (settings.receive_budget(), settings.limits.max_message);
+        if budget < largest {
+            return invalid(format!(
+                "a receive_budget of {budget} bytes has no room for a max_message of {largest}; raise the one or lower the other"
             ));
         }
         if let Some(level @ 16..) = settings.fabric.service_level {

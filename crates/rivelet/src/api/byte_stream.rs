@@ -6,10 +6,11 @@ use std::task::{Context, Poll, ready};
 
 use rivelet_core::Buffer;
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::connection::{Connection, Handle};
 use super::engine::Engine;
-use super::halves::{Finisher, Reader, poll_in};
+use super::halves::{Finisher, Reader};
 use crate::proto::error::Error;
 use crate::proto::message::Message;
 
@@ -91,12 +92,12 @@ impl ByteStream {
         if len == 0 {
             return Poll::Ready(Ok(0));
         }
-        // Another clone may spend the credit first.
+        // If nobody had to wait, another clone may spend the credit first.
         loop {
-            ready!(poll_in(&mut self.credit, cx, || Wait::new(
-                handle.clone(),
-                AwaitingCredit
-            )))?;
+            let start = || Wait::new(handle.clone(), AwaitingCredit);
+            let credit = ready!(Pin::new(self.credit.get_or_insert_with(start)).poll(cx));
+            let _turn = self.credit.take();
+            credit?;
             let mut bytes = self.connection.buffer(len);
             for slice in slices {
                 bytes.extend_from_slice(&slice[..slice.len().min(len - bytes.len())]);
@@ -104,7 +105,7 @@ impl ByteStream {
             let mut message = Message::from(bytes);
             if handle
                 .driver
-                .with(|engine| engine.send(handle.key, &mut message, true))?
+                .with(|engine| engine.send(handle.key, &mut message, true))??
             {
                 return Poll::Ready(Ok(len));
             }
@@ -185,6 +186,12 @@ impl Operation for AwaitingCredit {
     type Source = Engine;
     type Handle = Handle;
     type Output = Result<(), Error>;
+    const KEEPS_TURN: bool = true;
+
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        true
+    }
 
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
         engine.credit(connection.key)
@@ -192,5 +199,9 @@ impl Operation for AwaitingCredit {
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         Some(engine.writable(connection.key))
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }

@@ -1,6 +1,7 @@
 //! Ending a connection.
 
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::connection::{Connection, Handle};
 use super::engine::Engine;
@@ -39,7 +40,7 @@ impl Connection {
     }
 
     fn begin_closing(&self, stage: Stage, reason: Reason) -> Close {
-        self.0.driver.with(|engine| {
+        self.0.driver.tidy(|engine| {
             engine.with_session(self.0.key, |session| session.begin_closing(stage, reason))
         });
         Close(Wait::new(self.0.clone(), Closing(stage)))
@@ -49,7 +50,7 @@ impl Connection {
     pub fn abort(&self, reason: Reason) {
         self.0
             .driver
-            .with(|engine| engine.with_session(self.0.key, |session| session.abort(reason)));
+            .tidy(|engine| engine.with_session(self.0.key, |session| session.abort(reason)));
     }
 
     /// Waits for the connection to end. A clean end gives the reason that the peer closed with.
@@ -82,13 +83,17 @@ impl Operation for Closing {
 
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
         engine.with_session(connection.key, |session| match self.0 {
-            Stage::Closed => session.end().cloned(),
+            Stage::Closed => session.poll_closed(),
             _ => session.poll_finished(),
         })
     }
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         engine.progressed(connection.key)
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }
 
@@ -112,5 +117,9 @@ impl Operation for Watching {
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         engine.progressed(connection.key)
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }

@@ -1,18 +1,21 @@
 use std::time::Duration;
 
+use rivelet_blob::DialPoint;
 use rivelet_core::drive::{Operation, Signal, Wait, after_unlock};
+use rivelet_core::fork::Inherited;
 
 use super::connection::Connection;
 use super::endpoint::Endpoint;
-use super::engine::{Dial, Driver, Engine, PeerKey};
-use super::target::{Points, Target, dial_protocols};
+use super::engine::{DialKey, DialRequest, Driver, Engine};
+use super::target::{Points, Target, dial_protocols, resolve_group};
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::handshake::MAX_HELLO;
 
 impl Endpoint {
     /// Connects to a listener, over the best transport that both sides have.
     ///
-    /// Names are looked up on another thread, and each result is tried in turn. Dialling an
+    /// Names are looked up on other threads. The addresses are raced as RFC 8305 describes: each
+    /// starts at most 250 ms after the one before, and has until the timeout. Dialling an
     /// [`Address`](crate::Address) whose process has restarted fails with [`ErrorKind::Restarted`].
     /// Nothing happens until the future is polled, and dropping it abandons the attempt.
     ///
@@ -67,47 +70,41 @@ struct Dialling {
     points: Result<Points, Error>,
     hello: Vec<u8>,
     timeout: Duration,
-    key: Option<PeerKey>,
+    key: Option<DialKey>,
 }
 
 impl Dialling {
-    fn start(&mut self, driver: &Driver, engine: &mut Engine) -> Result<PeerKey, Error> {
+    fn start(&mut self, driver: &Driver, engine: &mut Engine) -> Result<DialKey, Error> {
         let points = self.points.clone()?;
         check_hello(&self.hello)?;
-        let ticket = engine.begin_dial(Dial::new(
-            points.name(),
-            points.expected,
-            self.hello.clone(),
-            self.timeout,
-        ))?;
-        match points.numeric() {
-            Some(addresses) => engine.handle_resolved(ticket, Ok(addresses)),
-            None => {
-                let driver = driver.clone();
-                after_unlock(move || resolve_elsewhere(driver, ticket, points));
-            }
+        let (numeric, names) = points.split();
+        let key = engine.begin_dial(DialRequest {
+            name: points.name(),
+            expected: points.expected,
+            hello: self.hello.clone(),
+            timeout: self.timeout,
+            numeric,
+            lookups: names.len(),
+        })?;
+        for group in names {
+            let driver = driver.clone();
+            after_unlock(move || resolve_elsewhere(driver, key, group));
         }
-        Ok(ticket.0)
+        Ok(key)
     }
 }
 
 /// A lookup can block for seconds, which neither an executor nor the background thread may.
-fn resolve_elsewhere(driver: Driver, ticket: (PeerKey, [u8; 16]), points: Points) {
+fn resolve_elsewhere(driver: Driver, key: DialKey, group: Vec<DialPoint>) {
     let reporter = driver.clone();
     let look_up = move || {
-        let found = points.resolve();
-        reporter.with(|engine| engine.handle_resolved(ticket, found));
+        let found = resolve_group(&group);
+        reporter.tidy(|engine| engine.handle_lookup(key, found));
     };
-    if let Err(error) = std::thread::Builder::new()
-        .name("rivelet-resolve".to_owned())
-        .spawn(look_up)
-    {
-        driver.with(|engine| {
-            engine.handle_resolved(
-                ticket,
-                Err(Error::io("start a thread to look the name up", error)),
-            )
-        });
+    let thread = std::thread::Builder::new().name("rivelet-resolve".to_owned());
+    if let Err(error) = thread.spawn(look_up) {
+        let error = Error::io("start a thread to look the name up", error);
+        driver.tidy(|engine| engine.handle_lookup(key, Err(error)));
     }
 }
 
@@ -124,15 +121,19 @@ impl Operation for Dialling {
         Some(
             engine
                 .poll_dial(key)?
-                .map(|facts| Connection::new(driver.clone(), key, facts)),
+                .map(|(key, facts)| Connection::new(driver.clone(), key, facts)),
         )
     }
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        engine.progressed(self.key?)
+        engine.dial_finished(self.key?)
     }
 
     fn cancel(&mut self, _: &Driver, engine: &mut Engine) {
         self.key.into_iter().for_each(|key| engine.cancel_dial(key));
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }

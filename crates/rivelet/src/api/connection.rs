@@ -96,7 +96,7 @@ impl AsRef<Driver> for Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.driver.with(|engine| engine.release(self.key));
+        self.driver.tidy(|engine| engine.release(self.key));
     }
 }
 

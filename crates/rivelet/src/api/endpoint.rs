@@ -5,6 +5,7 @@ use std::time::Duration;
 use rivelet_blob::Incarnation;
 use rivelet_core::Pool;
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::builder::{Builder, Settings};
 use super::engine::{Driver, Engine};
@@ -67,7 +68,7 @@ impl Endpoint {
     pub fn shutdown(&self, timeout: Duration) -> Shutdown {
         self.0
             .driver
-            .with(|engine| engine.begin_shutdown(deadline_after(timeout)));
+            .tidy(|engine| engine.begin_shutdown(deadline_after(timeout)));
         Shutdown(Wait::new(self.0.driver.clone(), Draining))
     }
 }
@@ -97,5 +98,9 @@ impl Operation for Draining {
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         engine.drained()
+    }
+
+    fn fail(&mut self, _: Inherited) -> Self::Output {
+        ShutdownReport::default()
     }
 }

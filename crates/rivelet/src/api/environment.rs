@@ -70,7 +70,7 @@ impl Builder {
             Transport::parse_list => transports;
             str::parse::<u8> => gid_index, traffic_class, service_level;
             duration => spin, liveness_timeout, connect_timeout;
-            size => max_message, window_bytes, max_pull, max_pinned, pool_size;
+            size => max_message, window_bytes, receive_budget, max_pull, max_pinned, pool_size;
             str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_leases, max_spans;
         }
         self = self.with_secret_of(variable("RIVELET_SECRET"), variable("RIVELET_SECRET_FILE"))?;

@@ -17,7 +17,7 @@ use crate::proto::message::Message;
 
 /// Polls the future in `slot`, starting one if there is none, and empties the slot when it is done.
 #[inline]
-pub(super) fn poll_in<F: Future + Unpin>(
+fn poll_in<F: Future + Unpin>(
     slot: &mut Option<F>,
     cx: &mut Context<'_>,
     start: impl FnOnce() -> F,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use rivelet_core::drive::{Handle, Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::connection::Connection;
 use super::endpoint::Endpoint;
@@ -17,7 +18,7 @@ impl Endpoint {
     /// An empty inbox for this endpoint's connections.
     pub fn inbox(&self) -> Inbox {
         Inbox(Arc::new(Inner {
-            key: self.0.driver.with(Engine::add_inbox),
+            key: self.0.driver.with(Engine::add_inbox).unwrap_or_default(),
             endpoint: self.clone(),
         }))
     }
@@ -50,7 +51,7 @@ impl Inbox {
                 "the connection belongs to another endpoint than the inbox",
             ));
         }
-        driver.with(|engine| engine.join_inbox(self.0.key, connection))
+        driver.with(|engine| engine.join_inbox(self.0.key, connection))?
     }
 
     /// Takes a connection out, with the messages that it still has. Returns whether it was in.
@@ -59,7 +60,7 @@ impl Inbox {
         *driver == connection.0.driver
             && driver
                 .with(|engine| engine.leave_inbox(self.0.key, connection.0.key))
-                .is_some()
+                .is_ok_and(|member| member.is_some())
     }
 
     /// The connection whose turn it is, with what [`Connection::recv`] gives on it. After a clean
@@ -102,11 +103,20 @@ impl Operation for ReceivingAny {
     type Handle = Arc<Inner>;
     type Output = Option<Arrival>;
 
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
     fn attempt(&mut self, inbox: &Arc<Inner>, engine: &mut Engine) -> Option<Self::Output> {
         engine.recv_any(inbox.key)
     }
 
     fn signal<'a>(&self, inbox: &Arc<Inner>, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         Some(engine.inbox_signal(inbox.key))
+    }
+
+    fn fail(&mut self, _: Inherited) -> Self::Output {
+        None
     }
 }

@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use rivelet_blob::{Incarnation, LeaseId, LeaseToken};
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::connection::Connection;
 use super::deadline_after;
@@ -69,13 +70,15 @@ impl<M: Memory> Lease<M> {
         (memory, restore): (Held, Restore<M>),
         borrower: Option<Incarnation>,
     ) -> Result<Self, Failure<M>> {
-        match driver.with(|engine| engine.lend(memory, borrower)) {
+        let mut memory = Some(memory);
+        let lent = driver.with(|engine| engine.lend(&mut memory, borrower));
+        match lent.unwrap_or_else(|error| Err(error.into())) {
             Ok(token) => Ok(Self {
                 driver: driver.clone(),
                 token,
                 restore,
             }),
-            Err((error, memory)) => Err(Failure::new(error, restore(memory))),
+            Err(error) => Err(Failure::new(error, memory.and_then(restore))),
         }
     }
 
@@ -93,7 +96,7 @@ impl<M: Memory> Lease<M> {
     pub fn expire_after(&self, lifetime: Duration) -> Result<(), Error> {
         let live = self
             .driver
-            .with(|engine| engine.set_expiry(self.token.id(), deadline_after(lifetime)));
+            .with(|engine| engine.set_expiry(self.token.id(), deadline_after(lifetime)))?;
         if live {
             Ok(())
         } else {
@@ -123,7 +126,7 @@ impl<M: Memory> Lease<M> {
                     Some(Held::ReadOnly(run)) => (run.cover(offset, len).collect(), Vec::new()),
                     Some(Held::Writable(run)) => (Vec::new(), run.cover(offset, len).collect()),
                     None => unreachable!("a lease keeps its memory while it has a handle"),
-                });
+                })?;
         let mut next = |len| {
             target
                 .split_off_mut(..len)
@@ -142,7 +145,7 @@ impl<M: Memory> Lease<M> {
     ///
     /// The lease ends at this call. Dropping the future drops the lease.
     pub fn reclaim(self, timeout: Duration) -> Reclaim<M> {
-        self.driver.with(|engine| engine.withdraw(self.token.id()));
+        self.driver.tidy(|engine| engine.withdraw(self.token.id()));
         Reclaim(Wait::new(
             self.driver.clone(),
             Reclaiming {
@@ -156,7 +159,7 @@ impl<M: Memory> Lease<M> {
 
 impl<M> Drop for Lease<M> {
     fn drop(&mut self) {
-        self.driver.with(|engine| engine.disown(self.token.id()));
+        self.driver.tidy(|engine| engine.disown(self.token.id()));
     }
 }
 
@@ -189,6 +192,10 @@ impl Operation for Ending {
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         engine.lease_changed(self.0)
+    }
+
+    fn fail(&mut self, _: Inherited) -> Self::Output {
+        LeaseEnd::Withdrawn
     }
 }
 
@@ -226,5 +233,9 @@ impl<M: Memory> Operation for Reclaiming<M> {
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         engine.lease_changed(self.id)
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(Failure::new(error.into(), self.lease.take()))
     }
 }

@@ -9,12 +9,13 @@ use crossbeam_channel::Receiver;
 use futures_core::Stream;
 use rivelet_blob::{Address, DialPoint, DialProtocol, Incarnation};
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::connect::check_hello;
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::engine::{Admission, Candidate, Driver, Engine, Gate};
-use super::target::resolve;
+use super::target::{numeric, resolve};
 use crate::link::io_error;
 use crate::link::tcp::TcpPort;
 use crate::proto::error::{Error, ErrorKind, Reason};
@@ -135,6 +136,10 @@ impl Endpoint {
             let (socket, bound) = TcpPort::bind(candidate)
                 .map_err(|error| io_error(format_args!("listen on {point}"), error))?;
             let mut points = advertised(bound, options.advertise.clone())?;
+            let own = match options.advertise.is_empty() {
+                true => points.iter().filter_map(numeric).collect(),
+                false => vec![bound],
+            };
             if with_rudp {
                 points.truncate(Address::MAX_DIAL_POINTS / 2);
                 points.extend(
@@ -147,7 +152,7 @@ impl Endpoint {
             let address = Address::new(self.0.id, points)?;
             let (udp, hello) = (with_rudp.then_some(bound), options.hello.clone());
             let (key, accepted) =
-                driver.with(|engine| engine.add_port(socket, udp, hello, gate.as_ref()))?;
+                driver.with(|engine| engine.add_port(socket, udp, hello, own, gate.as_ref()))??;
             Ok(Listener(Arc::new(Inner {
                 driver: driver.clone(),
                 key,
@@ -184,7 +189,7 @@ fn gate(driver: Driver, filter: Filter) -> Gate {
             .unwrap_or_else(|_| Err(Reason::new(0, "the listener's filter panicked")));
         let verdict =
             verdict.map_err(|reason| Error::with_reason(ErrorKind::Refused, "refused", reason));
-        driver.with(|engine| engine.handle_verdict(hello.0.ticket, verdict));
+        driver.tidy(|engine| engine.handle_verdict(hello.0.ticket, verdict));
     })
 }
 
@@ -268,7 +273,7 @@ impl Listener {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.driver.with(|engine| engine.remove_port(self.key));
+        self.driver.tidy(|engine| engine.remove_port(self.key));
     }
 }
 
@@ -322,6 +327,11 @@ impl Operation for Accepting {
     type Output = Result<Option<Connection>, Error>;
     const PATIENT: bool = true;
 
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
     fn attempt(&mut self, listener: &Arc<Inner>, engine: &mut Engine) -> Option<Self::Output> {
         match listener.accepted.try_recv() {
             Ok((key, facts)) => Some(Ok(Some(Connection::new(
@@ -335,6 +345,10 @@ impl Operation for Accepting {
 
     fn signal<'a>(&self, listener: &Arc<Inner>, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         Some(engine.arrived(listener.key))
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }
 

@@ -111,7 +111,7 @@ impl Sink<Message> for MessageStream {
         // Even if one is still held: its credit may depend on those before it.
         if std::mem::take(&mut self.needs_flush) {
             let inner = &self.connection.0;
-            inner.driver.with(|engine| engine.send_fed(inner.key));
+            inner.driver.with(|engine| engine.send_fed(inner.key))?;
         }
         held.map(Ok)
     }

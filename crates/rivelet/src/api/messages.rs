@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::connection::{Connection, Handle};
 use super::engine::Engine;
@@ -11,7 +12,8 @@ use crate::proto::error::{Error, ErrorKind, Failure};
 use crate::proto::message::{Message, Undelivered};
 
 impl Connection {
-    /// Sends a message, waiting while the peer has a full window of them yet to receive.
+    /// Sends a message, waiting while the peer has a full window of them yet to receive. Calls that
+    /// wait go in the order in which they began to.
     ///
     /// Success means accepted, ordered and on its way with no further call. It does not mean
     /// delivered: [`Self::finish`] and [`Self::close`] tell that. If the future is dropped before
@@ -62,26 +64,31 @@ impl Connection {
             message: message.into(),
             flush: true,
         };
-        let sent = self
-            .0
-            .driver
-            .try_now(|engine| sending.attempt(&self.0, engine));
-        sent.unwrap_or_else(|| Err(Failure::new(WINDOW_FULL.clone(), sending.message)))
+        let sent = self.0.driver.try_now(
+            |engine| Some(engine.writable(self.0.key)),
+            |engine| sending.attempt(&self.0, engine),
+        );
+        match sent {
+            Ok(Some(sent)) => sent,
+            Ok(None) => Err(Failure::new(WINDOW_FULL.clone(), sending.message)),
+            Err(error) => sending.fail(error),
+        }
     }
 
-    /// Sends what [`Self::feed`] held back, and waits until the fabric has taken all of it.
-    /// Dropping the future loses nothing.
+    /// Sends what [`Self::feed`] held back, and waits until every accepted message has left this
+    /// process, so that an exit would lose none. Dropping the future loses nothing.
     ///
     /// # Errors
     ///
     /// The connection's failure.
     pub fn flush(&self) -> Flush {
-        Flush(Wait::new(self.0.clone(), Flushing))
+        Flush(Wait::new(self.0.clone(), Flushing(None)))
     }
 
     /// The next message, or `None` once the peer has finished or closed and all are received.
     ///
-    /// Dropping the future loses nothing.
+    /// Calls that wait get messages in the order in which they began to. Dropping the future loses
+    /// nothing.
     ///
     /// # Errors
     ///
@@ -98,7 +105,10 @@ impl Connection {
     /// That, or any error of [`Self::recv`].
     #[inline]
     pub fn try_recv(&self) -> Result<Option<Message>, Error> {
-        let received = self.0.driver.try_now(|engine| engine.recv(self.0.key));
+        let received = self.0.driver.try_now(
+            |engine| Some(engine.readable(self.0.key)),
+            |engine| engine.recv(self.0.key),
+        )?;
         received.unwrap_or_else(|| Err(NO_MESSAGE.clone()))
     }
 
@@ -118,6 +128,7 @@ impl Connection {
         self.0
             .driver
             .with(|engine| engine.session(self.0.key).take_undelivered())
+            .unwrap_or_default()
     }
 }
 
@@ -161,6 +172,11 @@ impl Operation for Sending {
     type Handle = Handle;
     type Output = Result<(), Failure<Message>>;
 
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
     #[inline(always)]
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
         match engine.send(connection.key, &mut self.message, self.flush) {
@@ -172,9 +188,17 @@ impl Operation for Sending {
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         Some(engine.writable(connection.key))
     }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(Failure::new(
+            error.into(),
+            std::mem::take(&mut self.message),
+        ))
+    }
 }
 
-struct Flushing;
+/// How many messages had been accepted when it began. Later ones cannot hold it up.
+struct Flushing(Option<u64>);
 
 impl Operation for Flushing {
     type Source = Engine;
@@ -182,11 +206,17 @@ impl Operation for Flushing {
     type Output = Result<(), Error>;
 
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        engine.flush(connection.key)
+        let accepted = || engine.session(connection.key).traffic().messages_sent;
+        let count = *self.0.get_or_insert_with(accepted);
+        engine.flush(connection.key, count)
     }
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         Some(engine.writable(connection.key))
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }
 
@@ -201,6 +231,11 @@ impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     type Output = Result<Option<Message>, Error>;
     const POLLS_ONCE: bool = IN_STREAM;
 
+    #[inline]
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
     #[inline(always)]
     fn attempt(&mut self, connection: &Handle, engine: &mut Engine) -> Option<Self::Output> {
         match std::mem::replace(&mut self.has_begun, true) {
@@ -211,6 +246,14 @@ impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         Some(engine.readable(connection.key))
+    }
+
+    fn cancel(&mut self, connection: &Handle, engine: &mut Engine) {
+        engine.cancel_recv(connection.key);
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }
 
@@ -233,5 +276,9 @@ impl Operation for Pinging {
 
     fn signal<'a>(&self, connection: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
         engine.progressed(connection.key)
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        Err(error.into())
     }
 }

@@ -14,18 +14,19 @@ impl Connection {
         self.0
             .driver
             .with(|engine| engine.connection_stats(self.0.key))
+            .unwrap_or_default()
     }
 }
 
 impl Endpoint {
     /// A snapshot of its counters. It visits every connection under the endpoint's lock.
     pub fn stats(&self) -> EndpointStats {
-        self.0.driver.with(Engine::stats)
+        self.0.driver.with(Engine::stats).unwrap_or_default()
     }
 }
 
 /// A connection's counters.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct ConnectionStats {
     /// What it has carried.
@@ -38,7 +39,7 @@ pub struct ConnectionStats {
 }
 
 /// An endpoint's counters.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct EndpointStats {
     /// Its live connections.
@@ -54,6 +55,9 @@ pub struct EndpointStats {
     pub pinned_bytes: u64,
     /// The bytes that are held for silent peers, which count towards `max_pinned`.
     pub parked_bytes: usize,
+    /// How much of its [`receive_budget`](crate::Builder::receive_budget) is granted to peers,
+    /// whether or not their messages fill it.
+    pub receive_budget_bytes: usize,
     /// The bytes of its pool's blocks, idle or in use.
     pub pool_bytes: usize,
     /// Datagrams on its RUDP sockets that were short, foreign, stale or lying.

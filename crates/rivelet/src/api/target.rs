@@ -70,31 +70,37 @@ impl Points {
         Vec::from_iter(distinct.map(|(_, name)| name.as_str())).join(" or ")
     }
 
-    /// The destinations, if no name has to be looked up.
-    pub(super) fn numeric(&self) -> Option<Vec<Destination>> {
-        let numeric = |point: &DialPoint| {
-            Some((
-                point.protocol(),
-                SocketAddr::new(point.host().parse::<IpAddr>().ok()?, point.port()),
-            ))
-        };
-        self.points.iter().map(numeric).collect()
-    }
-
-    /// Looks every name up, which may block. It fails only if none gives an address.
-    pub(super) fn resolve(&self) -> Result<Vec<Destination>, Error> {
-        let (mut destinations, mut failure) = (Vec::new(), None);
+    /// The destinations that need no lookup, and the points that do, grouped by name and port.
+    pub(super) fn split(&self) -> (Vec<Destination>, Vec<Vec<DialPoint>>) {
+        let (mut destinations, mut names) = (Vec::new(), Vec::<Vec<DialPoint>>::new());
         for point in &self.points {
-            match resolve(point) {
-                Ok(found) => destinations
-                    .extend(found.into_iter().map(|address| (point.protocol(), address))),
-                Err(error) => failure = failure.or(Some(error)),
+            let is_same =
+                |other: &DialPoint| (other.host(), other.port()) == (point.host(), point.port());
+            if let Some(address) = numeric(point) {
+                destinations.push((point.protocol(), address));
+            } else if let Some(group) = names.iter_mut().find(|group| is_same(&group[0])) {
+                group.push(point.clone());
+            } else {
+                names.push(vec![point.clone()]);
             }
         }
-        failure
-            .filter(|_| destinations.is_empty())
-            .map_or(Ok(destinations), Err)
+        (destinations, names)
     }
+}
+
+pub(super) fn numeric(point: &DialPoint) -> Option<SocketAddr> {
+    let host = point.host().parse::<IpAddr>().ok()?;
+    Some(SocketAddr::new(host, point.port()))
+}
+
+/// Looks up the name of a group from [`Points::split`], which may block.
+pub(super) fn resolve_group(group: &[DialPoint]) -> Result<Vec<Destination>, Error> {
+    let addresses = resolve(&group[0])?;
+    let with_protocol = |point: &DialPoint| {
+        let protocol = point.protocol();
+        addresses.iter().map(move |&address| (protocol, address))
+    };
+    Ok(group.iter().flat_map(with_protocol).collect())
 }
 
 pub(super) fn resolve(point: &DialPoint) -> Result<Vec<SocketAddr>, Error> {

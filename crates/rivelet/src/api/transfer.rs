@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use rivelet_blob::LeaseToken;
 use rivelet_core::Buffer;
 use rivelet_core::drive::{Operation, Signal, Wait};
+use rivelet_core::fork::Inherited;
 
 use super::endpoint::Endpoint;
 use super::engine::{Driver, Engine, PeerKey};
@@ -192,13 +193,19 @@ impl Endpoint {
         Ok(checked)
     }
 
-    fn start_order(&self, token: &LeaseToken, order: Order) -> State {
-        self.0
-            .driver
-            .with(|engine| match engine.connection_to(token.owner()) {
-                Ok(key) => State::Started(key, engine.start_transfer(key, order)),
-                Err(error) => State::Refused(error, order.memory),
-            })
+    fn start_order(&self, token: &LeaseToken, mut order: Order) -> State {
+        let started = self.0.driver.with(|engine| {
+            let key = engine.connection_to(token.owner())?;
+            let order = Order {
+                lease: order.lease,
+                memory: order.memory.take(),
+                spans: std::mem::take(&mut order.spans),
+            };
+            Ok(State::Started(key, engine.start_transfer(key, order)))
+        });
+        started
+            .unwrap_or_else(|error| Err(error.into()))
+            .unwrap_or_else(|error| State::Refused(error, order.memory))
     }
 }
 
@@ -292,5 +299,13 @@ impl<F: Finish> Operation for Transferring<F> {
         if let State::Started(key, id) = self.state {
             engine.cancel_transfer(key, id);
         }
+    }
+
+    fn fail(&mut self, error: Inherited) -> Self::Output {
+        let memory = match &mut self.state {
+            State::Refused(_, memory) => memory.take(),
+            State::Started(..) => None,
+        };
+        self.finish.finish(Err(error.into()), memory)
     }
 }

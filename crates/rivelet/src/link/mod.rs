@@ -32,8 +32,11 @@ pub(crate) trait Link: Send {
     /// Whether a frame would leave promptly. While it would not, messages are packed more densely.
     fn has_room(&self) -> bool;
 
-    /// Whether every frame has left this process.
-    fn is_flushed(&self) -> bool;
+    /// Whether every frame would arrive even if this process exited now. A link that cannot tell
+    /// says no, and the peer is asked.
+    fn is_flushed(&self) -> bool {
+        false
+    }
 
     /// Takes a frame, even without room. Returns the cargo's ticket if that is already complete.
     fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error>;
@@ -147,16 +150,13 @@ pub(crate) fn io_error(doing: impl fmt::Display, error: impl Into<io::Error>) ->
 
 /// The error for a dial that failed.
 pub(crate) fn unreachable_error(error: &io::Error) -> Error {
-    let text = match error.kind() {
+    match error.kind() {
         _ if let Some(errno @ (Errno::MFILE | Errno::NFILE)) = Errno::from_io_error(error) => {
-            return io_error("open a socket", errno);
+            io_error("open a socket", errno)
         }
-        io::ErrorKind::ConnectionRefused => {
-            "connection refused; is the server running, and listening there?".to_owned()
-        }
-        _ => error.to_string(),
-    };
-    Error::new(ErrorKind::Unreachable, text)
+        io::ErrorKind::ConnectionRefused => Error::port_closed(),
+        _ => Error::new(ErrorKind::Unreachable, error.to_string()),
+    }
 }
 
 /// An IPv4 peer of a dual-stack socket, as people know it.

@@ -106,7 +106,18 @@ impl Fabrics {
         }
         match route {
             #[cfg(feature = "ucx")]
-            UCX | UCX_ON_TCP => self.ucx.open(route == UCX_ON_TCP, local, &self.settings),
+            UCX | UCX_ON_TCP => {
+                use super::ucx::Reach;
+
+                // On an RDMA device UCX pins far more than an ordinary user may, and one port that
+                // it cannot use costs it shared memory too. So verbs has the device where it can.
+                let reach = match route {
+                    UCX_ON_TCP => Reach::Tcp,
+                    _ if self.transports.contains(&Transport::Verbs) => Reach::SharedMemory,
+                    _ => Reach::SharedMemoryOrRdma,
+                };
+                self.ucx.open(reach, local, &self.settings)
+            }
             #[cfg(feature = "verbs")]
             VERBS => super::verbs::open(local, &self.settings),
             _ => Err(Error::new(

@@ -46,11 +46,13 @@ impl Fabric for Halves<'_> {
     fn join(&mut self, params: &[u8]) -> Result<(), String> {
         self.routed()?
             .join(params)
-            .map_err(|error| error.to_string())
+            .map_err(|error| error.to_string())?;
+        self.wire.is_on_one_host = self.routed()?.is_on_shared_memory();
+        Ok(())
     }
 
     fn is_on_shared_memory(&self) -> bool {
-        (self.wire.routed.as_ref()).is_some_and(|link| link.is_on_shared_memory())
+        self.wire.is_on_one_host
     }
 
     fn send(&mut self, frame: &[u8]) -> Result<(), String> {

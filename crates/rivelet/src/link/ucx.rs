@@ -49,30 +49,39 @@ impl From<rivelet_ucx::Error> for Error {
     }
 }
 
+/// Which of UCX's transports a link may use.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Reach {
+    SharedMemory,
+    SharedMemoryOrRdma,
+    Tcp,
+}
+
 /// An endpoint's contexts, made on first need. One that can use TCP is tied to an interface. One
 /// that UCX 1.22 makes while `/dev/shm` is full never has shared memory, so it serves only then.
 #[derive(Default)]
-pub(super) struct Contexts(HashMap<(bool, Option<String>, bool), Context>);
+pub(super) struct Contexts(HashMap<(Reach, Option<String>, bool), Context>);
 
 impl Contexts {
     /// Makes this side's half of a link, for a peer that was dialled from or at `local`.
     pub(super) fn open(
         &mut self,
-        on_tcp: bool,
+        reach: Reach,
         local: IpAddr,
         settings: &FabricSettings,
     ) -> Result<(Box<dyn Routed>, Vec<u8>), Error> {
         // UCX's TCP transport would listen on every interface, and the environment can switch it on.
-        let may_use_tcp = on_tcp || std::env::var_os("UCX_TLS").is_some();
-        let interface = (may_use_tcp && settings.device.is_none())
+        let may_use_tcp = reach == Reach::Tcp || std::env::var_os("UCX_TLS").is_some();
+        let interface = (may_use_tcp
+            && (settings.device.is_none() || reach == Reach::SharedMemory))
             .then(|| interface_of(local))
             .transpose()?;
         let is_cramped = statvfs("/dev/shm").is_ok_and(|shm| shm.f_bavail * shm.f_frsize < CRAMPED);
-        let key = (on_tcp, interface, is_cramped);
+        let key = (reach, interface, is_cramped);
         if !self.0.contains_key(&key) {
             self.0.insert(
                 key.clone(),
-                make_context(on_tcp, key.1.as_deref(), settings)?,
+                make_context(reach, key.1.as_deref(), settings)?,
             );
         }
         let worker = Worker::new(&self.0[&key], MESSAGE_ID..=MESSAGE_ID)?;
@@ -83,6 +92,7 @@ impl Contexts {
                 endpoint: None,
                 offers: Slab::new(),
                 queued: 0,
+                is_on_shared_memory: false,
             }),
             params,
         ))
@@ -90,11 +100,18 @@ impl Contexts {
 }
 
 fn make_context(
-    on_tcp: bool,
+    reach: Reach,
     interface: Option<&str>,
     settings: &FabricSettings,
 ) -> Result<Context, Error> {
-    let mut builder = Context::builder();
+    let (mut builder, on_tcp) = (Context::builder(), reach == Reach::Tcp);
+    if reach == Reach::SharedMemory {
+        builder = builder.shared_memory();
+        if let Some(interface) = interface {
+            builder = builder.set("NET_DEVICES", interface);
+        }
+        return Ok(builder.build()?);
+    }
     match (settings.device.as_deref().or(interface), on_tcp) {
         (Some(interface), true) => builder = builder.tcp(interface),
         (Some(name), false) => {
@@ -127,6 +144,7 @@ struct UcxLink {
     offers: Slab<Offer>,
     /// Frames without a body that wait in UCX.
     queued: usize,
+    is_on_shared_memory: bool,
 }
 
 impl UcxLink {
@@ -158,6 +176,7 @@ impl Link for UcxLink {
         Shape {
             min_body: 16 << 10,
             max_body: MAX_BODY,
+            is_ordered: false,
         }
     }
 
@@ -165,8 +184,9 @@ impl Link for UcxLink {
         self.queued < MAX_QUEUED
     }
 
+    /// On shared memory a frame that has been sent is in the peer's queue.
     fn is_flushed(&self) -> bool {
-        self.queued == 0
+        self.is_on_shared_memory && self.queued == 0
     }
 
     fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {
@@ -243,11 +263,12 @@ impl Routed for UcxLink {
 
     fn join(&mut self, params: &[u8]) -> Result<(), Error> {
         self.endpoint = Some(self.worker.connect(&WorkerAddress::from_bytes(params)?)?);
+        self.is_on_shared_memory = (self.lanes().iter()).any(|lane| lane.device() == SHARED_MEMORY);
         Ok(())
     }
 
     fn is_on_shared_memory(&self) -> bool {
-        (self.lanes().iter()).any(|lane| lane.device() == SHARED_MEMORY)
+        self.is_on_shared_memory
     }
 
     fn details(&self) -> Vec<String> {

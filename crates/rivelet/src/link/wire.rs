@@ -15,8 +15,10 @@ use crate::proto::session::Session;
 /// How often a fabric is polled for the peer's last frames, once the peer is known to have left.
 const FINAL_POLLS: usize = 256;
 
-/// A fabric can fail because its peer is dying or leaving, a moment before the dialled link says so.
-const WAIT_FOR_CAUSE: Duration = Duration::from_millis(100);
+/// How long the dialled link has to tell why a fabric failed. A dying process loses its memory before
+/// its sockets, by seconds if it has much. Only between hosts may that link be cut as well.
+const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
+const WAIT_FOR_CAUSE_ON_ONE_HOST: Duration = Duration::from_secs(60);
 
 pub(crate) struct Wire {
     key: usize,
@@ -28,6 +30,7 @@ pub(crate) struct Wire {
     muted: bool,
     /// Whether the faster link has failed, and is no longer used.
     broken: bool,
+    pub(super) is_on_one_host: bool,
 }
 
 impl Wire {
@@ -47,6 +50,7 @@ impl Wire {
             watching_writes: false,
             muted: false,
             broken: false,
+            is_on_one_host: false,
         })
     }
 
@@ -147,8 +151,16 @@ impl Wire {
         if self.is_socket() {
             return session.fail(error);
         }
-        self.broken = true;
-        session.fail_at(Instant::now() + WAIT_FOR_CAUSE, error);
+        if std::mem::replace(&mut self.broken, true) {
+            return;
+        }
+        let wait = match self.is_on_one_host {
+            true => WAIT_FOR_CAUSE_ON_ONE_HOST,
+            false => WAIT_FOR_CAUSE,
+        };
+        let notice = session.handle_fabric_failure(Instant::now() + wait, error);
+        // A link that cannot take it has ended, which the next poll finds out.
+        let _ = self.dialled.send(&notice, None);
     }
 
     /// Returns whether the dialled link shows that the peer has left.

@@ -17,7 +17,8 @@ pub enum ErrorKind {
     Unreachable,
     /// The listener refused the connection. See [`Error::reason`].
     Refused,
-    /// Another incarnation answered at the address: its process has restarted.
+    /// Another incarnation answered at the address, and none of its dial points can still lead to
+    /// the old one: its process has restarted.
     Restarted,
     /// The two sides share no protocol version, or one lacks a feature that the other requires.
     Incompatible,
@@ -49,6 +50,8 @@ pub enum ErrorKind {
     Unauthenticated,
     /// The system refused the memory for a message or a pull.
     OutOfMemory,
+    /// The handle was inherited through `fork`. The child must make an endpoint of its own.
+    Inherited,
 }
 
 /// Why a call failed. It prints as one line, in which any text from a peer is escaped.
@@ -56,10 +59,13 @@ pub enum ErrorKind {
 #[error("{}", .0.text)]
 pub struct Error(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
     kind: ErrorKind,
     text: String,
     reason: Option<Reason>,
+    /// Whether a host said that nothing listens at the address.
+    is_port_closed: bool,
 }
 
 impl Error {
@@ -69,6 +75,7 @@ impl Error {
             kind,
             text: text.into(),
             reason: None,
+            is_port_closed: false,
         }))
     }
 
@@ -83,6 +90,7 @@ impl Error {
             kind,
             text,
             reason: Some(reason),
+            is_port_closed: false,
         }))
     }
 
@@ -99,13 +107,34 @@ impl Error {
         Self::new(ErrorKind::Io, format!("cannot {doing}: {}", error.into()))
     }
 
+    #[cold]
+    pub(crate) fn port_closed() -> Self {
+        Self(Arc::new(Inner {
+            kind: ErrorKind::Unreachable,
+            text: "connection refused; is the server running, and listening there?".to_owned(),
+            reason: None,
+            is_port_closed: true,
+        }))
+    }
+
+    pub(crate) fn is_port_closed(&self) -> bool {
+        self.0.is_port_closed
+    }
+
     /// The same error with `context` before its text.
     pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
-        let Inner { kind, text, reason } = &*self.0;
+        self.with_text(format!("{context}: {self}"))
+    }
+
+    /// The same error with `more` after its text.
+    pub(crate) fn and(&self, more: impl fmt::Display) -> Self {
+        self.with_text(format!("{self}; {more}"))
+    }
+
+    fn with_text(&self, text: String) -> Self {
         Self(Arc::new(Inner {
-            kind: *kind,
-            text: format!("{context}: {text}"),
-            reason: reason.clone(),
+            text,
+            ..Inner::clone(&self.0)
         }))
     }
 
@@ -147,7 +176,7 @@ impl From<Error> for io::Error {
             ErrorKind::LeaseEnded => Io::NotFound,
             ErrorKind::Denied | ErrorKind::Unauthenticated => Io::PermissionDenied,
             ErrorKind::OutOfMemory => Io::OutOfMemory,
-            ErrorKind::Fabric | ErrorKind::Io => Io::Other,
+            ErrorKind::Fabric | ErrorKind::Io | ErrorKind::Inherited => Io::Other,
         };
         Self::new(kind, error)
     }
@@ -173,6 +202,16 @@ invalid_input!(
 impl From<rivelet_core::OutOfMemory> for Error {
     fn from(error: rivelet_core::OutOfMemory) -> Self {
         Self::new(ErrorKind::OutOfMemory, error.to_string())
+    }
+}
+
+impl From<rivelet_core::fork::Inherited> for Error {
+    #[cold]
+    fn from(_: rivelet_core::fork::Inherited) -> Self {
+        Self::new(
+            ErrorKind::Inherited,
+            "the endpoint was inherited through `fork`, and works only in the parent; the child must make its own",
+        )
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use rivelet_blob::{Incarnation, LeaseId};
+use rivelet_core::Pool;
 
 use super::error::{Error, ErrorKind};
 use super::run::{Held, fits};
@@ -58,11 +59,25 @@ struct Lease {
     owned: bool,
 }
 
-#[derive(Default)]
+/// The most bytes of snapshots that are on their way to peers at once.
+const MAX_SNAPSHOTS: usize = 32 << 20;
+
 pub(crate) struct Leases {
     table: HashMap<LeaseId, Lease>,
     /// Leases that have ended, or lost their last grant after ending.
     changed: Vec<LeaseId>,
+    /// Memory that peers may write cannot be borrowed, so a read of it is answered from a copy.
+    pub(super) snapshots: Pool,
+}
+
+impl Default for Leases {
+    fn default() -> Self {
+        Self {
+            table: HashMap::new(),
+            changed: Vec::new(),
+            snapshots: Pool::new(MAX_SNAPSHOTS),
+        }
+    }
 }
 
 impl Leases {

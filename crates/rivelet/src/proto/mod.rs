@@ -1,5 +1,6 @@
 //! The connection protocol. It does no I/O, reads no clock and never asks which link it is on.
 
+pub(crate) mod budget;
 pub(crate) mod error;
 pub(crate) mod handshake;
 pub(crate) mod leases;

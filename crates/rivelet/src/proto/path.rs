@@ -10,7 +10,8 @@ pub(crate) const NOT_ALLOWED: &str = "it is not among the transports that it all
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// UCX, on shared memory or RDMA. Named alone, it may also use UCX's own TCP transport.
+    /// UCX, on shared memory. Where [`Self::Verbs`] is not allowed it may also use RDMA, and named
+    /// alone, UCX's own TCP transport.
     Ucx,
     /// RDMA verbs.
     Verbs,

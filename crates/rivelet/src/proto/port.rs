@@ -12,13 +12,15 @@ pub(crate) const MAX_FRAME: usize = 8192;
 pub(crate) const MAX_FRAME_WITH_BODY: usize = 2048;
 pub(crate) const MAX_BODY: usize = 1 << 20;
 
-/// The sizes at which a link works best.
+/// The sizes at which a link works best, and what it promises.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     /// Shorter runs of bytes are copied into frames.
     pub(crate) min_body: usize,
     /// At most [`MAX_BODY`]. It bounds how long other traffic waits behind a transfer.
     pub(crate) max_body: usize,
+    /// Whether frames arrive in the order of sending, so that none need be held for an earlier one.
+    pub(crate) is_ordered: bool,
 }
 
 /// The protocol's name for a body on its way in or out.

@@ -33,6 +33,12 @@ mod kind {
     pub(super) const WRITE: u8 = 11;
     pub(super) const RELEASE: u8 = 12;
     pub(super) const VERDICT: u8 = 13;
+    pub(super) const BLOCKED: u8 = 14;
+    pub(super) const RECALL: u8 = 15;
+    pub(super) const RETURN: u8 = 16;
+    pub(super) const INVITE: u8 = 17;
+    pub(super) const EVICT: u8 = 18;
+    pub(super) const CONFIRM: u8 = 19;
 }
 
 /// How far a side has gone towards closing.
@@ -46,7 +52,7 @@ pub(crate) enum Stage {
     Closed,
 }
 
-/// A sender's view of the receiver's progress. All three only grow.
+/// A sender's view of the receiver's progress. Every count only grows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Credit {
     /// Messages that reached the endpoint whole.
@@ -54,6 +60,8 @@ pub(super) struct Credit {
     /// Messages, and their bytes, that the application took.
     pub(super) taken: u64,
     pub(super) taken_bytes: u64,
+    /// The cost of all the messages that may have been sent, and of the quota that was returned.
+    pub(super) quota: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +116,20 @@ pub(super) enum Record<'a> {
         request: u16,
         verdict: Verdict,
     },
+    /// The sender has too little quota. These are the costs of its next message and of its queue.
+    Blocked {
+        next: u64,
+        backlog: u64,
+    },
+    /// The receiver wants back the quota that the sender has no use for.
+    Recall,
+    Return(u64),
+    /// The blocked message may be sent without quota, and must be kept until it is confirmed.
+    Invite,
+    /// The invited message was dropped untaken, and counts as never sent.
+    Evict,
+    /// The sender wants a report of credit as soon as this many messages are whole.
+    Confirm(u64),
 }
 
 /// A side's last word, sent on the dialled link.
@@ -123,6 +145,8 @@ pub(super) enum Outcome {
     Closed,
     Aborted,
     Failed,
+    /// The sender's fabric has failed and it wants to know why, or it answers a notice that said so.
+    FabricFailed,
 }
 
 pub(super) enum Frame<'a> {
@@ -205,7 +229,8 @@ impl<'a> Record<'a> {
                 .u8(kind::CREDIT)
                 .u64(credit.received)
                 .u64(credit.taken)
-                .u64(credit.taken_bytes),
+                .u64(credit.taken_bytes)
+                .u64(credit.quota),
             Self::Ping(number) => w.u8(kind::PING).u64(number),
             Self::Pong(number) => w.u8(kind::PONG).u64(number),
             Self::End { stage, ref reason } => w.u8(kind::END).u8(stage as u8).reason(reason),
@@ -235,6 +260,12 @@ impl<'a> Record<'a> {
                 .data(data),
             Self::Release { request, lease } => w.u8(kind::RELEASE).u16(request).lease(lease),
             Self::Verdict { request, verdict } => w.u8(kind::VERDICT).u16(request).u8(verdict.0),
+            Self::Blocked { next, backlog } => w.u8(kind::BLOCKED).u64(next).u64(backlog),
+            Self::Recall => w.u8(kind::RECALL),
+            Self::Return(amount) => w.u8(kind::RETURN).u64(amount),
+            Self::Invite => w.u8(kind::INVITE),
+            Self::Evict => w.u8(kind::EVICT),
+            Self::Confirm(count) => w.u8(kind::CONFIRM).u64(count),
         };
     }
 
@@ -259,6 +290,7 @@ impl<'a> Record<'a> {
                 received: r.u64()?,
                 taken: r.u64()?,
                 taken_bytes: r.u64()?,
+                quota: r.u64()?,
             }),
             kind::PING => Self::Ping(r.u64()?),
             kind::PONG => Self::Pong(r.u64()?),
@@ -291,6 +323,15 @@ impl<'a> Record<'a> {
                 request: r.u16()?,
                 verdict: Verdict(r.u8()?),
             },
+            kind::BLOCKED => Self::Blocked {
+                next: r.u64()?,
+                backlog: r.u64()?,
+            },
+            kind::RECALL => Self::Recall,
+            kind::RETURN => Self::Return(r.u64()?),
+            kind::INVITE => Self::Invite,
+            kind::EVICT => Self::Evict,
+            kind::CONFIRM => Self::Confirm(r.u64()?),
             _ => return None,
         };
         *input = r.0;
@@ -365,9 +406,14 @@ impl<'a> Reader<'a> {
     #[cold]
     fn notice(&mut self) -> Option<Notice> {
         let received = self.u64()?;
-        let outcome = *[Outcome::Closed, Outcome::Aborted]
-            .get(usize::from(self.u8()?))
-            .unwrap_or(&Outcome::Failed);
+        let outcome = *[
+            Outcome::Closed,
+            Outcome::Aborted,
+            Outcome::Failed,
+            Outcome::FabricFailed,
+        ]
+        .get(usize::from(self.u8()?))
+        .unwrap_or(&Outcome::Failed);
         Some(Notice {
             received,
             outcome,

@@ -160,11 +160,15 @@ pub(crate) fn play_role_if_given() -> bool {
             let parts = whole.chunks(32 << 10).map(<[u8]>::to_vec);
             let message = parts.fold(rivelet::Message::default(), rivelet::Message::with_part);
             parent.send(message).wait().unwrap();
-            // The ping follows the message's first piece, and passes the rest.
-            let _ = parent.ping().wait();
+            // The first pong comes with the quota. The second ping follows the message's first piece,
+            // and passes the rest.
+            let _ = (parent.ping().wait(), parent.ping().wait());
             kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
         }
-        "lend" => {
+        "lend" | "lend-and-die-slowly" => {
+            if role != "lend" {
+                crate::forks::keep_descriptors_after_death();
+            }
             let lease = _lease.insert(parent.lend_mut(pattern(1, LENT)).unwrap());
             parent.send(lease.token().to_bytes()).wait().unwrap();
         }
@@ -190,6 +194,22 @@ pub(crate) fn play_role_if_given() -> bool {
                 let _ = parent.try_send("pushed");
             }
             return true;
+        }
+        "receive-one" => {
+            recv(&parent);
+            parent.send("received").wait().unwrap();
+        }
+        "fork-and-idle" => {
+            crate::forks::leave_a_child_behind();
+            parent.send("forked").wait().unwrap();
+        }
+        "flush-and-exit" => {
+            for number in 0..5000 {
+                parent.feed(numbered(number)).wait().unwrap();
+            }
+            parent.feed(pattern(1, 3 << 20)).wait().unwrap();
+            parent.flush().wait().unwrap();
+            kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
         }
         "close-and-exit" => {
             (0..5000).for_each(|number| parent.send(numbered(number)).wait().unwrap());

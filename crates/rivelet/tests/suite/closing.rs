@@ -15,6 +15,7 @@ crate::tests! {
     close_lets_transfers_finish,
     dropping_the_last_handle_closes_in_the_background,
     process_may_exit_right_after_close,
+    process_may_exit_right_after_flush,
     abort_fails_both_sides_with_its_reason,
     shutdown_drains_and_reports,
     shutdown_gives_up_on_a_stopped_peer,
@@ -116,6 +117,17 @@ fn process_may_exit_right_after_close(link: Link) {
         (4000..5000).for_each(|number| assert_numbered(&recv(&far), number));
         assert!(far.recv().resolve().unwrap().is_none());
         far.closed().resolve().unwrap();
+    }
+}
+
+fn process_may_exit_right_after_flush(link: Link) {
+    let listener = listen(&link.endpoint());
+    for _ in 0..3 {
+        let (_child, far) = Child::client(link, "flush-and-exit", &listener);
+        (0..5000).for_each(|number| assert_numbered(&recv(&far), number));
+        assert!(recv(&far).payload() == pattern(1, 3 << 20));
+        let end = far.recv().resolve().unwrap_err();
+        assert_eq!(end.kind(), ErrorKind::Disconnected, "{end}");
     }
 }
 

@@ -1,12 +1,13 @@
 //! Handshakes, routes and listeners.
 
-use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
-use rivelet::{Address, DialPoint, Endpoint, ErrorKind, ListenOptions, Reason, Transport};
+use rivelet::{Address, Endpoint, ErrorKind, ListenOptions, Reason, Transport};
 
 use crate::executor::Resolve;
-use crate::fixture::{Link, MOMENT, accept, assert_alive, connect, listen, pattern, recv};
+use crate::fixture::{
+    Link, MOMENT, accept, assert_alive, closed_port, connect, listen, pattern, recv, silent_port,
+};
 
 crate::tests! {
     both_ends_agree_on_who_and_how,
@@ -21,22 +22,6 @@ crate::tests! {
     dropped_listener_closes_the_port_but_not_connections,
     limits_refuse_connections_until_there_is_room,
     bad_settings_are_refused,
-}
-
-/// A port that refuses connections. No test listens on this address.
-fn closed_port() -> DialPoint {
-    TcpListener::bind("127.0.0.97:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .into()
-}
-
-/// A port that answers nothing, for as long as its sockets are kept.
-fn silent_port() -> (SocketAddr, (TcpListener, UdpSocket)) {
-    let tcp = TcpListener::bind("127.0.0.96:0").unwrap();
-    let address = tcp.local_addr().unwrap();
-    (address, (tcp, UdpSocket::bind(address).unwrap()))
 }
 
 fn both_ends_agree_on_who_and_how(link: Link) {

@@ -21,6 +21,7 @@ crate::tests! {
     killed_sender_leaves_a_whole_prefix_and_an_error,
     torn_message_is_never_delivered_and_its_memory_is_freed,
     killed_owner_fails_transfers_and_gives_memory_back,
+    owner_whose_sockets_outlast_its_memory_is_still_disconnected,
     killed_borrower_lets_the_lease_be_reclaimed,
     stopped_peer_times_out_and_unsent_messages_come_back,
     stopped_borrower_never_reads_reused_memory,
@@ -141,6 +142,23 @@ fn killed_owner_fails_transfers_and_gives_memory_back(link: Link) {
     }
 }
 
+/// A process with much memory takes long to die, and closes its sockets last.
+fn owner_whose_sockets_outlast_its_memory_is_still_disconnected(link: Link) {
+    let (server, listener) = server(link, Duration::MAX);
+    for round in 0..3 {
+        let (mut child, far) = Child::client(link, "lend-and-die-slowly", &listener);
+        let endless = vec![Span::new(0, 0, LENT as u64); 50_000];
+        let mut pull = server.pull_into(&token_from(&far), vec![0u8; LENT], endless);
+        assert!(
+            pull.wait_timeout(Duration::from_millis(20 + round))
+                .is_none()
+        );
+        child.kill();
+        let failure = pull.resolve().unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Disconnected, "{failure}");
+    }
+}
+
 fn killed_borrower_lets_the_lease_be_reclaimed(link: Link) {
     let (_server, listener) = server(link, Duration::MAX);
     for role in ["pull", "push", "pull", "push"] {
@@ -215,7 +233,12 @@ fn stopped_borrower_never_reads_reused_memory(link: Link) {
 fn memory_parked_for_a_silent_peer_is_limited(link: Link) {
     let server = link.builder().max_pinned(1000).build().unwrap();
     let (client, listener) = (link.endpoint(), listen(&server));
-    let (mut child, far) = Child::client(link, "idle", &listener);
+    let (mut child, far) = Child::client(link, "receive-one", &listener);
+    // The first message gets the connection a quota, so that the second is offered at once.
+    far.send(pattern(1, 100_000)).resolve().unwrap();
+    far.flush().resolve().unwrap();
+    assert_eq!(recv(&far).payload(), b"received");
+    far.ping().resolve().unwrap();
     child.stop();
     far.send(pattern(1, 100_000)).resolve().unwrap();
     far.abort(Reason::default());

@@ -1,10 +1,13 @@
 //! Endpoints and data for the tests.
 
+use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::pin::Pin;
 use std::sync::mpsc;
+use std::task::{Context, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rivelet::{Builder, Connection, Endpoint, Listener, Message, Transport};
+use rivelet::{Builder, Connection, DialPoint, Endpoint, Listener, Message, Transport};
 
 use crate::executor::Resolve;
 
@@ -67,6 +70,22 @@ pub(crate) fn listen(endpoint: &Endpoint) -> Listener {
     endpoint.listen("127.0.0.1:0").unwrap()
 }
 
+/// A port that refuses connections. No test listens on this address.
+pub(crate) fn closed_port() -> DialPoint {
+    TcpListener::bind("127.0.0.97:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .into()
+}
+
+/// A port that answers nothing, for as long as its sockets are kept.
+pub(crate) fn silent_port() -> (SocketAddr, (TcpListener, UdpSocket)) {
+    let tcp = TcpListener::bind("127.0.0.96:0").unwrap();
+    let address = tcp.local_addr().unwrap();
+    (address, (tcp, UdpSocket::bind(address).unwrap()))
+}
+
 pub(crate) fn accept(listener: &Listener) -> Connection {
     listener.accept().resolve().unwrap().unwrap()
 }
@@ -122,6 +141,14 @@ pub(crate) fn eventually(mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "it never happened");
         thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// Polls a future once, which must leave it waiting.
+#[track_caller]
+pub(crate) fn begun<F: Future + Unpin>(mut future: F) -> F {
+    let polled = Pin::new(&mut future).poll(&mut Context::from_waker(Waker::noop()));
+    assert!(polled.is_pending());
+    future
 }
 
 /// Fails a test that hangs.

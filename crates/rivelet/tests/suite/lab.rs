@@ -1,12 +1,16 @@
 //! The shared suite on verbs, on the real device that `RIVELET_TEST_DEVICE` names.
 
+mod budget;
 mod child;
 mod closing;
 mod connecting;
 mod dead_peers;
+mod dialling;
 mod executor;
 mod executors;
+mod fairness;
 mod fixture;
+mod forks;
 mod inbox;
 mod leases;
 mod messages;

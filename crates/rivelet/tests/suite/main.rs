@@ -1,14 +1,19 @@
 //! The shared suite: every promise of the facade, tested on every link that needs no device.
 
+mod budget;
 mod child;
 mod closing;
 mod connecting;
 mod datagrams;
 mod dead_peers;
+mod dialling;
 mod executor;
 mod executors;
+mod fairness;
 mod fixture;
+mod forks;
 mod inbox;
+mod large_numbers;
 mod leases;
 mod messages;
 mod relay;
@@ -30,7 +35,7 @@ fn main() -> std::process::ExitCode {
     let on_shared_memory = [shared_memory::TESTS, steady::SHARED_MEMORY_TESTS].concat();
     runner::run(
         &[
-            (Transport::Tcp, true, &[]),
+            (Transport::Tcp, true, large_numbers::TESTS),
             (Transport::Ucx, cfg!(feature = "ucx"), &on_shared_memory),
             (Transport::Rudp, true, datagrams::TESTS),
         ],

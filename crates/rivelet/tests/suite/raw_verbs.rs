@@ -61,7 +61,7 @@ impl RawPeer {
         peer.socket.write_all(b"RIVELET\n").unwrap();
         peer.socket.read_exact(&mut [0; 8]).unwrap();
         let greeting = json!({
-            "min_version": 1, "max_version": 1, "features": 0, "required": 0, "incarnation": 7, "expected": null,
+            "min_version": 2, "max_version": 2, "features": 0, "required": 0, "incarnation": 7, "expected": null,
             "nonce": vec![1; 16], "max_message": 1 << 20, "window_bytes": 1 << 20, "window_messages": 100,
             "liveness_ms": 600_000, "routes": ["verbs"], "skipped": [], "hello": [],
         });

@@ -7,8 +7,8 @@ use rivelet::Transport;
 
 use crate::fixture::{Link, within_time};
 use crate::{
-    child, closing, connecting, dead_peers, executor, executors, inbox, leases, messages, secrets,
-    shortages, stats, steady, strangers, streams,
+    budget, child, closing, connecting, dead_peers, dialling, executor, executors, fairness, forks,
+    inbox, leases, messages, secrets, shortages, stats, steady, strangers, streams,
 };
 
 pub(crate) type Test = (&'static str, fn(Link));
@@ -23,7 +23,10 @@ pub(crate) use tests;
 
 const SHARED: &[&[Test]] = &[
     connecting::TESTS,
+    dialling::TESTS,
     messages::TESTS,
+    budget::TESTS,
+    fairness::TESTS,
     streams::TESTS,
     inbox::TESTS,
     stats::TESTS,
@@ -31,6 +34,7 @@ const SHARED: &[&[Test]] = &[
     closing::TESTS,
     leases::TESTS,
     dead_peers::TESTS,
+    forks::TESTS,
     strangers::TESTS,
     secrets::TESTS,
     shortages::TESTS,

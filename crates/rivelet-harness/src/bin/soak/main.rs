@@ -5,6 +5,7 @@
 
 mod churn;
 mod crowd;
+mod flood;
 mod pair;
 mod scale;
 mod stall;
@@ -47,7 +48,9 @@ enum Check {
     Churn,
     /// One endpoint holds thousands of peers, each cheaply
     Crowd,
-    /// Ten times the peers, spans or bytes cost about ten times as much
+    /// A crowd that sends the largest message cannot exhaust a slow reader's memory
+    Flood,
+    /// Ten times the peers, spans, bytes or waiters cost about ten times as much
     Scale,
     /// A receiver that reads nothing holds its sender back, and then gets everything
     Stall,
@@ -70,6 +73,7 @@ fn main() -> Result<()> {
         let outcome = match check {
             Check::Churn => churn::check(&args),
             Check::Crowd => crowd::check(&args),
+            Check::Flood => flood::check(&args),
             Check::Scale if args.short && args.checks.is_empty() => {
                 println!("\nScale is left out of the short run, since it judges time.");
                 continue;

@@ -1,9 +1,11 @@
-//! Ten times the peers, spans or bytes must cost about ten times the time and memory.
+//! Ten times the peers, spans, bytes or waiters must cost about ten times the time and memory.
 
+use std::pin::Pin;
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rivelet::{Frozen, Region, Span, Transport};
+use rivelet::{Frozen, LeaseEnd, Region, Span, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::pair::{Pair, builder, recv, wait};
@@ -32,9 +34,15 @@ pub(crate) fn check(args: &Args) -> Result<()> {
             let (time, memory) = (figures.time, figures.after.heap - figures.before.heap);
             Ok(Cost { time, memory })
         };
-        let rows: [(_, _, &dyn Fn(usize) -> Result<Cost>); 3] = [
+        let rows: [(_, _, &dyn Fn(usize) -> Result<Cost>); 5] = [
             ("peers", crowd::size(link), &peers),
             ("spans", 100_000, &|count| Trial::Spans { count }.run(link)),
+            ("dropped pulls", 100_000, &|count| {
+                Trial::Pulls { count }.run(link)
+            }),
+            ("waiters", 100_000, &|count| {
+                Trial::Waiters { count }.run(link)
+            }),
             ("bytes", 60_000_000, &|size| {
                 Trial::Message { size }.run(link)
             }),
@@ -113,5 +121,46 @@ pub(crate) fn message(link: Transport, size: usize) -> Result<Cost> {
         let (message, time) = (recv(&far)?, start.elapsed());
         ensure!(*message.payload() == *payload, "the message was changed");
         Ok(time)
+    })
+}
+
+/// Gives up pulls that have so many spans between them that all are still queued.
+pub(crate) fn pulls(link: Transport, count: usize) -> Result<Cost> {
+    let pair = Pair::new(builder(link))?;
+    let (_near, far) = pair.connect()?;
+    let lease = far.lend(vec![0u8])?;
+    let pull = |spans| {
+        let spans = vec![Span::new(0, 0, 1); spans];
+        pair.client.pull_into(lease.token(), vec![0u8], spans)
+    };
+    best_of(|| {
+        let queued = Vec::from_iter((0..count).map(|_| pull(64)));
+        let start = Instant::now();
+        drop(queued);
+        let time = start.elapsed();
+        wait!(pull(1))?;
+        Ok(time)
+    })
+}
+
+/// Ends as many leases as there are waiters for that.
+pub(crate) fn waiters(link: Transport, count: usize) -> Result<Cost> {
+    let endpoint = builder(link).spin(Duration::ZERO).build()?;
+    best_of(|| {
+        let leases = (0..count).map(|_| endpoint.lend(vec![0u8]));
+        let leases = leases.collect::<Result<Vec<_>, _>>()?;
+        let mut waiters = Vec::from_iter(leases.iter().map(|lease| lease.ended()));
+        for waiter in &mut waiters {
+            let polled = Pin::new(waiter).poll(&mut Context::from_waker(Waker::noop()));
+            ensure!(polled.is_pending(), "a lease ended too soon");
+        }
+        let start = Instant::now();
+        drop(leases);
+        let mut ends = waiters.into_iter().map(|waiter| waiter.wait());
+        ensure!(
+            ends.all(|end| end == LeaseEnd::Withdrawn),
+            "a lease ended for another reason"
+        );
+        Ok(start.elapsed())
     })
 }

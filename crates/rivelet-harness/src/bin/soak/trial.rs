@@ -10,13 +10,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::to_string;
 
-use crate::{churn, crowd, scale, stall, wakeups};
+use crate::{churn, crowd, flood, scale, stall, wakeups};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Trial {
     Churn { rounds: u32 },
     Crowd { peers: usize, idle: bool },
     Visitors { peers: usize, host: SocketAddr },
+    Flood { senders: usize },
+    Flooders { senders: usize, host: SocketAddr },
+    Pulls { count: usize },
+    Waiters { count: usize },
     Spans { count: usize },
     Message { size: usize },
     Stall { size: usize, seconds: u64 },
@@ -47,6 +51,10 @@ impl Trial {
             Self::Churn { rounds } => to_string(&churn::trial(link, rounds)?),
             Self::Crowd { peers, idle } => to_string(&crowd::host(link, peers, idle)?),
             Self::Visitors { peers, host } => to_string(&crowd::visit(link, peers, host)?),
+            Self::Flood { senders } => to_string(&flood::serve(link, senders)?),
+            Self::Flooders { senders, host } => to_string(&flood::send(link, senders, host)?),
+            Self::Pulls { count } => to_string(&scale::pulls(link, count)?),
+            Self::Waiters { count } => to_string(&scale::waiters(link, count)?),
             Self::Spans { count } => to_string(&scale::spans(link, count)?),
             Self::Message { size } => to_string(&scale::message(link, size)?),
             Self::Stall { size, seconds } => to_string(&stall::trial(link, size, seconds)?),

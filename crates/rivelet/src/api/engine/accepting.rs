@@ -16,7 +16,7 @@ use crate::link::poller::Token;
 use crate::link::tcp::TcpPort;
 use crate::link::{Dialled, io_error, is_out_of_descriptors};
 use crate::proto::error::{Error, ErrorKind, Reason};
-use crate::proto::handshake::Handshake;
+use crate::proto::handshake::{Handshake, Local};
 
 const ACCEPTS_PER_POLL: usize = 16;
 /// How long a port rests after a failure such as running out of descriptors, so as not to spin.
@@ -42,6 +42,8 @@ pub(super) struct Port {
     /// The UDP socket at the same address, if RUDP is allowed.
     udp: Option<usize>,
     hello: Vec<u8>,
+    /// The addresses at which it is bound.
+    addresses: Vec<SocketAddr>,
     gate: Option<Gate>,
     queue: (Sender<Admission>, Receiver<Admission>),
     arrived: Signal,
@@ -54,6 +56,7 @@ impl Engine {
         socket: TcpPort,
         udp: Option<SocketAddr>,
         hello: Vec<u8>,
+        addresses: Vec<SocketAddr>,
         gate: Option<&Gate>,
     ) -> Result<(usize, Receiver<Admission>), Error> {
         self.check_running()?;
@@ -69,6 +72,7 @@ impl Engine {
             socket: Some(socket),
             udp,
             hello,
+            addresses,
             gate: gate.cloned(),
             queue,
             arrived: Signal::default(),
@@ -177,12 +181,21 @@ impl Engine {
             at,
             asked: false,
         }));
-        let (hello, timeout) = (
-            self.ports[port].hello.clone(),
-            self.settings.connect_timeout,
-        );
-        match self.begin_greeting(key, link, None, hello, |local| {
-            Handshake::listen(at, timeout, local)
+        let Port {
+            hello, addresses, ..
+        } = &self.ports[port];
+        let (hello, addresses) = (hello.clone(), addresses.clone());
+        let timeout = self.settings.connect_timeout;
+        match self.begin_greeting(key, link, |local| {
+            Handshake::listen(
+                at,
+                timeout,
+                Local {
+                    hello,
+                    addresses,
+                    ..local
+                },
+            )
         }) {
             Ok(()) => {
                 self.handshakes.insert((at, key));

@@ -88,6 +88,7 @@ impl Engine {
             refused_handshakes: self.totals.refused,
             pinned_bytes: pinned_bytes(),
             parked_bytes: self.fabrics.parked,
+            receive_budget_bytes: self.budget.in_use(),
             pool_bytes: self.pool.size(),
             dropped_datagrams: self.dropped_datagrams(),
         }

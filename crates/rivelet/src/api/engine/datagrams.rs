@@ -1,6 +1,6 @@
 //! The UDP sockets that RUDP links share, and whom each datagram is for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rivelet_rudp::{Acceptor, Admission, Identity, Request, addressee, refusal_for, reset_for};
 use slab::Slab;
 
-use super::{Engine, random, unlist};
+use super::{Engine, random};
 use crate::link::poller::{Poller, Token};
 use crate::link::rudp::socket::{Datagram, Received, UdpSocket};
 use crate::link::rudp::{Mailbox, RudpLink};
@@ -30,7 +30,7 @@ struct Shared {
     acceptor: Option<(Acceptor, usize)>,
     /// Each link's peer, and who has the link.
     links: HashMap<u16, (SocketAddr, Token)>,
-    by_peer: HashMap<SocketAddr, Vec<u16>>,
+    by_peer: BTreeSet<(SocketAddr, u16)>,
     answered_until: Instant,
 }
 
@@ -50,7 +50,7 @@ impl Datagrams {
             socket: Arc::new(socket),
             acceptor: None,
             links: HashMap::new(),
-            by_peer: HashMap::new(),
+            by_peer: BTreeSet::new(),
             answered_until: Instant::now(),
         };
         Ok(self.sockets.insert(shared))
@@ -141,24 +141,15 @@ impl Datagrams {
     /// Says who has a link now. Returns its socket's key.
     pub(super) fn deliver_to(&mut self, mailbox: Mailbox, holder: Token) -> usize {
         let shared = &mut self.sockets[mailbox.socket];
-        if shared
-            .links
-            .insert(mailbox.id, (mailbox.peer, holder))
-            .is_none()
-        {
-            shared
-                .by_peer
-                .entry(mailbox.peer)
-                .or_default()
-                .push(mailbox.id);
-        }
+        shared.links.insert(mailbox.id, (mailbox.peer, holder));
+        shared.by_peer.insert((mailbox.peer, mailbox.id));
         mailbox.socket
     }
 
     pub(super) fn forget(&mut self, mailbox: Mailbox, poller: &Poller) {
         let shared = &mut self.sockets[mailbox.socket];
         shared.links.remove(&mailbox.id);
-        unlist(&mut shared.by_peer, mailbox.peer, mailbox.id);
+        shared.by_peer.remove(&(mailbox.peer, mailbox.id));
         self.close_if_unused(mailbox.socket, poller);
     }
 
@@ -169,10 +160,8 @@ impl Datagrams {
         };
         shared
             .by_peer
-            .get(&peer)
-            .into_iter()
-            .flatten()
-            .map(|id| shared.links[id].1)
+            .range((peer, 0)..=(peer, u16::MAX))
+            .map(|(_, id)| shared.links[id].1)
             .collect()
     }
 }

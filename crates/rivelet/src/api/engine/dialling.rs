@@ -1,185 +1,290 @@
-//! Trying each address of a target until one leads to a connection.
+//! Racing the addresses of a target until one leads to a connection.
+//!
+//! Each attempt is a peer with a handshake of its own. The first that is welcomed becomes the
+//! *leader*, and the others are withdrawn, so that a listener never opens two connections for one dial.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rivelet_blob::{DialProtocol, Incarnation};
+use rivelet_core::drive::Signal;
+use rivelet_core::race::Race;
 
+use super::dial_failures::DialFailures;
 use super::peer::{Origin, Peer, Phase};
-use super::{Engine, Facts, PeerKey, random};
+use super::{Engine, Facts, PeerKey, Timer};
 use crate::api::target::Destination;
 use crate::link::tcp::TcpLink;
 use crate::link::{Dialled, unreachable_error};
 use crate::proto::error::{Error, ErrorKind};
-use crate::proto::handshake::Handshake;
+use crate::proto::handshake::{Handshake, Local};
 
-pub(in crate::api) struct Dial {
+/// No two dials of an endpoint have the same, so a late lookup reaches no other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::api) struct DialKey(u64);
+
+/// What `connect` was asked for.
+pub(in crate::api) struct DialRequest {
     /// The target as the caller named it.
-    name: String,
-    expected: Option<Incarnation>,
-    hello: Vec<u8>,
-    timeout: Duration,
-    deadline: Instant,
-    untried: VecDeque<Destination>,
-    /// When to move on if the current address has not answered at all.
-    pub(super) patience: Option<Instant>,
-    /// The most telling failure so far.
-    error: Option<Error>,
+    pub(in crate::api) name: String,
+    pub(in crate::api) expected: Option<Incarnation>,
+    pub(in crate::api) hello: Vec<u8>,
+    pub(in crate::api) timeout: Duration,
+    pub(in crate::api) numeric: Vec<Destination>,
+    /// How many names will be reported to [`Engine::handle_lookup`].
+    pub(in crate::api) lookups: usize,
 }
 
-impl Dial {
-    pub(in crate::api) fn new(
-        name: String,
-        expected: Option<Incarnation>,
-        hello: Vec<u8>,
-        timeout: Duration,
-    ) -> Self {
-        let deadline = super::super::deadline_after(timeout);
-        Self {
-            name,
-            expected,
-            hello,
-            timeout,
-            deadline,
-            untried: VecDeque::new(),
-            patience: None,
-            error: None,
-        }
-    }
+struct Dial {
+    request: DialRequest,
+    race: Race<Destination>,
+    /// Every address of the target, if it has no names.
+    addresses: Vec<SocketAddr>,
+    attempts: BTreeMap<PeerKey, Destination>,
+    leader: Option<PeerKey>,
+    failures: DialFailures,
+    timer: Option<Instant>,
+    outcome: Option<Result<(PeerKey, Arc<Facts>), Error>>,
+    finished: Signal,
+}
 
-    /// What a listener said tells more than a socket that never opened.
-    fn record(&mut self, error: Error) {
-        let is_silent =
-            |error: &Error| matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut);
-        if self
-            .error
-            .as_ref()
-            .is_none_or(|known| is_silent(known) && !is_silent(&error))
-        {
-            self.error = Some(error);
-        }
+#[derive(Default)]
+pub(super) struct Dials {
+    table: BTreeMap<DialKey, Dial>,
+    last_key: DialKey,
+}
+
+impl Dials {
+    /// The dial, while it has no outcome.
+    fn running(&mut self, key: DialKey) -> Option<&mut Dial> {
+        (self.table.get_mut(&key)).filter(|dial| dial.outcome.is_none())
     }
 }
 
 impl Engine {
-    /// Begins a connection, whose addresses go to [`Self::handle_resolved`] with what this returns.
-    pub(in crate::api) fn begin_dial(&mut self, dial: Dial) -> Result<(PeerKey, [u8; 16]), Error> {
+    pub(in crate::api) fn begin_dial(
+        &mut self,
+        mut request: DialRequest,
+    ) -> Result<DialKey, Error> {
         self.check_running()?;
         self.check_connection_limit()?;
-        let deadline = dial.deadline;
-        let mut peer = Peer::new(Origin::Dialled(Box::new(dial)));
-        peer.nonce = random()?;
-        let nonce = peer.nonce;
-        let key = self.peers.insert(peer);
-        self.set_peer_timer(key, Some(deadline));
-        Ok((key, nonce))
+        let deadline = crate::api::deadline_after(request.timeout);
+        let mut race = Race::new(Instant::now(), deadline);
+        let numeric = std::mem::take(&mut request.numeric);
+        let addresses = match request.lookups {
+            0 => numeric.iter().map(|destination| destination.1).collect(),
+            _ => Vec::new(),
+        };
+        race.extend(numeric, |destination| destination.1);
+        self.dials.last_key.0 += 1;
+        let key = self.dials.last_key;
+        let dial = Dial {
+            request,
+            race,
+            addresses,
+            attempts: BTreeMap::new(),
+            leader: None,
+            failures: DialFailures::default(),
+            timer: None,
+            outcome: None,
+            finished: Signal::default(),
+        };
+        self.dials.table.insert(key, dial);
+        self.advance_dial(key);
+        Ok(key)
     }
 
-    pub(in crate::api) fn handle_resolved(
+    pub(in crate::api) fn handle_lookup(
         &mut self,
-        (key, nonce): (PeerKey, [u8; 16]),
+        key: DialKey,
         found: Result<Vec<Destination>, Error>,
     ) {
-        if self
-            .peers
-            .get(key)
-            .is_some_and(|peer| peer.nonce == nonce && matches!(peer.phase, Phase::Resolving))
-        {
+        if let Some(dial) = self.dials.running(key) {
+            dial.request.lookups -= 1;
             match found {
-                Ok(addresses) => self.dial_of(key).untried = addresses.into(),
-                Err(error) => self.dial_of(key).record(error),
+                Ok(found) => dial.race.extend(found, |destination| destination.1),
+                Err(error) => dial.failures.add(None, error),
             }
-            self.dial_next(key);
+            self.advance_dial(key);
         }
     }
 
-    fn dial_of(&mut self, key: PeerKey) -> &mut Dial {
-        match &mut self.peers[key].origin {
-            Origin::Dialled(dial) => dial,
-            Origin::Accepted { .. } => unreachable!("only a dialled peer is dialled again"),
-        }
-    }
-
-    /// One address has failed, or the name was not resolved in time.
-    pub(super) fn handle_dial_failure(&mut self, key: PeerKey, error: Error) {
-        let stop =
-            matches!(error.kind(), ErrorKind::Refused | ErrorKind::Closed) || !self.peers[key].held;
-        let dial = self.dial_of(key);
-        dial.record(error);
-        if stop {
-            dial.untried.clear();
-        }
-        self.dial_next(key);
-    }
-
-    fn dial_next(&mut self, key: PeerKey) {
+    /// Starts the attempts that are due, and fails the dial if nothing is left to wait for.
+    pub(super) fn advance_dial(&mut self, key: DialKey) {
         let now = Instant::now();
-        while let dial = self.dial_of(key)
-            && now < dial.deadline
-            && let Some((protocol, address)) = dial.untried.pop_front()
+        while let Some(dial) = self.dials.running(key)
+            && dial.leader.is_none()
+            && let Some(destination) = dial.race.poll_start(now)
         {
-            let left = dial.deadline - now;
-            dial.patience =
-                (!dial.untried.is_empty()).then(|| now + left / (dial.untried.len() as u32 + 1));
-            let (expected, hello) = (dial.expected, dial.hello.clone());
-            let link: Result<Box<dyn Dialled>, _> = match protocol {
-                DialProtocol::Rudp => self
-                    .datagrams
-                    .connect(address, &self.poller)
-                    .map(|link| link as _),
-                _ => TcpLink::connect(address)
-                    .map(|link| Box::new(link) as _)
-                    .map_err(|error| unreachable_error(&error)),
+            let started = self.start_attempt(key, destination, now);
+            let Some(dial) = self.dials.running(key) else {
+                return;
             };
-            match link.and_then(|link| {
-                self.begin_greeting(key, link, expected, hello, |local| {
-                    Handshake::dial(now, left, local)
-                })
-            }) {
-                Ok(()) => return,
-                Err(error) => self.dial_of(key).record(error),
+            match started {
+                Ok(attempt) => _ = dial.attempts.insert(attempt, destination),
+                Err(error) => {
+                    dial.race.handle_failure(now);
+                    dial.failures.add(Some(destination.1), error);
+                }
             }
         }
-        let dial = self.dial_of(key);
-        let error = dial.error.take().unwrap_or_else(|| {
-            Error::new(
-                ErrorKind::TimedOut,
-                format!("nothing answered within {:?}", dial.timeout),
-            )
-        });
-        let error = error.context(format_args!("cannot connect to {}", dial.name));
-        self.peers[key].phase = Phase::Failed(error);
-        self.peers[key].other.notify();
-        self.set_peer_timer(key, None);
-        self.remove_if_unused(key);
+        let Some(dial) = self.dials.running(key) else {
+            return;
+        };
+        let (deadline, is_looking_up) = (dial.race.deadline(), dial.request.lookups > 0);
+        if !dial.race.is_lost(now) || (is_looking_up && now < deadline) {
+            let next_start = dial.race.poll_timeout().filter(|_| dial.leader.is_none());
+            // Past the deadline, the attempts' own timers end them.
+            let at = next_start.or(Some(deadline)).filter(|_| now < deadline);
+            return self.timers.set(Timer::Dial(key), &mut dial.timer, at);
+        }
+        if is_looking_up || dial.race.has_untried() {
+            let text = match is_looking_up {
+                true => "the name was not resolved in time".to_owned(),
+                false => format!("nothing answered within {:?}", dial.request.timeout),
+            };
+            dial.failures
+                .add(None, Error::new(ErrorKind::TimedOut, text));
+        }
+        let error = dial.failures.conclusion();
+        self.finish_dial(key, Err(error));
+    }
+
+    fn start_attempt(
+        &mut self,
+        key: DialKey,
+        (protocol, address): Destination,
+        now: Instant,
+    ) -> Result<PeerKey, Error> {
+        let dial = &self.dials.table[&key];
+        let (expected, hello) = (dial.request.expected, dial.request.hello.clone());
+        let addresses = expected.map(|_| dial.addresses.clone()).unwrap_or_default();
+        let timeout = dial.race.deadline() - now;
+        let link: Box<dyn Dialled> = match protocol {
+            DialProtocol::Rudp => self.datagrams.connect(address, &self.poller)?,
+            _ => Box::new(TcpLink::connect(address).map_err(|error| unreachable_error(&error))?),
+        };
+        let attempt = self.peers.insert(Peer::new(Origin::Dialled(key)));
+        let start = |local| {
+            let local = Local {
+                expected,
+                hello,
+                addresses,
+                ..local
+            };
+            Handshake::dial(now, timeout, local)
+        };
+        self.begin_greeting(attempt, link, start)
+            .inspect_err(|_| self.remove_if_unused(attempt))?;
+        Ok(attempt)
+    }
+
+    /// The listener has said something to an attempt.
+    pub(super) fn handle_attempt_progress(
+        &mut self,
+        key: DialKey,
+        attempt: PeerKey,
+        is_welcomed: bool,
+    ) {
+        let Some(dial) = self.dials.running(key) else {
+            return;
+        };
+        dial.race.handle_answer();
+        if is_welcomed && dial.leader.replace(attempt).is_none() {
+            let others = dial.attempts.extract_if(.., |&other, _| other != attempt);
+            let others = Vec::from_iter(others);
+            for &(_, destination) in &others {
+                dial.race.handle_withdrawal(destination);
+            }
+            for (other, _) in others {
+                self.withdraw_attempt(other);
+            }
+        }
+    }
+
+    fn withdraw_attempt(&mut self, attempt: PeerKey) {
+        if let Phase::Greeting(setup) = &mut self.peers[attempt].phase {
+            setup.handshake.withdraw();
+            self.drive_greeting(attempt, true);
+        }
+    }
+
+    /// `is_final` says that no other address could give another answer.
+    pub(super) fn handle_attempt_failure(
+        &mut self,
+        key: DialKey,
+        attempt: PeerKey,
+        error: Error,
+        is_final: bool,
+    ) {
+        let Some(dial) = self.dials.running(key) else {
+            return;
+        };
+        let Some((_, address)) = dial.attempts.remove(&attempt) else {
+            return;
+        };
+        if is_final || matches!(error.kind(), ErrorKind::Refused | ErrorKind::Closed) {
+            return self.finish_dial(key, Err(error));
+        }
+        dial.leader = None;
+        dial.race.handle_failure(Instant::now());
+        dial.failures.add(Some(address), error);
+        self.advance_dial(key);
+    }
+
+    pub(super) fn handle_attempt_success(
+        &mut self,
+        key: DialKey,
+        attempt: PeerKey,
+        facts: Arc<Facts>,
+    ) {
+        self.peers[attempt].held = true;
+        self.finish_dial(key, Ok((attempt, facts)));
+    }
+
+    fn finish_dial(&mut self, key: DialKey, outcome: Result<(PeerKey, Arc<Facts>), Error>) {
+        let Some(dial) = self.dials.running(key) else {
+            return;
+        };
+        let name = &dial.request.name;
+        let outcome =
+            outcome.map_err(|error| error.context(format_args!("cannot connect to {name}")));
+        dial.outcome = Some(outcome);
+        dial.finished.notify();
+        self.timers.set(Timer::Dial(key), &mut dial.timer, None);
+        for attempt in std::mem::take(&mut dial.attempts).into_keys() {
+            self.withdraw_attempt(attempt);
+        }
+    }
+
+    pub(super) fn fail_every_dial(&mut self, error: &Error) {
+        for key in Vec::from_iter(self.dials.table.keys().copied()) {
+            self.finish_dial(key, Err(error.clone()));
+        }
     }
 
     /// The outcome of a dial, once it is known. On success the caller now holds the connection.
-    pub(in crate::api) fn poll_dial(&mut self, key: PeerKey) -> Option<Result<Arc<Facts>, Error>> {
-        let peer = &mut *self.peers[key];
-        match &peer.phase {
-            Phase::Resolving | Phase::Greeting(_) => None,
-            Phase::Open(open) => Some(Ok(open.facts.clone())),
-            Phase::Failed(error) => {
-                let error = error.clone();
-                peer.held = false;
-                self.remove_if_unused(key);
-                Some(Err(error))
-            }
-        }
+    pub(in crate::api) fn poll_dial(
+        &mut self,
+        key: DialKey,
+    ) -> Option<Result<(PeerKey, Arc<Facts>), Error>> {
+        self.dials.table[&key].outcome.as_ref()?;
+        self.dials.table.remove(&key)?.outcome
     }
 
-    pub(in crate::api) fn cancel_dial(&mut self, key: PeerKey) {
-        if matches!(self.peers[key].phase, Phase::Open(_)) {
-            return self.release(key);
-        }
-        self.peers[key].held = false;
-        match self.peers[key].phase {
-            Phase::Greeting(_) => {
-                self.refuse(key, Error::new(ErrorKind::Closed, "the dialler gave up"))
-            }
-            _ => self.remove_if_unused(key),
+    pub(in crate::api) fn dial_finished(&mut self, key: DialKey) -> Option<&mut Signal> {
+        Some(&mut self.dials.table.get_mut(&key)?.finished)
+    }
+
+    pub(in crate::api) fn cancel_dial(&mut self, key: DialKey) {
+        self.finish_dial(
+            key,
+            Err(Error::new(ErrorKind::Closed, "the dialler gave up")),
+        );
+        if let Some(Ok((opened, _))) = self.poll_dial(key) {
+            self.release(opened);
         }
     }
 }

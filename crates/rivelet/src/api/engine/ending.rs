@@ -6,7 +6,7 @@ use rivelet_blob::LeaseId;
 use rivelet_core::drive::Signal;
 
 use super::peer::Phase;
-use super::{Engine, PeerKey, Timer, unlist};
+use super::{Engine, PeerKey, Timer};
 use crate::link::poller::Token;
 use crate::link::remains::Remains;
 use crate::proto::error::Reason;
@@ -21,7 +21,6 @@ pub(super) struct Leftover {
     pub(super) remains: Remains,
     /// Leases whose memory is among what is parked.
     grants: Vec<LeaseId>,
-    had_session: bool,
     /// Nothing that has parked memory is given up on.
     give_up: Option<Instant>,
     timer: Option<Instant>,
@@ -56,7 +55,7 @@ impl Engine {
         let Some(wire) = open.wire.take() else { return };
         let notice = open.session.wind_up(&mut self.leases);
         let remains = wire.close(Some(&notice), &self.poller);
-        let (grants, peer) = (open.session.take_grants(), open.facts.peer);
+        let (grants, name) = (open.session.take_grants(), (open.facts.peer, open.serial));
 
         let failure = open.session.end().cloned().and_then(Result::err);
         if let Some(error) = &failure {
@@ -77,7 +76,7 @@ impl Engine {
         self.set_peer_timer(key, None);
         self.chill(key);
         self.connections -= 1;
-        unlist(&mut self.by_peer, peer, key);
+        self.by_peer.remove(&name);
         self.end_shutdown_if_drained();
     }
 
@@ -100,13 +99,14 @@ impl Engine {
         let key = self.leftovers.insert(Leftover {
             remains,
             grants,
-            had_session,
             give_up,
             timer: None,
         });
         if let Some(link) = self.leftovers[key].remains.rudp() {
             self.datagrams
                 .deliver_to(link.mailbox(), Token::Remains(key));
+        } else if !had_session && give_up.is_some() {
+            self.refused_sockets.insert(key);
         }
         self.poll_leftover(key);
     }
@@ -132,11 +132,7 @@ impl Engine {
 
     /// Closes the sockets of failed handshakes at once, and returns whether there were any.
     pub(super) fn drop_refused_sockets(&mut self) -> bool {
-        let refused = self.leftovers.iter_mut().filter_map(|(key, left)| {
-            let is_spare = !left.had_session && left.give_up.is_some();
-            (is_spare && left.remains.rudp().is_none()).then_some(key)
-        });
-        let refused = Vec::from_iter(refused);
+        let refused = std::mem::take(&mut self.refused_sockets);
         refused.iter().for_each(|&key| self.drop_leftover(key));
         !refused.is_empty()
     }
@@ -148,6 +144,7 @@ impl Engine {
             mut timer,
             ..
         } = self.leftovers.remove(key);
+        self.refused_sockets.remove(&key);
         self.timers.set(Timer::Leftover(key), &mut timer, None);
         if let Some(link) = remains.rudp() {
             self.datagrams.forget(link.mailbox(), &self.poller);
@@ -172,13 +169,13 @@ impl Engine {
         }
         self.wake_inboxes();
         let error = self.check_running().expect_err("the shutdown has begun");
+        self.fail_every_dial(&error);
         self.each_peer(|engine, key| match engine.peers[key].phase {
             Phase::Open(_) => engine.with_session(key, |session| {
                 session.begin_closing(Stage::Closed, Reason::default())
             }),
             Phase::Greeting(_) => engine.refuse(key, error.clone()),
-            Phase::Resolving => engine.handle_dial_failure(key, error.clone()),
-            Phase::Failed(_) => {}
+            Phase::Unlinked => {}
         });
         self.end_shutdown_if_drained();
     }

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use rivelet_blob::Incarnation;
-
 use super::counting::Meter;
 use super::peer::{Open, Origin, Phase};
 use super::{Engine, Facts, PeerKey, random};
@@ -13,9 +11,10 @@ use crate::link::poller::Token;
 use crate::link::routes::network_namespace;
 use crate::link::setup::Setup;
 use crate::link::wire::Wire;
+use crate::proto::budget::SessionKey;
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::handshake::{Agreement, Handshake, Local};
-use crate::proto::session::Session;
+use crate::proto::session::{Resources, Session};
 
 impl Engine {
     pub(super) fn check_connection_limit(&self) -> Result<(), Error> {
@@ -33,21 +32,20 @@ impl Engine {
         &mut self,
         key: PeerKey,
         mut link: Box<dyn Dialled>,
-        expected: Option<Incarnation>,
-        hello: Vec<u8>,
         start: impl FnOnce(Local) -> Handshake,
     ) -> Result<(), Error> {
         let (routes, unavailable) = self.fabrics.routes(link.transport());
         let (limits, liveness, nonce) = (self.settings.limits, self.settings.liveness, random()?);
         let handshake = start(Local {
             incarnation: self.incarnation,
-            expected,
+            expected: None,
             nonce,
             limits,
             liveness,
             routes,
             unavailable,
-            hello,
+            hello: Vec::new(),
+            addresses: Vec::new(),
             secret: self.settings.secret.clone()?,
             network: network_namespace(),
         });
@@ -55,7 +53,6 @@ impl Engine {
         let wire = Wire::new(key, link, &self.poller)?;
         self.peers[key].udp =
             mailbox.map(|mailbox| self.datagrams.deliver_to(mailbox, Token::Dialled(key)));
-        self.chill(key);
         self.peers[key].phase = Phase::Greeting(Box::new(Setup { handshake, wire }));
         self.peers[key].nonce = nonce;
         self.touch(key).dialled_ready = true;
@@ -63,38 +60,10 @@ impl Engine {
         Ok(())
     }
 
-    fn set_greeting_timer(&mut self, key: PeerKey) {
-        let peer = &self.peers[key];
-        if let Phase::Greeting(setup) = &peer.phase {
-            let at = setup.handshake.poll_timeout();
-            let patience = match &peer.origin {
-                Origin::Dialled(dial) if !setup.handshake.has_heard() => dial.patience,
-                _ => None,
-            };
-            self.set_peer_timer(key, Some(patience.map_or(at, |patience| patience.min(at))));
+    pub(super) fn set_greeting_timer(&mut self, key: PeerKey) {
+        if let Phase::Greeting(setup) = &self.peers[key].phase {
+            self.set_peer_timer(key, Some(setup.handshake.poll_timeout()));
         }
-    }
-
-    pub(super) fn handle_greeting_timer(&mut self, key: PeerKey, now: Instant) {
-        let peer = &mut *self.peers[key];
-        match (&mut peer.phase, &peer.origin) {
-            (Phase::Resolving, _) => {
-                return self.handle_dial_failure(
-                    key,
-                    Error::new(ErrorKind::TimedOut, "the name was not resolved in time"),
-                );
-            }
-            (Phase::Greeting(setup), Origin::Dialled(dial))
-                if !setup.handshake.has_heard() && dial.patience.is_some_and(|at| at <= now) =>
-            {
-                setup
-                    .handshake
-                    .fail(Error::new(ErrorKind::TimedOut, "nothing answered in time"));
-            }
-            _ => {}
-        }
-        self.set_greeting_timer(key);
-        self.drive_greeting(key, true);
     }
 
     /// Fails a handshake that is under way, and tells the peer why.
@@ -115,12 +84,19 @@ impl Engine {
             return false;
         }
         let progress = setup.poll(&mut self.fabrics, &self.poller);
+        let (has_heard, is_greeted) = (setup.wire.has_heard(), setup.handshake.is_greeted());
         match setup.handshake.outcome() {
             None if !progress => return false,
             None => {
                 self.touch(key).dialled_ready = true;
                 self.set_greeting_timer(key);
-                self.consider_hello(key);
+                match self.peers[key].origin {
+                    Origin::Accepted { .. } => self.consider_hello(key),
+                    Origin::Dialled(dial) if has_heard => {
+                        self.handle_attempt_progress(dial, key, is_greeted)
+                    }
+                    Origin::Dialled(_) => {}
+                }
             }
             Some(outcome) => self.end_greeting(key, outcome),
         }
@@ -129,36 +105,40 @@ impl Engine {
 
     fn end_greeting(&mut self, key: PeerKey, outcome: Result<Agreement, Error>) {
         self.chill(key);
-        let Phase::Greeting(setup) =
-            std::mem::replace(&mut self.peers[key].phase, Phase::Resolving)
+        let Phase::Greeting(setup) = std::mem::replace(&mut self.peers[key].phase, Phase::Unlinked)
         else {
             return;
         };
-        let port = match self.peers[key].origin {
-            Origin::Accepted { port, at, .. } => self.handshakes.remove(&(at, key)).then_some(port),
-            Origin::Dialled(_) => None,
-        };
-        match outcome {
+        let origin = self.peers[key].origin;
+        if let Origin::Accepted { at, .. } = origin {
+            self.handshakes.remove(&(at, key));
+        }
+        let error = match outcome {
             Ok(agreement) => {
                 let facts = self.open_session(key, *setup, agreement);
-                port.into_iter()
-                    .for_each(|port| self.hand_to_listener(port, key, facts.clone()));
+                return match origin {
+                    Origin::Accepted { port, .. } => self.hand_to_listener(port, key, facts),
+                    Origin::Dialled(dial) => self.handle_attempt_success(dial, key, facts),
+                };
             }
-            Err(error) => {
-                // A connection that says nothing is a health probe, and no news.
-                if port.is_some() && setup.wire.has_heard() {
-                    self.totals.refused.count(error.kind());
-                    let dialler = setup.wire.addresses().1;
-                    self.warnings
-                        .warn(format_args!("handshake with {dialler} failed"), &error);
-                }
-                let remains = setup.wire.close(None, &self.poller);
-                self.keep_leftover(remains, None);
-                match port {
-                    Some(_) => self.remove_if_unused(key),
-                    None => self.handle_dial_failure(key, error),
-                }
-            }
+            Err(error) => error,
+        };
+        let Setup { handshake, wire } = *setup;
+        // A connection that says nothing is a health probe, and no news.
+        if matches!(origin, Origin::Accepted { .. })
+            && wire.has_heard()
+            && !handshake.is_withdrawn()
+        {
+            self.totals.refused.count(error.kind());
+            let dialler = wire.addresses().1;
+            self.warnings
+                .warn(format_args!("handshake with {dialler} failed"), &error);
+        }
+        let remains = wire.close(None, &self.poller);
+        self.keep_leftover(remains, None);
+        self.remove_if_unused(key);
+        if let Origin::Dialled(dial) = origin {
+            self.handle_attempt_failure(dial, key, error, handshake.is_restart_certain());
         }
     }
 
@@ -181,24 +161,28 @@ impl Engine {
             path,
             pool: self.pool.clone(),
         });
-        let session = Session::new(Instant::now(), peer, terms, wire.shape(), self.pool.clone())
+        let resources = Resources {
+            pool: self.pool.clone(),
+            budget: self.budget.clone(),
+            key: SessionKey(key),
+        };
+        let session = Session::new(Instant::now(), peer, terms, wire.shape(), resources)
             .beating_from(self.started);
         self.set_peer_timer(key, session.poll_timeout());
+        self.opened += 1;
         let open = Open {
+            serial: self.opened,
             session,
             wire: Some(wire),
             facts: facts.clone(),
             transfers: Vec::new(),
-            flushing: false,
             backlog: 0,
             meter: Meter::default(),
         };
         self.peers[key].phase = Phase::Open(Box::new(open));
-        self.by_peer.entry(peer).or_default().push(key);
+        self.by_peer.insert((peer, self.opened), key);
         self.connections += 1;
-        let peer = self.touch(key);
-        peer.dialled_ready = true;
-        peer.other.notify();
+        self.touch(key).dialled_ready = true;
         facts
     }
 }

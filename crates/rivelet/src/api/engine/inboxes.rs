@@ -2,10 +2,12 @@
 //!
 //! A member's handle takes the lock when it is dropped, so each one that leaves is returned.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use rivelet_core::drive::Signal;
+use slab::Slab;
 
+use super::peer::Peer;
 use super::{Engine, PeerKey};
 use crate::api::connection::Connection;
 use crate::api::inbox::Arrival;
@@ -13,16 +15,23 @@ use crate::proto::error::{Error, ErrorKind};
 
 #[derive(Default)]
 pub(super) struct Rota {
-    /// Members that may have something to receive, each at most once.
-    turns: VecDeque<PeerKey>,
-    members: usize,
+    /// Members that may have something to receive, each with the number of its turn. An entry whose
+    /// member has left is passed over.
+    turns: VecDeque<(PeerKey, u64)>,
+    last_turn: u64,
+    members: BTreeSet<PeerKey>,
     arrived: Signal,
 }
 
 pub(super) struct Member {
     inbox: usize,
-    has_turn: bool,
+    turn: Option<u64>,
     connection: Connection,
+}
+
+fn has_turn(peers: &Slab<Box<Peer>>, inbox: usize, key: PeerKey, turn: u64) -> bool {
+    let member = peers.get(key).and_then(|peer| peer.member.as_ref());
+    member.is_some_and(|member| (member.inbox, member.turn) == (inbox, Some(turn)))
 }
 
 impl Engine {
@@ -31,11 +40,8 @@ impl Engine {
     }
 
     pub(in crate::api) fn remove_inbox(&mut self, inbox: usize) -> Vec<Connection> {
-        self.inboxes.remove(inbox);
-        let members = self
-            .peers
-            .iter_mut()
-            .filter_map(|(_, peer)| peer.member.take_if(|member| member.inbox == inbox));
+        let keys = self.inboxes.remove(inbox).members.into_iter();
+        let members = keys.filter_map(|key| self.peers[key].member.take());
         members.map(|member| member.connection).collect()
     }
 
@@ -53,10 +59,10 @@ impl Engine {
         };
         *member = Some(Member {
             inbox,
-            has_turn: false,
+            turn: None,
             connection: connection.clone(),
         });
-        self.inboxes[inbox].members += 1;
+        self.inboxes[inbox].members.insert(key);
         self.give_turn(key);
         Ok(())
     }
@@ -66,11 +72,12 @@ impl Engine {
             .member
             .take_if(|member| member.inbox == inbox)?;
         let rota = &mut self.inboxes[inbox];
-        if member.has_turn {
-            rota.turns.retain(|&other| other != key);
+        rota.members.remove(&key);
+        if rota.turns.len() > 2 * rota.members.len() {
+            rota.turns
+                .retain(|&(key, turn)| has_turn(&self.peers, inbox, key, turn));
         }
-        rota.members -= 1;
-        if rota.members == 0 {
+        if rota.members.is_empty() {
             rota.arrived.notify();
         }
         Some(member.connection)
@@ -80,19 +87,24 @@ impl Engine {
     #[inline(never)]
     pub(super) fn give_turn(&mut self, key: PeerKey) {
         if let Some(member) = &mut self.peers[key].member
-            && !std::mem::replace(&mut member.has_turn, true)
+            && member.turn.is_none()
         {
             let rota = &mut self.inboxes[member.inbox];
-            rota.turns.push_back(key);
+            rota.last_turn += 1;
+            member.turn = Some(rota.last_turn);
+            rota.turns.push_back((key, rota.last_turn));
             rota.arrived.notify();
         }
     }
 
     /// The inner `None` means that the inbox is empty and the endpoint has shut down.
     pub(in crate::api) fn recv_any(&mut self, inbox: usize) -> Option<Option<Arrival>> {
-        while let Some(key) = self.inboxes[inbox].turns.pop_front() {
+        while let Some((key, turn)) = self.inboxes[inbox].turns.pop_front() {
+            if !has_turn(&self.peers, inbox, key, turn) {
+                continue;
+            }
             let member = self.peers[key].member.as_mut();
-            member.expect("only members have turns").has_turn = false;
+            member.expect("only members have turns").turn = None;
             let Some(received) = self.recv(key) else {
                 continue;
             };
@@ -104,7 +116,7 @@ impl Engine {
             };
             return Some(Some((from.expect("it was a member"), received)));
         }
-        (self.closing.is_some() && self.inboxes[inbox].members == 0).then_some(None)
+        (self.closing.is_some() && self.inboxes[inbox].members.is_empty()).then_some(None)
     }
 
     pub(in crate::api) fn inbox_signal(&mut self, inbox: usize) -> &mut Signal {

@@ -19,25 +19,20 @@ pub(super) struct LeaseWatch {
 }
 
 impl Engine {
+    /// Takes the memory only if it succeeds.
     pub(in crate::api) fn lend(
         &mut self,
-        memory: Held,
+        memory: &mut Option<Held>,
         borrower: Option<Incarnation>,
-    ) -> Result<LeaseToken, (Error, Held)> {
+    ) -> Result<LeaseToken, Error> {
+        self.check_running()?;
         let limit = self.settings.max_leases;
-        let id = match self.check_running().and_then(|()| random()) {
-            Ok(_) if self.leases.len() >= limit => {
-                return Err((
-                    Error::new(
-                        ErrorKind::Limit,
-                        format!("the endpoint has reached its limit of {limit} leases"),
-                    ),
-                    memory,
-                ));
-            }
-            Ok(bytes) => LeaseId::from_bytes(bytes),
-            Err(error) => return Err((error, memory)),
-        };
+        if self.leases.len() >= limit {
+            let text = format!("the endpoint has reached its limit of {limit} leases");
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        let id = LeaseId::from_bytes(random()?);
+        let memory = memory.take().expect("the caller gives memory");
         let token = LeaseToken::new(self.incarnation, id, memory.len())
             .with_writable(matches!(memory, Held::Writable(_)));
         self.leases.insert(id, memory, borrower);

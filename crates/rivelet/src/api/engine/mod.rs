@@ -7,6 +7,7 @@ mod accepting;
 mod counting;
 mod crowding;
 mod datagrams;
+mod dial_failures;
 mod dialling;
 mod ending;
 mod greeting;
@@ -16,8 +17,7 @@ mod peer;
 mod traffic;
 mod warnings;
 
-use std::collections::{BTreeSet, HashMap};
-use std::hash::Hash;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,8 @@ use self::accepting::Port;
 pub(super) use self::accepting::{Admission, Candidate, Gate};
 use self::counting::Totals;
 use self::datagrams::Datagrams;
-pub(super) use self::dialling::Dial;
+use self::dialling::Dials;
+pub(super) use self::dialling::{DialKey, DialRequest};
 pub use self::ending::ShutdownReport;
 use self::ending::{Closing, Leftover};
 use self::inboxes::Rota;
@@ -42,6 +43,7 @@ use super::builder::Settings;
 use crate::link::Armed;
 use crate::link::poller::{Poller, Token};
 use crate::link::routes::Fabrics;
+use crate::proto::budget::Budget;
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::leases::Leases;
 use crate::proto::port::MAX_FRAME;
@@ -54,6 +56,7 @@ pub(super) type Driver = rivelet_core::drive::Driver<Engine>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Peer(PeerKey),
+    Dial(DialKey),
     Listener(usize),
     Leftover(usize),
     Expiry(LeaseId),
@@ -78,21 +81,13 @@ impl Timers {
     }
 }
 
-/// Takes `item` off the list at `key`, and drops a list that is left empty.
-fn unlist<K: Copy + Eq + Hash, V: Copy + Eq>(lists: &mut HashMap<K, Vec<V>>, key: K, item: V) {
-    let list = lists.entry(key).or_default();
-    list.retain(|&other| other != item);
-    if list.is_empty() {
-        lists.remove(&key);
-    }
-}
-
 pub(super) struct Engine {
     settings: Settings,
     incarnation: Incarnation,
     poller: Poller,
     fabrics: Fabrics,
     pool: Pool,
+    budget: Budget,
     timers: Timers,
     started: Instant,
 
@@ -101,15 +96,20 @@ pub(super) struct Engine {
     /// How many hot peers cost a system call to poll. Past one, the poller is cheaper.
     hot_sockets: usize,
     next_cooling: Instant,
-    /// Live connections by the peer's incarnation, oldest first.
-    by_peer: HashMap<Incarnation, Vec<PeerKey>>,
+    /// Live connections by the peer's incarnation, and then by their serial numbers.
+    by_peer: BTreeMap<(Incarnation, u64), PeerKey>,
+    /// How many connections have ever opened.
+    opened: u64,
     connections: usize,
 
+    dials: Dials,
     ports: Slab<Port>,
     /// Handshakes on accepted sockets, oldest first.
     handshakes: BTreeSet<(Instant, PeerKey)>,
     datagrams: Datagrams,
     leftovers: Slab<Leftover>,
+    /// The leftovers that are only the sockets of failed handshakes.
+    refused_sockets: BTreeSet<usize>,
     leases: Leases,
     lease_watches: HashMap<LeaseId, LeaseWatch>,
     inboxes: Slab<Rota>,
@@ -139,6 +139,7 @@ impl Engine {
                 settings.fabric.clone(),
                 settings.max_pinned,
             ),
+            budget: Budget::new(settings.receive_budget(), settings.limits.max_message),
             settings,
             pool,
             timers: Timers::default(),
@@ -147,12 +148,15 @@ impl Engine {
             hot: Vec::new(),
             hot_sockets: 0,
             next_cooling: Instant::now(),
-            by_peer: HashMap::new(),
+            by_peer: BTreeMap::new(),
+            opened: 0,
             connections: 0,
+            dials: Dials::default(),
             ports: Slab::new(),
             handshakes: BTreeSet::new(),
             datagrams: Datagrams::default(),
             leftovers: Slab::new(),
+            refused_sockets: BTreeSet::new(),
             leases: Leases::default(),
             lease_watches: HashMap::new(),
             inboxes: Slab::new(),
@@ -188,6 +192,7 @@ impl Engine {
             let is_socket = peer.is_socket();
             peer.heat = Some(is_socket);
             self.hot_sockets += usize::from(is_socket);
+            peer.hot_index = self.hot.len();
             self.hot.push(key);
         }
         peer
@@ -205,12 +210,11 @@ impl Engine {
     fn chill(&mut self, key: PeerKey) {
         if let Some(is_socket) = self.peers[key].heat.take() {
             self.hot_sockets -= usize::from(is_socket);
-            let at = self
-                .hot
-                .iter()
-                .rposition(|&hot| hot == key)
-                .expect("a hot peer is listed");
+            let at = self.peers[key].hot_index;
             self.hot.swap_remove(at);
+            if let Some(&moved) = self.hot.get(at) {
+                self.peers[moved].hot_index = at;
+            }
         }
     }
 
@@ -260,6 +264,7 @@ impl Engine {
             any |= !matches!(timer, Timer::Peer(_));
             match timer {
                 Timer::Peer(key) => any |= self.handle_peer_timer(key, now),
+                Timer::Dial(key) => self.advance_dial(key),
                 Timer::Listener(key) => self.resume_port(key),
                 Timer::Leftover(key) => self.poll_leftover(key),
                 Timer::Expiry(lease) => self.expire(lease),
@@ -318,6 +323,15 @@ impl Engine {
         (sweep == Sweep::All && self.sweep()) || progress
     }
 
+    /// Lets each session that the budget has woken ask again, or give something back.
+    #[cold]
+    fn serve_budget(&mut self) {
+        let now = Instant::now();
+        while let Some(key) = self.budget.poll_woken() {
+            self.with_session(key.0, |session| session.handle_budget(now));
+        }
+    }
+
     fn sweep(&mut self) -> bool {
         let now = Instant::now();
         if now >= self.next_cooling {
@@ -335,6 +349,9 @@ impl Engine {
 impl Source for Engine {
     #[inline]
     fn poll(&mut self, sweep: Sweep) -> bool {
+        if self.budget.has_woken() {
+            self.serve_budget();
+        }
         if let [only] = self.hot[..]
             && sweep != Sweep::All
             && self.hot_sockets == 0
@@ -353,7 +370,7 @@ impl Source for Engine {
         let mut worst = Armed::Readable;
         self.each_hot(|engine, key| worst = worst.max(engine.cool(key)));
         // A reactor that is edge-triggered would not report what is ready already.
-        if worst == Armed::Ready || self.collect_events() {
+        if worst == Armed::Ready || self.collect_events() || self.budget.has_woken() {
             Arm::Ready
         } else if worst == Armed::Stalled {
             Arm::Stalled

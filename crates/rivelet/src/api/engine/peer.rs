@@ -1,4 +1,4 @@
-//! One connection, from its first dial to the moment that nobody needs it.
+//! One connection, from the start of its handshake to the moment that nobody needs it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use rivelet_core::Pool;
 use rivelet_core::drive::Signal;
 
 use super::counting::Meter;
-use super::dialling::Dial;
+use super::dialling::DialKey;
 use super::inboxes::Member;
 use super::{Engine, Timer};
 use crate::link::Armed;
@@ -17,7 +17,6 @@ use crate::link::poller::Poller;
 use crate::link::rudp::RudpLink;
 use crate::link::setup::Setup;
 use crate::link::wire::Wire;
-use crate::proto::error::Error;
 use crate::proto::path::Path;
 use crate::proto::session::{Changes, Session};
 use crate::proto::settings::Limits;
@@ -46,8 +45,9 @@ pub(super) enum Look {
     Spin,
 }
 
+#[derive(Clone, Copy)]
 pub(super) enum Origin {
-    Dialled(Box<Dial>),
+    Dialled(DialKey),
     Accepted {
         port: usize,
         at: Instant,
@@ -56,11 +56,10 @@ pub(super) enum Origin {
 }
 
 pub(super) enum Phase {
-    Resolving,
+    /// Its handshake has not begun, or has failed.
+    Unlinked,
     Greeting(Box<Setup>),
     Open(Box<Open>),
-    /// It never opened.
-    Failed(Error),
 }
 
 pub(super) struct Open {
@@ -70,8 +69,8 @@ pub(super) struct Open {
     pub(super) facts: Arc<Facts>,
     /// By transfer id.
     pub(super) transfers: Vec<Signal>,
-    /// Whether someone waits for the link to have sent everything.
-    pub(super) flushing: bool,
+    /// Later connections have higher ones.
+    pub(super) serial: u64,
     /// Sends that found the link without room.
     pub(super) backlog: u32,
     pub(super) meter: Meter,
@@ -86,6 +85,8 @@ pub(super) struct Peer {
     pub(super) held: bool,
     /// While it is hot: whether it was counted as a socket.
     pub(super) heat: Option<bool>,
+    /// While it is hot: its index in the list of those that are.
+    pub(super) hot_index: usize,
     /// Whether it has done anything since the last cooling.
     pub(super) active: bool,
     /// Whether it is hot only because a descriptor was ready, and has not been polled since.
@@ -104,11 +105,12 @@ pub(super) struct Peer {
 impl Peer {
     pub(super) fn new(origin: Origin) -> Box<Self> {
         Box::new(Self {
-            phase: Phase::Resolving,
-            held: matches!(origin, Origin::Dialled(_)),
+            phase: Phase::Unlinked,
+            held: false,
             origin,
             nonce: [0; 16],
             heat: None,
+            hot_index: 0,
             active: false,
             is_roused: false,
             dialled_ready: false,
@@ -133,7 +135,7 @@ impl Peer {
         match &mut self.phase {
             Phase::Greeting(setup) => setup.wire.rudp(),
             Phase::Open(open) => open.wire.as_mut()?.rudp(),
-            Phase::Resolving | Phase::Failed(_) => None,
+            Phase::Unlinked => None,
         }
     }
 
@@ -141,7 +143,7 @@ impl Peer {
         match &self.phase {
             Phase::Greeting(_) => true,
             Phase::Open(open) => open.wire.as_ref().is_some_and(Wire::is_socket),
-            Phase::Resolving | Phase::Failed(_) => false,
+            Phase::Unlinked => false,
         }
     }
 
@@ -180,7 +182,7 @@ impl Peer {
                     .map_err(|error| wire.fail(&mut open.session, error)),
                 None => Ok(Armed::Readable),
             },
-            Phase::Resolving | Phase::Failed(_) => Ok(Armed::Readable),
+            Phase::Unlinked => Ok(Armed::Readable),
         };
         // The next poll acts on a failure.
         armed.unwrap_or(Armed::Ready)
@@ -201,7 +203,6 @@ impl Engine {
         let Open {
             session,
             wire: Some(wire),
-            flushing,
             ..
         } = &mut **open
         else {
@@ -224,10 +225,6 @@ impl Engine {
             return false;
         }
         peer.active = true;
-        if *flushing && wire.is_flushed() {
-            *flushing = false;
-            peer.writable.notify();
-        }
         self.settle(key);
         true
     }
@@ -301,7 +298,7 @@ impl Engine {
         let over = match &peer.phase {
             Phase::Open(open) => open.wire.is_none() && open.session.has_no_transfers(),
             Phase::Greeting(_) => false,
-            Phase::Resolving | Phase::Failed(_) => true,
+            Phase::Unlinked => true,
         };
         if over && !peer.held {
             self.timers.set(Timer::Peer(key), &mut peer.timer, None);
@@ -332,7 +329,9 @@ impl Engine {
         peer.timer = None;
         peer.dialled_ready = true;
         if !matches!(peer.phase, Phase::Open(_)) {
-            return self.handle_greeting_timer(key, now);
+            self.set_greeting_timer(key);
+            self.drive_greeting(key, true);
+            return;
         }
         // What has arrived counts before the silence does: this process may have been stopped.
         self.drive_once(key);

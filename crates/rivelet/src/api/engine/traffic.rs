@@ -162,20 +162,28 @@ impl Engine {
         session.take_claimed(claimed)
     }
 
-    /// Whether every accepted message has left this process.
-    pub(in crate::api) fn flush(&mut self, key: PeerKey) -> Option<Result<(), Error>> {
+    /// A `recv` has been dropped. Any other that waits says so again.
+    pub(in crate::api) fn cancel_recv(&mut self, key: PeerKey) {
+        if self.session(key).is_starved() {
+            self.with_session(key, |session| session.set_awaited(false));
+            self.peers[key].readable.notify();
+            self.give_turn(key);
+        }
+    }
+
+    /// Whether an exit would lose none of the first `count` messages. Where the link cannot tell,
+    /// the peer is asked to confirm them.
+    pub(in crate::api) fn flush(&mut self, key: PeerKey, count: u64) -> Option<Result<(), Error>> {
         self.send_fed(key);
-        let Open {
-            session,
-            wire,
-            flushing,
-            ..
-        } = self.peers[key].open();
+        let Open { session, wire, .. } = self.peers[key].open();
         let Some(wire) = wire else {
             return session.end().cloned();
         };
-        *flushing = !(session.is_flushed() && wire.is_flushed());
-        (!*flushing).then_some(Ok(()))
+        if session.is_confirmed(count) || (session.is_flushed() && wire.is_flushed()) {
+            return Some(Ok(()));
+        }
+        self.with_session(key, |session| session.ask_for_confirmation(count));
+        self.session(key).end().cloned()
     }
 
     pub(in crate::api) fn readable(&mut self, key: PeerKey) -> &mut Signal {
@@ -186,7 +194,7 @@ impl Engine {
         &mut self.peers[key].writable
     }
 
-    /// Notified on connecting, a pong, a confirmation and the end.
+    /// Notified on a pong, a confirmation and the end.
     pub(in crate::api) fn progressed(&mut self, key: PeerKey) -> Option<&mut Signal> {
         self.peers.get_mut(key).map(|peer| &mut peer.other)
     }
@@ -194,7 +202,8 @@ impl Engine {
     /// The last handle of a connection has gone.
     pub(in crate::api) fn release(&mut self, key: PeerKey) {
         self.with_session(key, |session| {
-            session.begin_closing(Stage::Closed, Default::default())
+            session.begin_closing(Stage::Closed, Default::default());
+            session.discard_messages();
         });
         self.peers[key].held = false;
         self.remove_if_unused(key);
@@ -202,14 +211,20 @@ impl Engine {
 
     /// The newest connection to `owner` that can start a transfer.
     pub(in crate::api) fn connection_to(&mut self, owner: Incarnation) -> Result<PeerKey, Error> {
-        let keys = self.by_peer.get(&owner).into_iter().flatten().rev();
-        let usable = keys.copied().find(|&key| {
-            self.peers[key]
-                .open()
-                .session
-                .check_before(Stage::Closed)
-                .is_ok()
-        });
+        let usable = loop {
+            let Some((&name, &key)) = self
+                .by_peer
+                .range((owner, 0)..=(owner, u64::MAX))
+                .next_back()
+            else {
+                break None;
+            };
+            if self.session(key).check_before(Stage::Closed).is_ok() {
+                break Some(key);
+            }
+            // One that is closing will never be usable again.
+            self.by_peer.remove(&name);
+        };
         usable.ok_or_else(|| {
             let text = format!("there is no live connection to the token's owner, {owner}: connect to it first, or it has restarted");
             Error::new(ErrorKind::NotConnected, text)

@@ -10,6 +10,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rivelet_core::fork::ParentOnly;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, Socket, Type};
 
 use self::reader::Reader;
@@ -24,15 +26,12 @@ const PREFIX: usize = 8;
 /// The most that waits unsent in the kernel, where a small message cannot overtake it.
 const MAX_UNSENT: u32 = 128 << 10;
 
-fn stream_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )
+fn stream_socket(address: SocketAddr) -> io::Result<ParentOnly<Socket>> {
+    let domain = Domain::for_address(address);
+    ParentOnly::open(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
 }
 
-pub(crate) struct TcpPort(Socket);
+pub(crate) struct TcpPort(ParentOnly<Socket>);
 
 impl TcpPort {
     pub(crate) fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
@@ -48,9 +47,14 @@ impl TcpPort {
     }
 
     pub(crate) fn accept(&self) -> io::Result<TcpLink> {
-        let (socket, peer) = self.0.accept()?;
+        let mut peer = None;
+        let socket = ParentOnly::open(|| {
+            let (socket, address) = self.0.accept()?;
+            peer = address.as_socket();
+            io::Result::Ok(socket)
+        })?;
         socket.set_nonblocking(true)?;
-        TcpLink::new(socket, peer.as_socket().ok_or(io::ErrorKind::InvalidData)?)
+        TcpLink::new(socket, peer.ok_or(io::ErrorKind::InvalidData)?)
     }
 }
 
@@ -61,7 +65,7 @@ impl AsFd for TcpPort {
 }
 
 pub(crate) struct TcpLink {
-    socket: Socket,
+    socket: ParentOnly<Socket>,
     addresses: (SocketAddr, SocketAddr),
     reader: Reader,
     writer: Writer,
@@ -81,7 +85,7 @@ impl TcpLink {
         }
     }
 
-    fn new(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
+    fn new(socket: ParentOnly<Socket>, peer: SocketAddr) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
         // After a failure nothing else would end a connection to a host that has gone.
@@ -124,6 +128,7 @@ impl Link for TcpLink {
         Shape {
             min_body: 4096,
             max_body: 512 << 10,
+            is_ordered: true,
         }
     }
 
@@ -131,8 +136,16 @@ impl Link for TcpLink {
         self.writer.is_idle()
     }
 
+    /// An exit with input unread resets the connection, and the kernel then drops what it has not
+    /// sent. With a low-water mark of 1, a socket is writable only when there is none of that.
     fn is_flushed(&self) -> bool {
-        self.writer.is_idle()
+        if !self.writer.is_idle() || self.socket.set_tcp_notsent_lowat(1).is_err() {
+            return false;
+        }
+        let mut socket = [PollFd::new(&self.socket, PollFlags::OUT)];
+        let polled = rustix::event::poll(&mut socket, Some(&Timespec::default()));
+        let restored = self.socket.set_tcp_notsent_lowat(MAX_UNSENT);
+        polled.is_ok() && restored.is_ok() && socket[0].revents() == PollFlags::OUT
     }
 
     fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {

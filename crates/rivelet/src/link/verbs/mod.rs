@@ -207,15 +207,12 @@ impl Link for VerbsLink {
         Shape {
             min_body: 32 << 10,
             max_body: MAX_BODY,
+            is_ordered: true,
         }
     }
 
     fn has_room(&self) -> bool {
         self.backlog.is_empty() && self.rings.packets() > 0
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.backlog.is_empty()
     }
 
     fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {

@@ -1,5 +1,6 @@
 //! What this side says of itself, and what it makes of the peer's greeting.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rivelet_blob::Incarnation;
@@ -11,8 +12,8 @@ use crate::proto::error::{Error, ErrorKind};
 use crate::proto::path::{Skipped, Transport};
 use crate::proto::settings::{Limits, MIN_LIVENESS, Terms};
 
-const MIN_VERSION: u16 = 1;
-const MAX_VERSION: u16 = 1;
+const MIN_VERSION: u16 = 2;
+const MAX_VERSION: u16 = 2;
 /// The feature of proving a secret. A side names it only if it has one, and then requires it.
 const SECRET: u64 = 1;
 
@@ -43,6 +44,15 @@ pub(crate) struct Local {
     pub(crate) secret: Option<Secret>,
     /// The inode of this side's network namespace, if it is known.
     pub(crate) network: Option<u64>,
+    /// A listener's own addresses, or those at which a dialler looks for the `expected` incarnation.
+    pub(crate) addresses: Vec<SocketAddr>,
+}
+
+fn versions(min: u16, max: u16) -> String {
+    match min == max {
+        true => format!("version {min}"),
+        false => format!("versions {min} to {max}"),
+    }
 }
 
 impl Local {
@@ -72,6 +82,10 @@ impl Local {
             skipped: self.unavailable.iter().map(skip).collect(),
             hello: self.hello.clone(),
             network: self.network,
+            addresses: match self.expected {
+                Some(_) => self.addresses.iter().map(SocketAddr::to_string).collect(),
+                None => Vec::new(),
+            },
         }
     }
 
@@ -79,8 +93,11 @@ impl Local {
     pub(super) fn check_protocol(&self, role: Role, peer: &Greeting) -> Result<(), Error> {
         if peer.min_version > MAX_VERSION || peer.max_version < MIN_VERSION {
             let text = format!(
-                "one side speaks protocol versions {MIN_VERSION} to {MAX_VERSION} and the other {} to {}; upgrade the older",
-                peer.min_version, peer.max_version
+                "the {} speaks protocol {} and the {} {}; upgrade the older",
+                role.name(),
+                versions(MIN_VERSION, MAX_VERSION),
+                role.other().name(),
+                versions(peer.min_version, peer.max_version),
             );
             return Err(Error::new(ErrorKind::Incompatible, text));
         }
@@ -117,6 +134,12 @@ impl Local {
             ));
         }
         Ok(())
+    }
+
+    /// Whether every address that the dialler knows is this listener's, and so can lead to no other.
+    pub(super) fn has_every_address(&self, dialler: &Greeting) -> bool {
+        let is_ours = |text: &String| text.parse().is_ok_and(|it| self.addresses.contains(&it));
+        !dialler.addresses.is_empty() && dialler.addresses.iter().all(is_ours)
     }
 
     pub(super) fn terms(&self, peer: &Greeting) -> Terms {

@@ -22,6 +22,9 @@ use super::error::{Error, ErrorKind, Reason, escape};
 use super::path::{Skipped, Transport};
 use super::settings::Terms;
 
+/// The code of a refusal for a restart, from a listener that has every address of the old one.
+const AT_EVERY_ADDRESS: u32 = 1;
+
 /// The fabrics of this side, as the handshake uses them. An error is the reason to skip a route.
 pub(crate) trait Fabric {
     /// Makes this side's half of `route`, in place of any earlier one, and describes it.
@@ -78,6 +81,8 @@ pub(crate) struct Handshake {
     /// What the proofs are over: the hello's frame, and then the listener's nonce.
     transcript: Vec<u8>,
     is_proven: bool,
+    is_withdrawn: bool,
+    is_restart_certain: bool,
     /// Routes that have been offered. None is tried twice.
     tried: Vec<usize>,
     /// Routes that were tried and failed.
@@ -112,6 +117,8 @@ impl Handshake {
             peer: None,
             transcript: Vec::new(),
             is_proven: false,
+            is_withdrawn: false,
+            is_restart_certain: false,
             tried: Vec::new(),
             skipped: Vec::new(),
             outgoing: VecDeque::new(),
@@ -149,21 +156,42 @@ impl Handshake {
         };
 
         match (self.state, Step::from_frame(frame)?) {
-            (_, Step::Refuse { cause, code, text }) => self.fail(match wire::cause_kind(&cause) {
-                ErrorKind::Refused => Error::with_reason(
-                    ErrorKind::Refused,
-                    "the peer refused the connection",
-                    Reason::new(code, &text),
-                ),
-                ErrorKind::Incompatible if self.state == State::AwaitingChallenge => Error::new(
-                    ErrorKind::Incompatible,
-                    format!(
-                        "the dialler has a secret, and the listener says: {}",
-                        escape(&text)
+            (_, Step::Refuse { cause, code, text }) => {
+                let error = match wire::cause_kind(&cause) {
+                    ErrorKind::Refused => Error::with_reason(
+                        ErrorKind::Refused,
+                        "the peer refused the connection",
+                        Reason::new(code, &text),
                     ),
-                ),
-                kind => Error::new(kind, format!("the peer says: {}", escape(&text))),
-            }),
+                    ErrorKind::Incompatible if self.state == State::AwaitingChallenge => {
+                        Error::new(
+                            ErrorKind::Incompatible,
+                            format!(
+                                "the dialler has a secret, and the listener says: {}",
+                                escape(&text)
+                            ),
+                        )
+                    }
+                    kind => {
+                        self.is_restart_certain =
+                            kind == ErrorKind::Restarted && code == AT_EVERY_ADDRESS;
+                        Error::new(kind, format!("the peer says: {}", escape(&text)))
+                    }
+                };
+                self.fail(error);
+            }
+            (
+                State::AwaitingHello
+                | State::AwaitingDiallersProof
+                | State::AwaitingVerdict
+                | AwaitingOffer
+                | AwaitingProbe(_)
+                | Echoed(_),
+                Step::Withdraw,
+            ) => {
+                self.withdraw();
+                self.outgoing.clear();
+            }
             (State::AwaitingHello, Step::Hello(greeting)) => {
                 self.local.check_protocol(Role::Listener, &greeting)?;
                 self.peer = Some(greeting);
@@ -275,10 +303,13 @@ impl Handshake {
     /// Fails, and tells the peer why in place of anything that is still unsent.
     pub(crate) fn refuse(&mut self, error: Error) {
         if self.error.is_none() {
+            let is_certain = error.kind() == ErrorKind::Restarted
+                && (self.peer.as_ref()).is_some_and(|peer| self.local.has_every_address(peer));
+            let code = if is_certain { AT_EVERY_ADDRESS } else { 0 };
             let reason = error
                 .reason()
                 .cloned()
-                .unwrap_or_else(|| Reason::new(0, &error.to_string()));
+                .unwrap_or_else(|| Reason::new(code, &error.to_string()));
             self.outgoing.clear();
             self.say(Step::Refuse {
                 cause: wire::cause_name(error.kind()).to_owned(),
@@ -287,6 +318,30 @@ impl Handshake {
             });
             self.fail(error);
         }
+    }
+
+    /// Ends a handshake that the dialler no longer wants, which is no failure of either side.
+    pub(crate) fn withdraw(&mut self) {
+        if self.error.is_none() {
+            self.is_withdrawn = true;
+            self.outgoing.clear();
+            self.say(Step::Withdraw);
+            self.fail(Error::new(ErrorKind::Closed, "the dialler withdrew"));
+        }
+    }
+
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.is_withdrawn
+    }
+
+    /// Whether the dialler was refused by a new incarnation that has all the old one's addresses.
+    pub(crate) fn is_restart_certain(&self) -> bool {
+        self.is_restart_certain
+    }
+
+    /// Whether the peer's greeting has come. For a dialler, that means that it has been let in.
+    pub(crate) fn is_greeted(&self) -> bool {
+        self.peer.is_some()
     }
 
     pub(crate) fn fail(&mut self, error: Error) {

@@ -18,6 +18,13 @@ pub(super) enum Role {
 }
 
 impl Role {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Dialler => "dialler",
+            Self::Listener => "listener",
+        }
+    }
+
     pub(super) fn other(self) -> Self {
         match self {
             Self::Dialler => Self::Listener,

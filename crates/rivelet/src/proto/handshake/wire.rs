@@ -48,6 +48,8 @@ pub(crate) enum Step {
     Commit { route: String, skipped: Vec<Skip> },
     /// From the listener, last.
     Ready,
+    /// From the dialler, at any time: it has given up, or has been answered at another address.
+    Withdraw,
     /// From either side, in place of any other step.
     Refuse {
         cause: String,
@@ -80,6 +82,9 @@ pub(crate) struct Greeting {
     /// The inode of the sender's network namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) network: Option<u64>,
+    /// From a dialler that expects an incarnation: every address at which it looks for that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) addresses: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 
 use rivelet_core::{Buffer, Exposed, Pool};
 
+use super::outbox::MAX_WHOLE;
 use super::packer::{Arrival, Bodies, Purpose};
+use super::quota::Quota;
+use crate::proto::budget::cost;
 use crate::proto::error::Error;
 use crate::proto::message::Message;
 use crate::proto::record::Credit;
@@ -16,49 +19,68 @@ struct Pending {
     payload: Option<Exposed>,
     /// Bodies that are still being fetched.
     fetching: usize,
+    cost: u64,
 }
 
 pub(super) struct Inbox {
     limits: Limits,
+    pub(super) quota: Quota,
     ready: VecDeque<Message>,
     pending: VecDeque<Pending>,
     /// Bytes of the last pending message that no `Part` has brought yet.
     missing: usize,
     begun: u64,
     begun_bytes: u64,
-    progress: Credit,
+    /// Messages that are whole, and of those, what the application has taken.
+    received: u64,
+    taken: u64,
+    taken_bytes: u64,
     /// What the peer was last told.
     reported: Credit,
+    /// How many messages the peer waits to have confirmed.
+    pub(super) to_confirm: u64,
 }
 
 impl Inbox {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(super) fn new(limits: Limits, quota: Quota) -> Self {
         Self {
             limits,
+            reported: Credit {
+                quota: quota.limit(),
+                ..Credit::default()
+            },
+            quota,
             ready: VecDeque::new(),
             pending: VecDeque::new(),
             missing: 0,
+            to_confirm: 0,
             begun: 0,
             begun_bytes: 0,
-            progress: Credit::default(),
-            reported: Credit::default(),
+            received: 0,
+            taken: 0,
+            taken_bytes: 0,
         }
     }
 
     #[inline]
     pub(super) fn received(&self) -> u64 {
-        self.progress.received
+        self.received
     }
 
     /// How many messages the application has taken, and their bytes.
     pub(super) fn taken(&self) -> (u64, u64) {
-        (self.progress.taken, self.progress.taken_bytes)
+        (self.taken, self.taken_bytes)
     }
 
     /// Whether every message that has begun is whole.
     #[inline]
     pub(super) fn is_whole(&self) -> bool {
         self.pending.is_empty()
+    }
+
+    /// It changes whenever more of any message arrives.
+    pub(super) fn progress(&self) -> (u64, usize) {
+        (self.begun, self.missing)
     }
 
     pub(super) fn is_mid_message(&self) -> bool {
@@ -79,6 +101,7 @@ impl Inbox {
         if self.missing > 0 {
             return Err(Error::violation("it began a message inside another"));
         }
+        self.quota.spend(cost(size))?;
         self.begun += 1;
         self.begun_bytes += size;
         Ok(())
@@ -93,7 +116,7 @@ impl Inbox {
     ) -> Result<(), Error> {
         self.admit(header, payload.len() as u64)?;
         let message = if self.pending.is_empty() {
-            self.progress.received += 1;
+            self.received += 1;
             self.ready.push_back_mut(Message::default())
         } else {
             &mut self
@@ -102,6 +125,7 @@ impl Inbox {
                     message: Message::default(),
                     payload: None,
                     fetching: 0,
+                    cost: cost((header.len() + payload.len()) as u64),
                 })
                 .message
         };
@@ -118,17 +142,19 @@ impl Inbox {
         len: u64,
         pool: &Pool,
     ) -> Result<(), Error> {
-        if len == 0 {
-            return self.handle_whole(tag, header, &[]);
+        if len.saturating_add(header.len() as u64) <= MAX_WHOLE as u64 {
+            return Err(Error::violation("it sent a small message in parts"));
         }
         self.admit(header, len)?;
         self.missing = len as usize;
         let message = Message::new(header, Buffer::new()).with_tag(tag);
-        self.pending.push_back(Pending {
+        let pending = self.pending.push_back_mut(Pending {
             message,
-            payload: Some(pool.landing(self.missing)?),
+            payload: None,
             fetching: 0,
+            cost: cost(header.len() as u64 + len),
         });
+        pending.payload = Some(pool.landing(self.missing)?);
         Ok(())
     }
 
@@ -164,7 +190,7 @@ impl Inbox {
     }
 
     pub(super) fn handle_placed(&mut self, number: u64) -> Result<(), Error> {
-        self.pending[(number - self.progress.received) as usize].fetching -= 1;
+        self.pending[(number - self.received) as usize].fetching -= 1;
         self.release()
     }
 
@@ -181,7 +207,8 @@ impl Inbox {
                 whole.message.payload = piece.freeze().try_into()?;
             }
             self.ready.push_back(whole.message);
-            self.progress.received += 1;
+            self.quota.handle_whole_message();
+            self.received += 1;
         }
         Ok(())
     }
@@ -192,9 +219,20 @@ impl Inbox {
         let Some(message) = self.ready.front() else {
             return false;
         };
-        self.progress.taken += 1;
-        self.progress.taken_bytes += (message.header.len() + message.payload.len()) as u64;
+        let size = (message.header.len() + message.payload.len()) as u64;
+        self.count_taken(1, size, cost(size));
         true
+    }
+
+    #[inline(always)]
+    fn count_taken(&mut self, count: u64, bytes: u64, cost: u64) {
+        self.taken += count;
+        self.taken_bytes += bytes;
+        if self.quota.free(cost) {
+            std::hint::cold_path();
+            self.quota.set_awaited(false);
+            self.quota.rebalance();
+        }
     }
 
     #[inline]
@@ -204,28 +242,57 @@ impl Inbox {
 
     pub(super) fn take_many(&mut self, into: &mut Vec<Message>, limit: usize) {
         let count = self.ready.len().min(limit);
-        let sizes = self.ready.range(..count).map(Message::size);
-        self.progress.taken += count as u64;
-        self.progress.taken_bytes += sizes.sum::<usize>() as u64;
+        let sizes = self.ready.range(..count).map(|it| it.size() as u64);
+        let (bytes, cost) = sizes.fold((0, 0), |sum, size| (sum.0 + size, sum.1 + cost(size)));
         into.extend(self.ready.drain(..count));
+        self.count_taken(count as u64, bytes, cost);
     }
 
     /// A sender stops only at a full window, so a report at each quarter always reaches it.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
-        (self.progress.taken - self.reported.taken) * 4 >= self.limits.window_messages as u64
-            || (self.progress.taken_bytes - self.reported.taken_bytes) * 4
-                >= self.limits.window_bytes as u64
+        (self.taken - self.reported.taken) * 4 >= self.limits.window_messages as u64
+            || (self.taken_bytes - self.reported.taken_bytes) * 4 >= self.limits.window_bytes as u64
+            || self.quota.limit() != self.reported.quota
+            || self.quota.has_records()
+    }
+
+    /// An invited message is confirmed only once it is taken.
+    pub(super) fn confirmable(&self) -> u64 {
+        self.received - u64::from(self.quota.has_whole_invited())
+    }
+
+    pub(super) fn owes_confirmation(&self) -> bool {
+        self.reported.received < self.to_confirm && self.reported.received < self.confirmable()
     }
 
     pub(super) fn report(&mut self) -> Credit {
-        self.reported = self.progress;
+        self.reported = Credit {
+            received: self.confirmable(),
+            taken: self.taken,
+            taken_bytes: self.taken_bytes,
+            quota: self.quota.limit(),
+        };
         self.reported
     }
 
-    /// Forgets what will never be whole. The messages that are ready stay.
-    pub(super) fn drop_pending(&mut self) {
-        self.pending.clear();
+    /// Drops an invited message that is whole, as if it had never been sent.
+    pub(super) fn evict(&mut self) {
+        if self.quota.has_whole_invited()
+            && let Some(message) = self.ready.pop_back()
+        {
+            self.received -= 1;
+            self.begun -= 1;
+            self.begun_bytes -= message.size() as u64;
+            self.quota.evict();
+        }
+    }
+
+    /// Forgets what will never be whole or confirmed. The other messages stay, and so does their cost.
+    pub(super) fn end(&mut self) {
+        self.evict();
+        let lost = self.pending.drain(..).map(|pending| pending.cost).sum();
+        self.quota.end(lost);
     }
 
     pub(super) fn shrink(&mut self) {

@@ -68,6 +68,10 @@ impl Liveness {
         time - Duration::from_nanos(late as u64)
     }
 
+    pub(super) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     pub(super) fn deadline(&self) -> Instant {
         self.next_beat.min(self.last_heard + self.timeout)
     }

@@ -5,6 +5,7 @@ mod inbox;
 mod liveness;
 mod outbox;
 mod packer;
+mod quota;
 mod receive;
 mod reorder;
 mod serving;
@@ -18,12 +19,14 @@ use rivelet_core::Pool;
 use self::closing::Closing;
 use self::inbox::Inbox;
 use self::liveness::Liveness;
-use self::outbox::{MAX_WHOLE, Outbox};
+use self::outbox::Outbox;
 use self::packer::{Bodies, Packer, Purpose};
+use self::quota::Quota;
 use self::reorder::Reorder;
 use self::serving::Serving;
 use self::transfers::Transfers;
 pub(crate) use self::transfers::{Order, TransferId};
+use super::budget::{Budget, SessionKey};
 use super::error::{Error, ErrorKind, Reason};
 use super::leases::Leases;
 use super::message::{Message, Undelivered};
@@ -56,6 +59,14 @@ pub(crate) enum Accepted {
     Framed,
 }
 
+/// What a session shares with the others of its endpoint.
+pub(crate) struct Resources {
+    pub(crate) pool: Pool,
+    pub(crate) budget: Budget,
+    /// What the budget calls this session.
+    pub(crate) key: SessionKey,
+}
+
 pub(crate) struct Session {
     outbox: Outbox,
     inbox: Inbox,
@@ -78,6 +89,12 @@ pub(crate) struct Session {
     end: Option<Result<(), Error>>,
     /// Whether every message of the peer had arrived when the session ended.
     ended_whole: bool,
+    /// Whether nobody can receive any more, so that messages are dropped as they come.
+    is_discarding: bool,
+    /// Whether the peer has said that its fabric failed.
+    has_fabric_failed: bool,
+    /// Since when the peer has held up other sessions, with how far its messages had come then.
+    holding_up: Option<(Instant, (u64, usize))>,
 }
 
 impl Session {
@@ -86,15 +103,15 @@ impl Session {
         peer: Incarnation,
         terms: Terms,
         shape: Shape,
-        pool: Pool,
+        Resources { pool, budget, key }: Resources,
     ) -> Self {
         Self {
             outbox: Outbox::new(terms.limits),
-            inbox: Inbox::new(terms.limits),
+            inbox: Inbox::new(terms.limits, Quota::new(budget, key, terms.limits)),
             transfers: Transfers::default(),
             serving: Serving::new(peer),
             bodies: Bodies::default(),
-            reorder: Reorder::new(terms.limits),
+            reorder: Reorder::new(terms.limits, shape),
             liveness: Liveness::new(now, &terms),
             closing: Closing::default(),
             pool,
@@ -107,6 +124,9 @@ impl Session {
             doom: None,
             end: None,
             ended_whole: false,
+            is_discarding: false,
+            has_fabric_failed: false,
+            holding_up: None,
         }
     }
 
@@ -160,7 +180,7 @@ impl Session {
         if !self.can_send()? {
             return Ok(None);
         }
-        if let Some(frame) = frame.filter(|_| size <= MAX_WHOLE && self.outbox.is_empty()) {
+        if let Some(frame) = frame.filter(|_| self.outbox.can_pass_through(size)) {
             record::begin_frame(self.next_frame, frame);
             self.next_frame = self.next_frame.wrapping_add(1);
             self.outbox.pass_through(message, size, frame);
@@ -186,23 +206,80 @@ impl Session {
         self.outbox.fills_a_frame()
     }
 
-    /// Whether every accepted message has been handed to the link.
+    /// Whether the link has every accepted message, and needs the memory of none.
     pub(crate) fn is_flushed(&self) -> bool {
-        self.outbox.is_empty()
+        self.outbox.is_empty() && !self.bodies.has_outgoing()
+    }
+
+    /// Whether the peer has said that it has the first `count` messages.
+    pub(crate) fn is_confirmed(&self, count: u64) -> bool {
+        self.outbox.confirmed() >= count
+    }
+
+    /// Has the peer say so as soon as it has the first `count` messages.
+    pub(crate) fn ask_for_confirmation(&mut self, count: u64) {
+        self.may_transmit |= self.outbox.ask_for_confirmation(count);
     }
 
     /// Counts the next message as received, and returns whether there is one.
     #[inline]
     pub(crate) fn claim(&mut self) -> bool {
         let claimed = self.inbox.claim();
-        self.may_transmit |= claimed && self.inbox.owes_credit();
+        if claimed {
+            self.note_taken();
+        } else if self.inbox.quota.is_starved() {
+            self.set_awaited(true);
+        }
         claimed
+    }
+
+    #[inline(always)]
+    fn note_taken(&mut self) {
+        if self.inbox.owes_credit() && self.end.is_none() {
+            self.may_transmit = true;
+        }
+    }
+
+    /// Whether the peer's next message waits for the budget.
+    pub(crate) fn is_starved(&self) -> bool {
+        self.inbox.quota.is_starved()
+    }
+
+    /// Says whether a `recv` waits for the message that the peer has no quota for.
+    #[cold]
+    pub(crate) fn set_awaited(&mut self, is_awaited: bool) {
+        if self.inbox.quota.set_awaited(is_awaited) {
+            self.rebalance();
+        }
+    }
+
+    fn rebalance(&mut self) {
+        self.inbox.quota.rebalance();
+        self.note_taken();
+    }
+
+    /// Acts on a wake-up from the budget.
+    pub(crate) fn handle_budget(&mut self, now: Instant) {
+        if self.inbox.quota.time_invited(now) {
+            self.inbox.evict();
+        }
+        self.rebalance();
+        self.changes.other = true;
+    }
+
+    /// Drops the messages that have arrived, and from now on each that does. They would otherwise
+    /// hold the budget, and keep the peer from sending its last.
+    pub(crate) fn discard_messages(&mut self) {
+        self.is_discarding = true;
+        while self.claim() {
+            self.inbox.pop();
+        }
     }
 
     /// Takes up to `limit` of the messages that are whole.
     pub(crate) fn take_many(&mut self, into: &mut Vec<Message>, limit: usize) {
         self.inbox.take_many(into, limit);
-        self.may_transmit |= self.end.is_none() && self.inbox.owes_credit();
+        self.note_taken();
     }
 
     /// The message that was `claimed`, or else a clean end or the failure. `None` if there is nothing yet.
@@ -266,6 +343,7 @@ impl Session {
         let is_closing =
             self.closing.confirmed < self.closing.wanted || self.closing.wanted == Stage::Closed;
         !self.outbox.has_credit()
+            || self.outbox.awaits_peer()
             || self.is_transferring()
             || self.liveness.awaits_pong()
             || is_closing
@@ -299,6 +377,16 @@ impl Session {
         }
     }
 
+    /// The outcome of a close. It is known early if all that is left is messages of the peer for
+    /// which the budget has no room: waiting for those would be waiting for the caller itself.
+    pub(crate) fn poll_closed(&self) -> Option<Result<(), Error>> {
+        let is_done = self.closing.confirmed == Stage::Closed
+            && self.inbox.quota.is_starved()
+            && self.serving.is_idle()
+            && self.bodies.is_empty();
+        self.end.clone().or(is_done.then_some(Ok(())))
+    }
+
     /// How the session ended, if it has.
     #[inline]
     pub(crate) fn end(&self) -> Option<&Result<(), Error>> {
@@ -320,6 +408,11 @@ impl Session {
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn whole_messages(&self) -> u64 {
+        self.inbox.received()
+    }
+
     pub(crate) fn peer_reason(&self) -> &Reason {
         &self.closing.peer_reason
     }
@@ -337,10 +430,24 @@ impl Session {
         self.conclude(Err(error));
     }
 
-    /// Ends the session with `error` at a later time, unless something else has ended it by then.
-    pub(crate) fn fail_at(&mut self, at: Instant, error: Error) {
+    /// The fabric has failed, perhaps only because the peer is dying or leaving. Returns a notice for
+    /// the dialled link, which a live peer answers in kind. That answer, or the time `at`, ends the
+    /// session with `error`; any other end of the dialled link gives the true cause.
+    pub(crate) fn handle_fabric_failure(&mut self, at: Instant, error: Error) -> Vec<u8> {
+        let reason = Reason::new(0, &error.to_string());
         self.doom.get_or_insert((at, error));
         self.changes.other = true;
+        self.notice(Outcome::FabricFailed, reason)
+    }
+
+    fn notice(&self, outcome: Outcome, reason: Reason) -> Vec<u8> {
+        let received = self.inbox.confirmable();
+        Notice {
+            received,
+            outcome,
+            reason,
+        }
+        .to_frame()
     }
 
     fn conclude(&mut self, end: Result<(), Error>) {
@@ -360,20 +467,18 @@ impl Session {
             .expect_err("no stage is before the first");
         self.transfers.end_all(&error);
         self.serving.end_all(leases);
-        self.inbox.drop_pending();
+        self.inbox.end();
         self.reorder.clear();
         self.bodies.placements.clear();
         let (outcome, reason) = match (error.kind(), error.reason()) {
             _ if matches!(self.end, Some(Ok(()))) => (Outcome::Closed, Reason::default()),
             (ErrorKind::Aborted, Some(reason)) => (Outcome::Aborted, reason.clone()),
+            _ if self.has_fabric_failed => {
+                (Outcome::FabricFailed, Reason::new(0, &error.to_string()))
+            }
             _ => (Outcome::Failed, Reason::new(0, &error.to_string())),
         };
-        Notice {
-            received: self.inbox.received(),
-            outcome,
-            reason,
-        }
-        .to_frame()
+        self.notice(outcome, reason)
     }
 
     /// The grants of bodies that the link never finished. The caller gives them up once nothing can
@@ -406,21 +511,31 @@ impl Session {
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        let deadline = self.liveness.deadline();
-        self.end.is_none().then(|| {
-            self.doom
-                .as_ref()
-                .map_or(deadline, |doom| doom.0.min(deadline))
-        })
+        if self.end.is_some() {
+            return None;
+        }
+        let doom = self.doom.as_ref().map(|doom| doom.0);
+        let deadlines = [
+            Some(self.liveness.deadline()),
+            doom,
+            self.inbox.quota.poll_timeout(),
+        ];
+        deadlines.into_iter().flatten().min()
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
         if let Some((_, error)) = self.doom.take_if(|doom| doom.0 <= now) {
             return self.fail(error);
         }
+        if self.inbox.quota.poll_timeout().is_some_and(|at| at <= now) {
+            self.handle_budget(now);
+        }
         match self.liveness.handle_timeout(now) {
             Ok(false) => {}
             Ok(true) => {
+                self.inbox.quota.handle_heartbeat();
+                self.rebalance();
+                self.check_holding_up(now);
                 self.heartbeat_due = true;
                 self.may_transmit = self.end.is_none();
                 self.outbox.shrink();
@@ -430,7 +545,33 @@ impl Session {
                 self.bodies.shrink();
                 self.reorder.shrink();
             }
-            Err(error) => self.fail(error),
+            Err(silence) => {
+                let cause = self.doom.take().map_or(silence, |(_, error)| error);
+                self.fail(cause);
+            }
+        }
+    }
+
+    /// Fails a peer that keeps sending heartbeats, but neither uses nor returns what others wait for.
+    fn check_holding_up(&mut self, now: Instant) {
+        // On a slow link, bulk can delay an honest answer for any time.
+        let is_quiet = self.bodies.is_empty() && self.transfers.is_idle() && self.serving.is_idle();
+        if !is_quiet
+            || !self
+                .inbox
+                .quota
+                .holds_others_up(self.inbox.is_mid_message())
+        {
+            self.holding_up = None;
+            return;
+        }
+        let progress = self.inbox.progress();
+        self.holding_up.take_if(|(_, then)| *then != progress);
+        let (since, _) = *self.holding_up.get_or_insert((now, progress));
+        if now - since >= self.liveness.timeout() {
+            self.fail(Error::violation(
+                "it neither uses nor returns room that other connections wait for",
+            ));
         }
     }
 
@@ -468,8 +609,12 @@ impl Session {
             shape: self.shape,
             bodies: &mut self.bodies,
         };
-        if std::mem::take(&mut self.heartbeat_due) || self.inbox.owes_credit() {
+        if std::mem::take(&mut self.heartbeat_due)
+            || self.inbox.owes_credit()
+            || self.inbox.owes_confirmation()
+        {
             packer.put(Record::Credit(self.inbox.report()));
+            self.inbox.quota.pack(&mut packer);
         }
         self.liveness.pack(&mut packer);
         if self.closing.has_begun() {
@@ -482,7 +627,7 @@ impl Session {
                 .pack(&mut packer, reached, self.inbox.is_whole());
         }
 
-        let had_messages = !self.outbox.is_empty();
+        self.outbox.pack_confirm(&mut packer);
         if self.transfers.is_idle() && self.serving.is_idle() {
             self.outbox.pack(&mut packer)?;
         } else {
@@ -492,11 +637,10 @@ impl Session {
                 match class {
                     0 => self.outbox.pack(&mut packer)?,
                     1 => self.transfers.pack(&mut packer)?,
-                    _ => self.serving.pack_answers(&mut packer, leases, &self.pool)?,
+                    _ => self.serving.pack_answers(&mut packer, leases)?,
                 }
             }
         }
-        self.changes.writable |= had_messages && self.outbox.is_empty();
         Ok(packer.cargo)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::packer::{Packer, Purpose};
+use crate::proto::budget::{INITIAL_QUOTA, cost};
 use crate::proto::error::Error;
 use crate::proto::message::{Message, Undelivered};
 use crate::proto::port::MAX_FRAME;
@@ -11,6 +12,9 @@ use crate::proto::settings::Limits;
 
 /// The largest message that travels as one record.
 pub(super) const MAX_WHOLE: usize = MAX_FRAME - FRAME_HEAD - MESSAGE_HEAD;
+
+// So only a large message ever has to be invited.
+const _: () = assert!(cost(MAX_WHOLE as u64) <= INITIAL_QUOTA);
 
 enum Entry {
     Small(Batch),
@@ -22,9 +26,26 @@ enum Entry {
 struct Batch {
     records: Vec<u8>,
     ids: Vec<u64>,
+    cost: u64,
 }
 
 impl Batch {
+    /// The first messages that `quota` pays for: how many, the bytes of their records, and their cost.
+    fn affordable(&self, quota: u64) -> (usize, usize, u64) {
+        if self.cost <= quota {
+            return (self.ids.len(), self.records.len(), self.cost);
+        }
+        let (mut count, mut len, mut total) = (0, 0, 0);
+        while let Some(size) = first_size(&self.records[len..])
+            && total + cost(size as u64) <= quota
+        {
+            count += 1;
+            len += MESSAGE_HEAD + size;
+            total += cost(size as u64);
+        }
+        (count, len, total)
+    }
+
     fn messages(&self) -> impl Iterator<Item = Message> {
         let mut records = &self.records[..];
         self.ids
@@ -40,6 +61,22 @@ impl Batch {
     }
 }
 
+fn first_size(mut records: &[u8]) -> Option<usize> {
+    record::read_message(&mut records).map(|(_, header, payload)| header.len() + payload.len())
+}
+
+/// How the message at the front of the queue stands with the peer's quota.
+enum Front {
+    /// Nothing has been said of it.
+    Usual,
+    /// The peer has been told that it is blocked.
+    Blocked,
+    /// It goes without quota.
+    Invited,
+    /// It went by invitation, and nothing follows it until the peer confirms or evicts it.
+    Kept(Message),
+}
+
 pub(super) struct Outbox {
     limits: Limits,
     queue: VecDeque<Entry>,
@@ -52,6 +89,15 @@ pub(super) struct Outbox {
     /// Messages that were handed to the link whole.
     sent: u64,
     peer: Credit,
+    /// The cost of the messages that have begun, and the quota that was returned.
+    spent: u64,
+    /// The cost of those that have not.
+    backlog: u64,
+    front: Front,
+    is_recalled: bool,
+    /// How many messages the peer has been asked to confirm, and at how many to ask again.
+    asked: u64,
+    ask_at: Option<u64>,
 }
 
 impl Outbox {
@@ -64,13 +110,58 @@ impl Outbox {
             accepted: 0,
             accepted_bytes: 0,
             sent: 0,
-            peer: Credit::default(),
+            peer: Credit {
+                quota: INITIAL_QUOTA,
+                ..Credit::default()
+            },
+            spent: 0,
+            backlog: 0,
+            front: Front::Usual,
+            is_recalled: false,
+            asked: 0,
+            ask_at: None,
         }
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.queue.is_empty() && matches!(self.front, Front::Usual)
+    }
+
+    #[inline]
+    fn unspent(&self) -> u64 {
+        self.peer.quota.saturating_sub(self.spent)
+    }
+
+    /// Whether a message of `size` can skip the queue.
+    #[inline]
+    pub(super) fn can_pass_through(&self, size: usize) -> bool {
+        size <= MAX_WHOLE && self.is_empty() && self.spent + cost(size as u64) <= self.peer.quota
+    }
+
+    /// Whether it waits for the peer to make room, or to confirm.
+    pub(super) fn awaits_peer(&self) -> bool {
+        matches!(self.front, Front::Blocked | Front::Kept(_)) || self.peer.received < self.asked
+    }
+
+    pub(super) fn confirmed(&self) -> u64 {
+        self.peer.received
+    }
+
+    /// Returns whether that has to be asked yet.
+    pub(super) fn ask_for_confirmation(&mut self, count: u64) -> bool {
+        if count > self.asked {
+            self.ask_at = Some(self.ask_at.map_or(count, |earlier| earlier.min(count)));
+        }
+        self.ask_at.is_some_and(|count| count <= self.sent)
+    }
+
+    #[inline]
+    pub(super) fn pack_confirm(&mut self, packer: &mut Packer<'_>) {
+        if self.ask_at.take_if(|count| *count <= self.sent).is_some() {
+            self.asked = self.sent;
+            packer.put(Record::Confirm(self.asked));
+        }
     }
 
     #[inline]
@@ -100,6 +191,7 @@ impl Outbox {
         self.accepted += 1;
         self.accepted_bytes += size as u64;
         if size > MAX_WHOLE {
+            self.backlog += cost(size as u64);
             return self.queue.push_back(Entry::Large(std::mem::take(message)));
         }
         self.copy_to_batch(message, size);
@@ -115,6 +207,8 @@ impl Outbox {
         if let Some(Entry::Small(batch)) = self.queue.back_mut() {
             write_whole(message, size, &mut batch.records);
             batch.ids.push(message.id());
+            batch.cost += cost(size as u64);
+            self.backlog += cost(size as u64);
         }
     }
 
@@ -133,33 +227,100 @@ impl Outbox {
         count
     }
 
-    /// Accepts a message and writes it to `frame`, without queueing it. The queue must be empty.
+    /// Accepts a message and writes it to `frame`, without queueing it.
     #[inline]
     pub(super) fn pass_through(&mut self, message: &Message, size: usize, frame: &mut Vec<u8>) {
         self.accepted += 1;
         self.accepted_bytes += size as u64;
         self.sent += 1;
+        self.spent += cost(size as u64);
         write_whole(message, size, frame);
     }
 
     #[inline]
     pub(super) fn pack(&mut self, packer: &mut Packer<'_>) -> Result<(), Error> {
-        while let Some(entry) = self.queue.front_mut() {
-            match entry {
-                Entry::Small(batch) if batch.records.len() <= packer.room() => {
-                    packer.frame.append(&mut batch.records);
-                    self.sent += batch.ids.drain(..).len() as u64;
-                    self.spares.push(std::mem::take(batch));
-                }
-                Entry::Small(_) => break,
-                Entry::Large(message) => match pack_in_parts(message, &mut self.cursor, packer)? {
-                    true => self.sent += 1,
-                    false => break,
-                },
-            }
-            self.queue.pop_front();
+        let lacking = match self.front {
+            Front::Kept(_) => None,
+            _ => self.pack_messages(packer)?,
+        };
+        if let (Some(next), Front::Usual) = (lacking, &self.front)
+            && packer.fits_record()
+        {
+            self.front = Front::Blocked;
+            packer.put(Record::Blocked {
+                next,
+                backlog: self.backlog,
+            });
+        }
+        let has_no_use =
+            lacking.is_some() || self.queue.is_empty() || matches!(self.front, Front::Kept(_));
+        if self.is_recalled && has_no_use && packer.fits_record() {
+            let amount = self.unspent().saturating_sub(INITIAL_QUOTA);
+            self.spent += amount;
+            self.is_recalled = false;
+            packer.put(Record::Return(amount));
         }
         Ok(())
+    }
+
+    /// Returns the cost of the next message, if that is what stopped it.
+    #[inline]
+    fn pack_messages(&mut self, packer: &mut Packer<'_>) -> Result<Option<u64>, Error> {
+        loop {
+            let unspent = self.unspent();
+            match self.queue.front_mut() {
+                None => return Ok(None),
+                Some(Entry::Small(batch)) => {
+                    let (count, len, total) = batch.affordable(unspent);
+                    if count == 0 {
+                        return Ok(first_size(&batch.records).map(|size| cost(size as u64)));
+                    }
+                    if len > packer.room() {
+                        return Ok(None);
+                    }
+                    packer.frame.extend_from_slice(&batch.records[..len]);
+                    batch.records.drain(..len);
+                    batch.ids.drain(..count);
+                    batch.cost -= total;
+                    if batch.ids.is_empty() {
+                        self.spares.push(std::mem::take(batch));
+                        self.queue.pop_front();
+                    }
+                    self.sent += count as u64;
+                    self.spent += total;
+                    self.backlog -= total;
+                    self.front = Front::Usual;
+                }
+                Some(Entry::Large(message)) => {
+                    let is_invited = matches!(self.front, Front::Invited);
+                    if self.cursor.is_none() {
+                        let total = cost(message.size() as u64);
+                        if total > unspent && !is_invited {
+                            return Ok(Some(total));
+                        }
+                        if !pack_begin(message, packer) {
+                            return Ok(None);
+                        }
+                        self.spent += total;
+                        self.backlog -= total;
+                        if !is_invited {
+                            self.front = Front::Usual;
+                        }
+                    }
+                    if !pack_parts(message, self.cursor.get_or_insert_default(), packer)? {
+                        return Ok(None);
+                    }
+                    let message = std::mem::take(message);
+                    self.queue.pop_front();
+                    self.cursor = None;
+                    self.sent += 1;
+                    if is_invited {
+                        self.front = Front::Kept(message);
+                        return Ok(None);
+                    }
+                }
+            }
+        }
     }
 
     pub(super) fn handle_credit(&mut self, credit: Credit) -> Result<(), Error> {
@@ -171,7 +332,46 @@ impl Outbox {
                 "it confirmed messages that were never sent",
             ));
         }
+        if !(self.peer.quota..u64::MAX / 2).contains(&credit.quota) {
+            return Err(Error::violation("it gave a quota that cannot be"));
+        }
         self.peer = credit;
+        if matches!(self.front, Front::Kept(_)) && credit.received == self.sent {
+            self.front = Front::Usual;
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_recall(&mut self) {
+        self.is_recalled = true;
+    }
+
+    pub(super) fn handle_invite(&mut self) -> Result<(), Error> {
+        match (&self.front, self.queue.front()) {
+            (Front::Blocked, Some(Entry::Large(_))) => self.front = Front::Invited,
+            _ => {
+                return Err(Error::violation(
+                    "it invited a message that was not blocked",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_evict(&mut self) -> Result<(), Error> {
+        let Front::Kept(message) = &mut self.front else {
+            return Err(Error::violation(
+                "it evicted a message that was not invited",
+            ));
+        };
+        let message = std::mem::take(message);
+        self.sent -= 1;
+        self.asked = self.asked.min(self.sent);
+        self.peer.received = self.peer.received.min(self.sent);
+        self.spent -= cost(message.size() as u64);
+        self.backlog += cost(message.size() as u64);
+        self.queue.push_front(Entry::Large(message));
+        self.front = Front::Usual;
         Ok(())
     }
 
@@ -180,6 +380,8 @@ impl Outbox {
     }
 
     pub(super) fn take_undelivered(&mut self) -> Undelivered {
+        // A message that was kept may have been taken, so it is only counted.
+        self.front = Front::Usual;
         let mut unsent = Vec::new();
         for entry in self.queue.drain(..) {
             match entry {
@@ -210,27 +412,29 @@ fn write_whole(message: &Message, size: usize, frame: &mut Vec<u8>) {
         .for_each(|part| frame.extend_from_slice(part));
 }
 
-/// Packs what fits of a large message, and returns whether that was the last of it.
-#[expect(
-    clippy::redundant_closure,
-    reason = "the variant alone is not general over lifetimes"
-)]
-fn pack_in_parts(
-    message: &mut Message,
-    cursor: &mut Option<(usize, usize)>,
-    packer: &mut Packer<'_>,
-) -> Result<bool, Error> {
-    if cursor.is_none() {
-        if packer.room() < RECORD_HEAD + message.header.len() {
-            return Ok(false);
-        }
+/// Returns whether there was room.
+fn pack_begin(message: &Message, packer: &mut Packer<'_>) -> bool {
+    let fits = packer.room() >= RECORD_HEAD + message.header.len();
+    if fits {
         packer.put(Record::Begin {
             tag: message.tag,
             header: message.header(),
             len: message.payload_len() as u64,
         });
     }
-    let (index, offset) = cursor.get_or_insert_default();
+    fits
+}
+
+/// Packs what fits of a large message, and returns whether that was the last of it.
+#[expect(
+    clippy::redundant_closure,
+    reason = "the variant alone is not general over lifetimes"
+)]
+fn pack_parts(
+    message: &mut Message,
+    (index, offset): &mut (usize, usize),
+    packer: &mut Packer<'_>,
+) -> Result<bool, Error> {
     while let Some(part) = message.part_mut(*index) {
         if *offset == part.len() {
             (*index, *offset) = (*index + 1, 0);
@@ -252,6 +456,5 @@ fn pack_in_parts(
         }
         *offset += len;
     }
-    *cursor = None;
     Ok(true)
 }

@@ -73,6 +73,10 @@ impl Bodies {
         self.purposes.is_empty()
     }
 
+    pub(super) fn has_outgoing(&self) -> bool {
+        self.outgoing > 0
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.purposes.len() + self.placements.len() >= MAX_BODIES
     }
@@ -157,14 +161,18 @@ impl Packer<'_> {
 
     /// How much of a contiguous run of `len` bytes can go now, and whether as the body.
     pub(super) fn plan(&self, len: usize) -> Option<(usize, bool)> {
-        let room = self.room().checked_sub(RECORD_HEAD)?;
-        if len >= self.shape.min_body {
-            let fits = self.frame.len() + RECORD_HEAD <= MAX_FRAME_WITH_BODY;
-            (fits && self.bodies.outgoing < MAX_OUTGOING)
-                .then_some((len.min(self.shape.max_body), true))
-        } else {
-            (room >= len.min(MIN_SLICE)).then_some((len.min(room), false))
+        if len < self.shape.min_body {
+            return Some((self.plan_inline(len)?, false));
         }
+        let fits = self.cargo.is_none() && self.frame.len() + RECORD_HEAD <= MAX_FRAME_WITH_BODY;
+        (fits && self.bodies.outgoing < MAX_OUTGOING)
+            .then_some((len.min(self.shape.max_body), true))
+    }
+
+    /// How much of `len` bytes can go in this frame itself.
+    pub(super) fn plan_inline(&self, len: usize) -> Option<usize> {
+        let room = self.room().checked_sub(RECORD_HEAD)?;
+        (room >= len.min(MIN_SLICE)).then_some(len.min(room))
     }
 
     /// Writes a record that carries `bytes`, whose length and way of travel came from [`Self::plan`].

@@ -59,6 +59,9 @@ impl Session {
         if self.closing.has_begun() && self.end.is_none() {
             self.changes = EVERYTHING;
             self.may_transmit = true;
+            if self.is_discarding {
+                self.discard_messages();
+            }
             if self.closing.is_agreed() && self.inbox.is_whole() {
                 self.conclude(Ok(()));
             }
@@ -185,6 +188,33 @@ impl Session {
                 self.serving.handle_release(request, lease, leases)
             }
             Record::Verdict { request, verdict } => self.transfers.handle_verdict(request, verdict),
+            Record::Blocked { next, backlog } => {
+                self.inbox.quota.handle_blocked(next, backlog)?;
+                self.rebalance();
+                // A `recv` that is asleep must say again that it waits.
+                self.changes.readable |= self.inbox.quota.is_starved();
+                Ok(())
+            }
+            Record::Recall => {
+                self.outbox.handle_recall();
+                Ok(())
+            }
+            Record::Return(amount) => {
+                self.inbox.quota.handle_return(amount)?;
+                self.rebalance();
+                self.changes.readable |= self.inbox.quota.is_starved();
+                Ok(())
+            }
+            Record::Confirm(count) => {
+                self.inbox.to_confirm = count;
+                Ok(())
+            }
+            Record::Invite => self.outbox.handle_invite(),
+            Record::Evict => {
+                // A `flush` must ask again.
+                self.changes.writable = true;
+                self.outbox.handle_evict()
+            }
         }
     }
 
@@ -230,7 +260,12 @@ impl Session {
                 "the peer aborted the connection",
                 notice.reason,
             )),
-            Outcome::Failed => {
+            Outcome::FabricFailed if let Some((_, error)) = self.doom.take() => {
+                self.has_fabric_failed = true;
+                Err(error)
+            }
+            Outcome::Failed | Outcome::FabricFailed => {
+                self.has_fabric_failed = notice.outcome == Outcome::FabricFailed;
                 let text = format!(
                     "the peer gave up the connection, saying: {}",
                     escape(notice.reason.text())

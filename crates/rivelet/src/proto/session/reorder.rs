@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::proto::error::Error;
-use crate::proto::port::Body;
+use crate::proto::port::{Body, Shape};
 use crate::proto::settings::Limits;
 
 /// What a held frame is counted as, beyond its bytes.
@@ -17,7 +17,7 @@ pub(super) struct Reorder {
 }
 
 impl Reorder {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub(super) fn new(limits: Limits, shape: Shape) -> Self {
         // All that an honest peer can have under way: its messages, each in a frame of its own,
         // and both directions' bulk windows with room for their records.
         let limit = [
@@ -30,7 +30,10 @@ impl Reorder {
             next: 0,
             early: HashMap::new(),
             bytes: 0,
-            limit: limit.into_iter().fold(0, usize::saturating_add),
+            limit: match shape.is_ordered {
+                true => 0,
+                false => limit.into_iter().fold(0, usize::saturating_add),
+            },
         }
     }
 

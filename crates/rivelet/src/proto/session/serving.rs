@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 
 use rivelet_blob::{Incarnation, LeaseId};
-use rivelet_core::{Exposed, Frozen, Pool};
 
 use super::packer::{Arrival, Bodies, Packer, Purpose};
 use super::transfers::MAX_REQUESTS;
@@ -137,7 +136,6 @@ impl Serving {
         &mut self,
         packer: &mut Packer<'_>,
         leases: &mut Leases,
-        pool: &Pool,
     ) -> Result<(), Error> {
         while let Some(answer) = self.answers.front_mut() {
             let Answer {
@@ -159,7 +157,25 @@ impl Serving {
                     let Some((len, as_body)) = packer.plan(source.len()) else {
                         break;
                     };
-                    (snapshot(&source, len, pool)?, as_body)
+                    match as_body
+                        .then(|| leases.snapshots.landing_within_cap(len))
+                        .flatten()
+                    {
+                        Some(landing) => {
+                            let mut copy = landing.seal().expect("it has no other view");
+                            source.copy_out(0, copy.bytes_mut()?)?;
+                            (copy.freeze(), true)
+                        }
+                        // What goes in a frame holds no memory afterwards.
+                        None => {
+                            let Some(len) = packer.plan_inline(len) else {
+                                break;
+                            };
+                            let mut copy = vec![0; len];
+                            source.copy_out(0, &mut copy)?;
+                            (copy.into(), false)
+                        }
+                    }
                 }
             };
             answer.offset += bytes.len() as u64;
@@ -192,11 +208,4 @@ impl Serving {
         self.verdicts.clear();
         self.open = 0;
     }
-}
-
-/// Memory that peers may write cannot be borrowed, so a read of it is answered from a copy.
-fn snapshot(source: &Exposed, len: usize, pool: &Pool) -> Result<Frozen, Error> {
-    let mut copy = pool.landing(len)?.seal().expect("it has no other view");
-    source.copy_out(0, copy.bytes_mut()?)?;
-    Ok(copy.freeze())
 }

@@ -1,6 +1,6 @@
 //! This side's pulls, pushes and releases, cut into a bounded window of requests.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use rivelet_blob::LeaseId;
 use rivelet_core::Exposed;
@@ -32,6 +32,8 @@ pub(crate) struct Order {
 
 struct Transfer {
     order: Order,
+    /// Its key among the turns, while it has more to ask for.
+    turn: u64,
     /// Whether it has made no request yet.
     fresh: bool,
     /// Its requests and outgoing bodies.
@@ -64,7 +66,8 @@ struct Request {
 pub(super) struct Transfers {
     table: Slab<Transfer>,
     /// Those with more to ask for. They take turns, so that a small one passes a large one.
-    turns: VecDeque<TransferId>,
+    turns: BTreeMap<u64, TransferId>,
+    last_turn: u64,
     requests: Slab<Request>,
     requested_bytes: usize,
     pub(super) finished: Vec<TransferId>,
@@ -84,13 +87,20 @@ impl Transfers {
     pub(super) fn start(&mut self, order: Order) -> TransferId {
         let id = TransferId(self.table.insert(Transfer {
             order,
+            turn: 0,
             fresh: true,
             outstanding: 0,
             result: Ok(()),
             wanted: true,
         }));
-        self.turns.push_back(id);
+        self.give_turn(id);
         id
+    }
+
+    fn give_turn(&mut self, id: TransferId) {
+        self.last_turn += 1;
+        self.table[id.0].turn = self.last_turn;
+        self.turns.insert(self.last_turn, id);
     }
 
     pub(super) fn take(&mut self, id: TransferId) -> Option<(Result<(), Error>, Option<Held>)> {
@@ -108,9 +118,7 @@ impl Transfers {
     }
 
     fn stop(&mut self, id: TransferId) {
-        if self.table[id.0].has_more() {
-            self.turns.retain(|&other| other != id);
-        }
+        self.turns.remove(&self.table[id.0].turn);
     }
 
     fn settle(&mut self, id: TransferId) {
@@ -122,7 +130,7 @@ impl Transfers {
     }
 
     pub(super) fn pack(&mut self, packer: &mut Packer<'_>) -> Result<(), Error> {
-        while let Some(&id) = self.turns.front()
+        while let Some((_, &id)) = self.turns.first_key_value()
             && self.requests.len() < MAX_REQUESTS
             && self.requested_bytes < WINDOW
             && packer.fits_record()
@@ -142,9 +150,9 @@ impl Transfers {
             }
             self.requested_bytes += request.len;
             self.requests.insert(request);
-            self.turns.pop_front();
+            self.turns.pop_first();
             if transfer.has_more() {
-                self.turns.push_back(id);
+                self.give_turn(id);
             }
         }
         Ok(())
@@ -216,7 +224,6 @@ impl Transfers {
 
     pub(super) fn shrink(&mut self) {
         self.table.shrink_to_fit();
-        self.turns.shrink_to(4);
         self.requests.shrink_to_fit();
         self.finished.shrink_to(4);
     }
@@ -225,7 +232,7 @@ impl Transfers {
     /// full fail with `error`.
     pub(super) fn end_all(&mut self, error: &Error) {
         let unanswered = self.requests.drain().map(|request| request.transfer);
-        for id in unanswered.chain(self.turns.drain(..)) {
+        for id in unanswered.chain(std::mem::take(&mut self.turns).into_values()) {
             let result = &mut self.table[id.0].result;
             *result = result.clone().and(Err(error.clone()));
         }

@@ -80,6 +80,7 @@ pub(super) fn local(side: u8) -> Local {
         hello: Vec::new(),
         secret: None,
         network: None,
+        addresses: Vec::new(),
     }
 }
 
@@ -237,12 +238,12 @@ fn what_cannot_be_agreed_fails_both_sides_with_the_cause() {
     let cases = [
         (
             Greeting {
-                min_version: 2,
-                max_version: 3,
+                min_version: 3,
+                max_version: 4,
                 ..base.clone()
             },
             ErrorKind::Incompatible,
-            "versions 1 to 1 and the other 2 to 3",
+            "the listener speaks protocol version 2 and the dialler versions 3 to 4",
         ),
         (
             Greeting {

@@ -7,10 +7,11 @@ use rivelet_core::Region;
 use super::each_seed;
 use super::sim::{Event, Sim};
 use super::traffic::{App, READABLE, WRITABLE};
+use crate::proto::budget::INITIAL_QUOTA;
 use crate::proto::error::ErrorKind;
 use crate::proto::leases::Verdict;
 use crate::proto::port::Inbound;
-use crate::proto::record::{Credit, Data, Record, Stage, begin_frame};
+use crate::proto::record::{Credit, Data, Record, Stage, begin_frame, begin_message};
 use crate::proto::run::{Held, Run, Span};
 use crate::proto::session::Order;
 
@@ -81,6 +82,10 @@ fn each_lie_is_named() {
         header: &[],
         len,
     };
+    let blocked = |next| Record::Blocked {
+        next,
+        backlog: u64::MAX,
+    };
     let end = Record::End {
         stage: Stage::Finished,
         reason: Default::default(),
@@ -98,17 +103,47 @@ fn each_lie_is_named() {
         ),
         (
             vec![message.clone(); 300],
-            "it sent a message without credit",
+            "it sent a message without quota",
         ),
         (
-            vec![begin(1), Record::Part(Data::Inline(&[1, 2]))],
+            vec![
+                begin(8190),
+                Record::Part(Data::Inline(&[0; 8000])),
+                Record::Part(Data::Inline(&[0; 201])),
+            ],
             "it sent more of a message than it announced",
         ),
         (
-            vec![begin(1), Record::Part(Data::Body(1))],
+            vec![begin(8190), Record::Part(Data::Body(1))],
             "a record does not match its frame's body",
         ),
-        (vec![begin(1), end.clone()], "it ended inside a message"),
+        (vec![begin(8190), end.clone()], "it ended inside a message"),
+        (vec![begin(1)], "it sent a small message in parts"),
+        (vec![begin(10_000)], "it sent a message without quota"),
+        (
+            vec![blocked(u64::MAX)],
+            "it asked for more than a message costs",
+        ),
+        (
+            vec![blocked(20_000); 2],
+            "it asked twice for room for one message",
+        ),
+        (
+            vec![Record::Return(1)],
+            "it returned quota that it did not have",
+        ),
+        (
+            vec![Record::Invite],
+            "it invited a message that was not blocked",
+        ),
+        (
+            vec![Record::Evict],
+            "it evicted a message that was not invited",
+        ),
+        (
+            vec![Record::Credit(Credit::default())],
+            "it gave a quota that cannot be",
+        ),
         (vec![end, message], "it sent a message after its last"),
         (
             vec![Record::EndAck(Stage::Closed)],
@@ -119,6 +154,7 @@ fn each_lie_is_named() {
                 received: 1,
                 taken: 1,
                 taken_bytes: 0,
+                quota: INITIAL_QUOTA,
             })],
             "it confirmed messages that were never sent",
         ),
@@ -148,6 +184,23 @@ fn each_lie_is_named() {
 }
 
 #[test]
+fn message_beyond_the_window_is_named() {
+    let has_small_window = |&seed: &u64| Sim::new(seed).limits.window_messages == 1;
+    let mut sim = Sim::new((0..).find(has_small_window).unwrap());
+    let mut frame = Vec::new();
+    begin_frame(0, &mut frame);
+    (0..2).for_each(|_| begin_message(0, &[], 0, &mut frame));
+    let side = &mut sim.sides[0];
+    side.session.receiver(&mut side.leases).frame(&frame, None);
+    let error = side.session.can_send().unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .ends_with("it sent a message without credit")
+    );
+}
+
+#[test]
 fn records_have_fixed_bytes() {
     let lease = "01".repeat(16);
     let cases = [
@@ -173,8 +226,9 @@ fn records_have_fixed_bytes() {
                 received: 3,
                 taken: 2,
                 taken_bytes: 1,
+                quota: 4,
             }),
-            "04 0300000000000000 0200000000000000 0100000000000000".to_owned(),
+            "04 0300000000000000 0200000000000000 0100000000000000 0400000000000000".to_owned(),
         ),
         (Record::Ping(5), "05 0500000000000000".to_owned()),
         (Record::Pong(5), "06 0500000000000000".to_owned()),
@@ -225,6 +279,18 @@ fn records_have_fixed_bytes() {
             },
             "0d 0200 01".to_owned(),
         ),
+        (
+            Record::Blocked {
+                next: 1,
+                backlog: 2,
+            },
+            "0e 0100000000000000 0200000000000000".to_owned(),
+        ),
+        (Record::Recall, "0f".to_owned()),
+        (Record::Return(3), "10 0300000000000000".to_owned()),
+        (Record::Invite, "11".to_owned()),
+        (Record::Evict, "12".to_owned()),
+        (Record::Confirm(4), "13 0400000000000000".to_owned()),
     ];
     for (record, hex) in cases {
         let mut bytes = Vec::new();

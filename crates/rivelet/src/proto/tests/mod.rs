@@ -1,5 +1,6 @@
 //! The protocol on a seeded, simulated link and a virtual clock.
 
+mod budget;
 mod handshake;
 mod liar;
 mod secret;

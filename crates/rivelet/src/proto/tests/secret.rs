@@ -72,38 +72,47 @@ fn is_admitted(dialler: &[u8], listener: &[u8]) -> bool {
     sides.iter().all(|side| side.fabric.is_open)
 }
 
-/// Hello, challenge and both proofs. The proofs, and the checksums below, agree with Python's `hmac`
-/// and `zlib`.
-fn released() -> Vec<Vec<u8>> {
-    let lines = include_str!("../../../tests/released/handshake-with-secret-1.txt").lines();
-    let frame = |line: &str| HEXLOWER.decode(line.split_once(' ').unwrap().1.as_bytes());
-    lines.map(|line| frame(line).unwrap()).collect()
-}
-
+/// The proofs, and the checksums below, agree with Python's `hmac` and `zlib`.
 #[test]
 fn proofs_have_fixed_bytes() {
     let (sides, frames) = talk(with(0, SESAME), with(1, SESAME));
     assert!(sides.iter().all(|side| side.handshake.is_proven()));
-    assert_eq!(frames[..4], released());
+    let macs = [2, 3].map(|at| match Step::from_frame(&frames[at]) {
+        Ok(Step::Proof { mac }) => HEXLOWER.encode(&mac),
+        other => panic!("{other:?}"),
+    });
+    assert_eq!(
+        macs,
+        [
+            "00145ecee1fef024396a4d8c3c013d3fc7679ef5467cf1ffe2c8ccf45e42ae4a",
+            "92efa39d345837d211e693be08229b4c6204e6c2de591b17e25f8dfd37f86ed0"
+        ]
+    );
     assert!(matches!(Step::from_frame(&frames[4]), Ok(Step::Welcome(_))));
 }
 
-/// A later hello may say more, but this one must still be let in.
 #[test]
-fn released_dialler_proves_its_secret() {
-    let frames = released();
+fn dialler_of_version_1_is_refused_before_any_challenge() {
+    let recording = include_str!("../../../tests/released/handshake-with-secret-1.txt");
+    let hello = recording.split_whitespace().nth(1).unwrap();
     let mut listener = Side::new(Handshake::listen, with(1, SESAME));
-    assert_eq!(listener.hear(&frames[..1]), frames[1..2]);
-    assert_eq!(listener.hear(&frames[2..3])[0], frames[3]);
-    assert!(listener.handshake.is_proven());
+    let said = listener.hear(&[HEXLOWER.decode(hello.as_bytes()).unwrap()]);
+    assert!(matches!(
+        Step::from_frame(&said[0]),
+        Ok(Step::Refuse { .. })
+    ));
+    assert_eq!(
+        listener.refusal().to_string(),
+        "the listener speaks protocol version 2 and the dialler version 1; upgrade the older"
+    );
 }
 
 #[test]
 fn greetings_without_a_secret_have_fixed_bytes() {
     let (_, frames) = talk(local(0), local(1));
     let length_and_crc = |frame: &Vec<u8>| (frame.len(), *frame.last_chunk().unwrap());
-    assert_eq!(length_and_crc(&frames[0]), (215, [0x00, 0x72, 0x74, 0x6c]));
-    assert_eq!(length_and_crc(&frames[1]), (217, [0x01, 0x7b, 0xfd, 0x00]));
+    assert_eq!(length_and_crc(&frames[0]), (215, [0xe0, 0x35, 0x3a, 0x03]));
+    assert_eq!(length_and_crc(&frames[1]), (217, [0xe1, 0x3c, 0xb3, 0x6f]));
 }
 
 #[test]

@@ -7,14 +7,16 @@ use rivelet_blob::Incarnation;
 use rivelet_core::{Exposed, Pool};
 use slab::Slab;
 
+use crate::proto::budget::{Budget, SessionKey, cost};
 use crate::proto::error::{Error, ErrorKind};
 use crate::proto::leases::Leases;
 use crate::proto::message::Message;
 use crate::proto::port::{Body, Cargo, Inbound, MAX_FRAME, MAX_FRAME_WITH_BODY, Shape, Ticket};
-use crate::proto::session::Session;
+use crate::proto::session::{Resources, Session};
 use crate::proto::settings::{Limits, Terms};
 
 pub(super) const LIVENESS: Duration = Duration::from_secs(10);
+pub(super) const MAX_MESSAGE: usize = 200_000;
 
 /// Something that will happen to a side.
 pub(super) enum Event {
@@ -37,37 +39,49 @@ pub(super) struct Sim {
     pub(super) sides: [Side; 2],
     pub(super) random: Rng,
     pub(super) now: Instant,
+    pub(super) limits: Limits,
     /// How many events a later one can overtake.
     disorder: usize,
 }
 
 impl Sim {
+    /// Two sessions whose budgets never run out.
     pub(super) fn new(seed: u64) -> Self {
+        let budgets =
+            [(); 2].map(|()| Budget::new(1000 * cost(MAX_MESSAGE as u64) as usize, MAX_MESSAGE));
+        Self::with_budgets(seed, Instant::now(), &budgets, SessionKey(0))
+    }
+
+    pub(super) fn with_budgets(
+        seed: u64,
+        now: Instant,
+        budgets: &[Budget; 2],
+        key: SessionKey,
+    ) -> Self {
         let mut random = Rng::with_seed(seed);
         let limits = Limits {
-            max_message: 200_000,
+            max_message: MAX_MESSAGE,
             window_bytes: 1 << random.u8(..20),
             window_messages: 1 << random.u8(..9),
         };
-        let now = Instant::now();
         let sides = [0, 1].map(|side| {
             let min_body = 64 << random.u8(..9);
             let shape = Shape {
                 min_body,
                 max_body: min_body * random.usize(1..5),
+                is_ordered: false,
             };
             let terms = Terms {
                 limits,
                 liveness: LIVENESS,
                 peer_liveness: LIVENESS,
             };
-            let session = Session::new(
-                now,
-                Incarnation::new(1 - side),
-                terms,
-                shape,
-                Pool::new(1 << 20),
-            );
+            let resources = Resources {
+                pool: Pool::new(1 << 20),
+                budget: budgets[side as usize].clone(),
+                key,
+            };
+            let session = Session::new(now, Incarnation::new(1 - side), terms, shape, resources);
             Side {
                 session,
                 leases: Leases::default(),
@@ -78,6 +92,7 @@ impl Sim {
         });
         Self {
             sides,
+            limits,
             now,
             disorder: 1 << random.u8(..8),
             random,
@@ -196,6 +211,12 @@ impl Sim {
 
     pub(super) fn settle(&mut self) {
         while self.step() || self.step() {}
+    }
+
+    /// Stops a side from sending or hearing anything, so that a test can speak for it.
+    pub(super) fn silence(&mut self, side: usize) {
+        self.sides[side].session.abort(Default::default());
+        self.sides[side].wound_up = true;
     }
 
     pub(super) fn break_link(&mut self) {
