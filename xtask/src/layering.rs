@@ -16,12 +16,13 @@ const CRATES: &[(&str, u8, bool)] = &[
     ("rivelet-core", 2, true),
     ("rivelet-ucx", 3, true),
     ("rivelet-verbs", 3, true),
-    ("rivelet", 4, false),
-    ("rivelet-oncrpc", 4, false),
-    ("rivelet-cli", 5, false),
-    ("rivelet-tarpc", 5, false),
-    ("rivelet-tonic", 5, false),
-    ("rivelet-harness", 5, true),
+    ("rivelet-proto", 4, false),
+    ("rivelet", 5, false),
+    ("rivelet-oncrpc", 5, false),
+    ("rivelet-cli", 6, false),
+    ("rivelet-tarpc", 6, false),
+    ("rivelet-tonic", 6, false),
+    ("rivelet-harness", 6, true),
 ];
 
 /// What code without I/O may not name. Time and randomness must reach it as arguments.
@@ -41,7 +42,8 @@ const IMPURE: &[&str] = &[
     "getrandom",
     "rustix",
     "socket2",
-    "rivelet_core::drive",
+    "Driver",
+    "after_unlock",
     "rivelet_ucx",
     "rivelet_verbs",
 ];
@@ -51,13 +53,43 @@ const BANS: &[(&str, &[&str])] = &[
     ("crates/rivelet-blob/src", IMPURE),
     ("crates/rivelet-rpcrdma/src", IMPURE),
     ("crates/rivelet-rudp/src", IMPURE),
-    ("crates/rivelet/src/proto", IMPURE),
-    ("crates/rivelet/src/proto", &["crate::link", "crate::api"]),
+    ("crates/rivelet-proto/src", IMPURE),
     (
         "crates/rivelet/src/link",
-        &["crate::api", "std::thread", "Mutex", "Future"],
+        &["thread::spawn", "thread::Builder", "Future"],
+    ),
+    // A subscriber must not run under a lock, which `rivelet_core::log!` sees to.
+    ("crates/rivelet/src", &["tracing::"]),
+    ("crates/rivelet-ucx/src", &["tracing::"]),
+    ("crates/rivelet-oncrpc/src", &["tracing::"]),
+];
+
+/// Every kind of link. In any case of letters, none may be a word or part of a name under these
+/// folders, comments included.
+const LINKS: &[&str] = &["tcp", "udp", "rudp", "ucx", "verbs"];
+const NAME_NO_LINK: &[&str] = &["crates/rivelet/src/engine", "crates/rivelet-proto/src"];
+
+/// Names that the code under a folder may not use: the folders above it, and the API's handles.
+const FOREIGN_NAMES: &[(&str, &[&str])] = &[
+    ("crates/rivelet/src/link", &["api", "engine"]),
+    (
+        "crates/rivelet/src/engine",
+        &[
+            "api",
+            "Builder",
+            "ByteStream",
+            "Connection",
+            "Endpoint",
+            "Inbox",
+            "Lease",
+            "Listener",
+            "MessageStream",
+        ],
     ),
 ];
+
+/// Benches and fuzz targets reach other crates as dependencies, and never by `#[path]`.
+const NO_PATH_ATTRIBUTE: &[&str] = &["benches", "fuzz/src", "fuzz/targets", "compare/src"];
 
 const NEEDS_C: &[&str] = &["cc", "cmake", "bindgen"];
 const RUNTIMES: &[&str] = &["tokio", "async-std", "smol", "async-executor"];
@@ -83,7 +115,7 @@ pub(crate) fn check() -> Result<Vec<String>> {
 
         let sources =
             Path::new(package["manifest_path"].as_str().unwrap_or_default()).with_file_name("src");
-        let is_library = sources.join("lib.rs").exists();
+        let is_library = !sources.join("main.rs").exists();
         let top = fs::read_to_string(sources.join(if is_library { "lib.rs" } else { "main.rs" }))?;
         if !may_be_unsafe && !top.contains("#![forbid(unsafe_code)]") {
             faults.push(format!("{name} must forbid unsafe code"));
@@ -94,6 +126,14 @@ pub(crate) fn check() -> Result<Vec<String>> {
                 &["signal_hook", "sigaction", "libc::signal"],
             )?);
             faults.extend(exposed_sys_types(&sources)?);
+        }
+        for folder in NO_PATH_ATTRIBUTE
+            .iter()
+            .map(|it| sources.with_file_name(it))
+        {
+            if folder.exists() {
+                faults.extend(banned_words(&folder, &["#[path", "include!"])?);
+            }
         }
         if row == 1 || name == "rivelet" {
             let tree = process::output(&mut cargo(&format!(
@@ -109,6 +149,12 @@ pub(crate) fn check() -> Result<Vec<String>> {
     }
     for (folder, words) in BANS {
         faults.extend(banned_words(Path::new(folder), words)?);
+    }
+    for folder in NAME_NO_LINK {
+        faults.extend(named_links(Path::new(folder))?);
+    }
+    for (folder, names) in FOREIGN_NAMES {
+        faults.extend(foreign_names(Path::new(folder), names)?);
     }
     ensure!(
         faults.is_empty(),
@@ -131,8 +177,25 @@ fn upward<'a>(name: &str, row: u8, dependencies: impl Iterator<Item = &'a str>) 
         .collect()
 }
 
-/// Each source file under `folder` with its text, less its comments and its tests.
-fn sources(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
+struct Source {
+    path: PathBuf,
+    /// All but its tests.
+    text: String,
+}
+
+impl Source {
+    /// The text less its comments.
+    fn code(&self) -> String {
+        let lines = self.text.lines();
+        Vec::from_iter(lines.filter(|line| !line.trim_start().starts_with("//"))).join("\n")
+    }
+
+    fn fault(&self, what: &str) -> String {
+        format!("{} {what}", self.path.display())
+    }
+}
+
+fn sources(folder: &Path) -> Result<Vec<Source>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder).with_context(|| format!("cannot list {folder:?}"))? {
         let path = entry?.path();
@@ -142,43 +205,61 @@ fn sources(folder: &Path) -> Result<Vec<(PathBuf, String)>> {
             found.extend(sources(&path)?);
             continue;
         }
-        let text = fs::read_to_string(&path)?;
-        let code = text
-            .split("#[cfg(test)]\nmod tests {")
-            .next()
-            .unwrap_or_default();
-        found.push((
-            path,
-            Vec::from_iter(
-                code.lines()
-                    .filter(|line| !line.trim_start().starts_with("//")),
-            )
-            .join("\n"),
-        ));
+        let mut text = fs::read_to_string(&path)?;
+        text.truncate(text.find("#[cfg(test)]\nmod tests {").unwrap_or(text.len()));
+        found.push(Source { path, text });
     }
     Ok(found)
 }
 
 fn banned_words(folder: &Path, words: &[&str]) -> Result<Vec<String>> {
-    let uses = |(path, code): (PathBuf, String)| {
-        Vec::from_iter(
-            words
-                .iter()
-                .filter(|word| code.contains(**word))
-                .map(|word| format!("{} may not use {word}", path.display())),
-        )
-    };
-    Ok(sources(folder)?.into_iter().flat_map(uses).collect())
+    let mut faults = Vec::new();
+    for source in sources(folder)? {
+        let code = source.code();
+        for word in words.iter().filter(|word| code.contains(**word)) {
+            faults.push(source.fault(&format!("may not use {word}")));
+        }
+    }
+    Ok(faults)
+}
+
+fn named_links(folder: &Path) -> Result<Vec<String>> {
+    let mut faults = Vec::new();
+    for source in sources(folder)? {
+        let text = source.text.to_lowercase();
+        for link in LINKS.iter().filter(|link| text.contains(**link)) {
+            faults.push(source.fault(&format!("may not name {link}")));
+        }
+    }
+    Ok(faults)
+}
+
+fn foreign_names(folder: &Path, names: &[&str]) -> Result<Vec<String>> {
+    let mut faults = Vec::new();
+    for source in sources(folder)? {
+        for name in identifiers(&source.code()).filter(|it| names.contains(it)) {
+            faults.push(source.fault(&format!("may not name {name}")));
+        }
+    }
+    faults.dedup();
+    Ok(faults)
+}
+
+/// The words of some code, less those in its strings and `thread::Builder`.
+fn identifiers(code: &str) -> impl Iterator<Item = &str> {
+    let outside_strings = code.split('"').step_by(2);
+    let parts = outside_strings.flat_map(|part| part.split("thread::Builder"));
+    parts.flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != '_'))
 }
 
 fn exposed_sys_types(folder: &Path) -> Result<Vec<String>> {
-    let shown = |(path, code): (PathBuf, String)| {
-        Vec::from_iter(
-            public_with_sys_types(&code)
-                .map(|item| format!("{} shows a C type in `pub {item}`", path.display())),
-        )
-    };
-    Ok(sources(folder)?.into_iter().flat_map(shown).collect())
+    let mut faults = Vec::new();
+    for source in sources(folder)? {
+        for item in public_with_sys_types(&source.code()) {
+            faults.push(source.fault(&format!("shows a C type in `pub {item}`")));
+        }
+    }
+    Ok(faults)
 }
 
 /// The public declarations that name a type of a `-sys` crate, which all keep their C prefixes.
@@ -246,6 +327,18 @@ mod tests {
             Vec::from_iter(public_with_sys_types(code)),
             ["const B: ibv_b", "type C = ibv_c"]
         );
+    }
+
+    #[test]
+    fn engine_may_name_no_link_and_no_handle() {
+        let folder = tempfile::tempdir().unwrap();
+        let code = "// Not on RUDP, says a `Connection`.\nuse crate::{api::Lease, link::TcpLink};\n\
+                    fn f(_: OpenConnection) { g(\"an Inbox\") }";
+        fs::write(folder.path().join("a.rs"), code).unwrap();
+        let mut faults = named_links(folder.path()).unwrap();
+        faults.extend(foreign_names(folder.path(), FOREIGN_NAMES[1].1).unwrap());
+        let named = Vec::from_iter(faults.iter().filter_map(|it| it.rsplit(' ').next()));
+        assert_eq!(named, ["tcp", "udp", "rudp", "api", "Lease"]);
     }
 
     #[test]

@@ -15,6 +15,7 @@ const LIBRARIES: &[(&str, bool, &str)] = &[
     ("rivelet-rpcrdma", false, ""),
     ("rivelet-rudp", false, ""),
     ("rivelet-core", false, ""),
+    ("rivelet-proto", false, ""),
     ("rivelet", false, ""),
     ("rivelet-oncrpc", false, ""),
     ("rivelet-tarpc", false, TARPC),

@@ -7,15 +7,7 @@ const HEAD_LEN: usize = 8;
 const CHECKSUM_LEN: usize = 4;
 
 /// A magic number, a version, a length and a checksum around a body of bytes.
-///
-/// | Bytes | Field |
-/// | --- | --- |
-/// | 0-3 | Magic |
-/// | 4 | Version |
-/// | 5-6 | Length of the body, little-endian |
-/// | 7 | Bytes 5 and 6 XORed, so that a damaged length is not taken for a cut |
-/// | 8 on | Body |
-/// | last 4 | CRC-32 (IEEE) of all that precedes it, little-endian |
+/// `docs/protocol.md` specifies the bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Envelope {
     name: &'static str,

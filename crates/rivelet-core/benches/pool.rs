@@ -9,7 +9,9 @@ use rivelet_core::{Buffer, Pool};
 fn receive_buffers(c: &mut Criterion) {
     let mut large = c.benchmark_group("1 MiB to receive into");
     let pool = Pool::new(64 << 20);
-    large.bench_function("pool", |b| b.iter(|| pool.landing(black_box(1 << 20))));
+    large.bench_function("pool", |b| {
+        b.iter(|| pool.take_uncleared(black_box(1 << 20)))
+    });
     large.bench_function("allocator", |b| b.iter(|| vec![0u8; black_box(1 << 20)]));
     large.finish();
 

@@ -3,9 +3,13 @@
 mod defer;
 pub mod drive;
 pub mod fork;
+#[doc(hidden)]
+pub mod log;
 mod memory;
 pub mod race;
+pub mod sysfs;
 
+pub use drive::Unusable;
 pub use memory::{
     Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, OutOfMemory, Piece, Pool, Region,
 };

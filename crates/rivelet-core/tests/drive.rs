@@ -11,8 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Wait};
-use rivelet_core::fork::Inherited;
+use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Unusable, Wait};
 use rivelet_core::{Buffer, Frozen};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -42,11 +41,14 @@ struct Mailbox {
     lanes: [(usize, Signal); LANES],
     /// An arrival that no descriptor will announce.
     timer: Option<Instant>,
+    is_broken: bool,
 }
 
 impl Source for Mailbox {
     fn poll(&mut self, sweep: Sweep) -> bool {
         self.fabric.polls.fetch_add(1, SeqCst);
+        let is_in_background = thread::current().name() == Some("test");
+        assert!(!(self.is_broken && is_in_background), "it is broken");
         let due = sweep == Sweep::All && self.timer.take_if(|at| *at <= Instant::now()).is_some();
         let arrival = if due {
             Some(0)
@@ -97,8 +99,8 @@ impl Operation for Take {
         Some(&mut mailbox.lanes[self.0].1)
     }
 
-    fn fail(&mut self, _: Inherited) -> Self::Output {
-        unreachable!("these tests do not fork")
+    fn fail(&mut self, _: Unusable) -> Self::Output {
+        unreachable!("only `Watch` meets a panic")
     }
 }
 
@@ -113,6 +115,7 @@ fn start(spin: Duration) -> (Driver<Mailbox>, Arc<Fabric>) {
         fabric: fabric.clone(),
         lanes: Default::default(),
         timer: None,
+        is_broken: false,
     };
     (Driver::spawn("test", mailbox, spin).unwrap(), fabric)
 }
@@ -166,7 +169,8 @@ fn work_left_behind_an_armed_source_is_still_done() {
     let sleeper = thread::spawn(move || waiting.wait_timeout(PATIENCE));
     eventually("the source is armed", || fabric.inbox.lock().1);
     thread::sleep(Duration::from_millis(20));
-    driver.tidy(|mailbox| mailbox.timer = Some(Instant::now() + Duration::from_millis(10)));
+    driver
+        .with_if_usable(|mailbox| mailbox.timer = Some(Instant::now() + Duration::from_millis(10)));
     assert_eq!(sleeper.join().unwrap(), Some(()));
 }
 
@@ -266,14 +270,14 @@ fn destructors_of_buffers_run_after_unlocking() {
 
     impl Drop for Reentrant {
         fn drop(&mut self) {
-            self.0.tidy(|mailbox| mailbox.lanes[0].0 += 1);
+            self.0.with_if_usable(|mailbox| mailbox.lanes[0].0 += 1);
         }
     }
 
     let (driver, _fabric) = start(Duration::ZERO);
     let frozen = Frozen::from_owner(Reentrant(driver.clone()));
     let buffer = Buffer::from(Bytes::from_owner(Reentrant(driver.clone())));
-    driver.tidy(|_| drop((frozen, buffer)));
+    driver.with_if_usable(|_| drop((frozen, buffer)));
     assert_eq!(driver.peek(|mailbox| mailbox.lanes[0].0).unwrap(), 2);
 }
 
@@ -281,7 +285,7 @@ fn destructors_of_buffers_run_after_unlocking() {
 fn source_is_dropped_once_it_is_abandoned_and_settled() {
     let (driver, fabric) = start(Duration::ZERO);
     let settles = Instant::now() + Duration::from_millis(100);
-    driver.tidy(|mailbox| mailbox.timer = Some(settles));
+    driver.with_if_usable(|mailbox| mailbox.timer = Some(settles));
     drop(driver);
     eventually("the source is dropped", || Arc::strong_count(&fabric) == 1);
     assert!(Instant::now() >= settles);
@@ -349,4 +353,48 @@ fn waiters_that_share_a_task_let_it_sleep_and_still_wake() {
         slept
     });
     assert!(slept, "the task never stopped spinning");
+}
+
+/// Waits for nothing but a failure.
+struct Watch<const NEVER_SPINS: bool>;
+
+impl<const NEVER_SPINS: bool> Operation for Watch<NEVER_SPINS> {
+    type Source = Mailbox;
+    type Handle = Driver<Mailbox>;
+    type Output = Unusable;
+    const NEVER_SPINS: bool = NEVER_SPINS;
+
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
+    fn attempt(&mut self, _: &Self::Handle, _: &mut Mailbox) -> Option<Unusable> {
+        None
+    }
+
+    fn signal<'a>(&self, _: &Self::Handle, mailbox: &'a mut Mailbox) -> Option<&'a mut Signal> {
+        Some(&mut mailbox.lanes[0].1)
+    }
+
+    fn fail(&mut self, error: Unusable) -> Unusable {
+        error
+    }
+}
+
+#[test]
+fn panic_on_the_background_thread_fails_every_call() {
+    let (driver, _fabric) = start(Duration::ZERO);
+    let errors = thread::scope(|scope| {
+        let mut waiters = Vec::new();
+        for _ in 0..2 {
+            waiters.push(scope.spawn(|| Wait::new(driver.clone(), Watch::<true>).wait()));
+            waiters.push(scope.spawn(|| Wait::new(driver.clone(), Watch::<false>).wait()));
+        }
+        thread::sleep(Duration::from_millis(50));
+        driver.with(|mailbox| mailbox.is_broken = true).unwrap();
+        Vec::from_iter(waiters.into_iter().map(|waiter| waiter.join().unwrap()))
+    });
+    let expected = Unusable::Panicked("it is broken".into());
+    assert_eq!(errors, [(); 4].map(|()| expected.clone()));
+    assert_eq!(driver.with(|_| ()), Err(expected));
 }

@@ -124,7 +124,7 @@ fn pool_stays_under_its_cap_and_never_refuses() {
     let pool = Pool::new(16 << 10);
     let held = Vec::from_iter((0..10).map(|_| pool.take(4096).unwrap()));
     assert_eq!((held.len(), pool.size()), (10, 16 << 10));
-    assert_eq!(pool.landing(100_000).unwrap().len(), 100_000);
+    assert_eq!(pool.take_uncleared(100_000).unwrap().len(), 100_000);
     drop(held);
 
     // Idle blocks of another size make way.
@@ -198,17 +198,17 @@ fn buffer_keeps_its_bytes_as_it_grows_past_the_pools_cap() {
 fn allocation_that_the_system_refuses_is_an_error_and_costs_the_pool_nothing() {
     let (pool, len) = (Pool::new(usize::MAX), 1 << 60);
     let text = format!("cannot allocate {len} bytes: the process is out of memory");
-    assert_eq!(pool.landing(len).unwrap_err().to_string(), text);
+    assert_eq!(pool.take_uncleared(len).unwrap_err().to_string(), text);
     assert_eq!(pool.take(len).unwrap_err().to_string(), text);
     assert_eq!(Region::try_zeroed(len).unwrap_err().to_string(), text);
     assert_eq!(pool.size(), 0);
 }
 
 #[test]
-fn landing_within_the_cap_waits_for_a_block_to_return() {
+fn taking_within_the_cap_waits_for_a_block_to_return() {
     let pool = Pool::new(8192);
-    let held = pool.landing_within_cap(8000).unwrap();
-    assert!(pool.landing_within_cap(1).is_none());
+    let held = pool.take_uncleared_within_cap(8000).unwrap();
+    assert!(pool.take_uncleared_within_cap(1).is_none());
     drop(held);
-    assert_eq!(pool.landing_within_cap(1).unwrap().len(), 1);
+    assert_eq!(pool.take_uncleared_within_cap(1).unwrap().len(), 1);
 }

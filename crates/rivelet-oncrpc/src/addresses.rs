@@ -40,9 +40,14 @@ pub(crate) fn race<T: Send + 'static>(
         let now = Instant::now();
         if let Some(address) = race.poll_start(now) {
             let (dial, reporter) = (dial.clone(), report.clone());
-            let attempt = move || _ = reporter.send(dial(address, deadline - now));
+            let attempt = move || {
+                // Nobody listens once the race is over.
+                let _ = reporter.send(dial(address, deadline - now));
+            };
             if let Err(cause) = thread::Builder::new().spawn(attempt) {
-                _ = report.send(Err(Error::io("start a thread", cause)));
+                report
+                    .send(Err(Error::io("start a thread", cause)))
+                    .expect("this function has the receiver");
             }
         }
         if race.is_lost(now) || now >= deadline {

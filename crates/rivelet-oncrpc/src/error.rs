@@ -76,9 +76,12 @@ impl From<rivelet_core::OutOfMemory> for Error {
     }
 }
 
-impl From<rivelet_core::fork::Inherited> for Error {
-    fn from(error: rivelet_core::fork::Inherited) -> Self {
-        Self::invalid(error)
+impl From<rivelet_core::drive::Unusable> for Error {
+    fn from(error: rivelet_core::drive::Unusable) -> Self {
+        match error {
+            rivelet_core::drive::Unusable::Inherited(_) => Self::invalid(error),
+            _ => Self::new(ErrorKind::Disconnected, error),
+        }
     }
 }
 

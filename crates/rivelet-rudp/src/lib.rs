@@ -14,7 +14,7 @@ pub use config::{Config, Identity};
 pub use connection::{Connection, Stats};
 pub use error::{ConnectionError, SendError};
 pub use header::{Body, Header, HeaderError, Opcode};
-pub use packet::{addressee, reset_for};
+pub use packet::{addressee, reset_for, sender, sender_of_quoted};
 pub use serial::{MessageId, Seq};
 
 /// usNIC's number of sequence credits, which is the default receive window in packets.

@@ -69,10 +69,27 @@ impl Mark {
 
 /// The [id](crate::Identity::id) of the connection that a datagram is for.
 ///
-/// `None` is for a request or a reset, which name no id: offer it to each connection with that
-/// peer's address, and if none takes it, to the [`Acceptor`](crate::Acceptor).
+/// `None` is for a request or a reset, which name only their [`sender`]. Offer one to the connections
+/// that have that peer, and if none takes it, to the [`Acceptor`](crate::Acceptor).
 pub fn addressee(datagram: &[u8]) -> Option<u16> {
     Mark::of(datagram).map(|mark| mark.id).filter(|&id| id != 0)
+}
+
+/// The [id](crate::Connection::peer_id) of the connection that a request or a reset comes from.
+pub fn sender(datagram: &[u8]) -> Option<u16> {
+    match Packet::parse(datagram)? {
+        Packet::Request(Connect { mark, .. }) | Packet::Reset(mark) => Some(mark.id),
+        _ => None,
+    }
+}
+
+/// The id of the connection that sent a request, from the header that an ICMP error quotes. Any other
+/// header names only its [`addressee`].
+pub fn sender_of_quoted(header: &[u8]) -> Option<u16> {
+    match Header::decode(header).ok()?.0.body {
+        Body::ConnectReq { dst_peer_id } => Some(dst_peer_id),
+        _ => None,
+    }
 }
 
 /// The answer to a datagram that is for no connection, which tells its sender to give up. It is

@@ -48,7 +48,7 @@ impl fmt::Display for Version {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Process {
     pid: u32,
-    /// The inode of the namespace in which `pid` means it.
+    /// The inode of its PID namespace.
     namespace: u64,
 }
 
@@ -60,11 +60,14 @@ impl Process {
         })
     }
 
-    /// Supposing that it is on this host: its id as this process sees it, unless it is this process.
+    /// Its id, if it is another process in our PID namespace. The caller must know that it is
+    /// on this host.
     pub(crate) fn other_pid(self) -> Option<Pid> {
         let ours = Self::current();
+        if self.namespace != ours.namespace || self.pid == ours.pid {
+            return None;
+        }
         Pid::from_raw(self.pid.try_into().ok()?)
-            .filter(|_| self.namespace == ours.namespace && self.pid != ours.pid)
     }
 }
 

@@ -4,6 +4,7 @@ use std::{fmt, io};
 use rivelet_blob::Incarnation;
 use rivelet_blob::velo::BlobError;
 use rivelet_core::NotHostMemory;
+use rivelet_core::drive::Unusable;
 use rivelet_core::fork::Inherited;
 
 use crate::{Version, sys};
@@ -69,8 +70,8 @@ impl fmt::Display for Status {
 /// Makes a set-up call, and puts what UCX logs about its failure into the error.
 pub(crate) fn set_up(doing: &'static str, call: impl FnOnce() -> Status) -> Result<(), Error> {
     sys::check_process()?;
-    let _running = sys::hold_exit().ok_or(Status::CANCELED.into_error(doing))?;
-    match sys::explained(call) {
+    let _exit_guard = sys::block_exit().ok_or(Status::CANCELED.into_error(doing))?;
+    match sys::capture_first_error(call) {
         (Status::OK, _) => Ok(()),
         (status, detail) => Err(Error::Ucx {
             doing,
@@ -192,6 +193,18 @@ pub enum Error {
     /// This process was forked from one that had used UCX.
     #[error("UCX was started before a `fork`, and works only in the parent")]
     Inherited,
+    /// The worker's background thread panicked.
+    #[error("{0}")]
+    Panicked(String),
+}
+
+impl From<Unusable> for Error {
+    fn from(error: Unusable) -> Self {
+        match error {
+            Unusable::Inherited(_) => Self::Inherited,
+            _ => Self::Panicked(error.to_string()),
+        }
+    }
 }
 
 impl From<Inherited> for Error {

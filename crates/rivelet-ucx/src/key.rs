@@ -67,7 +67,9 @@ impl MemoryKey {
         let (address, rest) = rest.split_first_chunk()?;
         let (size, packed) = rest.split_first_chunk()?;
         let [address, size] = [*address, *size].map(u64::from_le_bytes);
-        address.checked_add(size).filter(|_| !packed.is_empty())?;
+        if packed.is_empty() || address.checked_add(size).is_none() {
+            return None;
+        }
         Some(Self {
             version: Version(*version),
             address,

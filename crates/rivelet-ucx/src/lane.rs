@@ -8,6 +8,11 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// Whether it is on shared memory, whose device UCX calls `memory`.
+    pub fn is_shared_memory(&self) -> bool {
+        self.device() == "memory"
+    }
+
     /// UCX's name for the transport, such as `posix`, `cma`, `rc_verbs` or `tcp`.
     pub fn transport(&self) -> &str {
         &self.transport
@@ -18,7 +23,8 @@ impl Lane {
         &self.device
     }
 
-    /// UCX 1.12 tells its lanes only in printed reports. This reads the lines that have `marker`.
+    /// Parses the lines of a `ucp_*_print_info` report that contain `marker`. UCX 1.12 has no other way
+    /// to query lanes.
     pub(crate) fn from_report(marker: &str, print: impl FnOnce(*mut ucx1_sys::FILE)) -> Vec<Self> {
         let mut report = vec![0u8; 64 << 10];
         // SAFETY: the stream writes only inside `report`, and leaves its last byte NUL.

@@ -8,7 +8,7 @@ mod handles;
 mod key;
 mod lane;
 mod memory;
-mod room;
+mod resources;
 mod sys;
 pub mod velo;
 mod worker;
@@ -27,6 +27,7 @@ pub use handles::{
 pub use key::MemoryKey;
 pub use lane::Lane;
 pub use memory::Memory;
+pub use resources::is_shared_memory_low;
 pub use worker::{
     EndpointId, ErrorHandling, Event, Offer, Outgoing, Parked, Posted, Protocol, Worker,
 };

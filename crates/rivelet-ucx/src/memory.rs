@@ -36,12 +36,12 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
-/// The mappings that a peer may have a key to, by their addresses.
-static SHARED: Mutex<BTreeMap<usize, Arc<Mapping>>> = Mutex::new(BTreeMap::new());
+/// Keeps alive the mappings that a peer may have a remote key to, by their addresses.
+static EXPORTED: Mutex<BTreeMap<usize, Arc<Mapping>>> = Mutex::new(BTreeMap::new());
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if let Some(_running) = sys::hold_exit() {
+        if let Some(_exit_guard) = sys::block_exit() {
             // SAFETY: the context is locked, and no peer has a key that it may use.
             unsafe { sys::ucp_mem_unmap(self.context.0.raw.lock().0, self.raw) };
         }
@@ -171,7 +171,7 @@ impl Memory {
         set_up("pack a key", || unsafe {
             sys::ucp_rkey_pack(context.0.raw.lock().0, *raw, &mut start, &mut len)
         })?;
-        SHARED
+        EXPORTED
             .lock()
             .insert(Arc::as_ptr(&self.0).addr(), self.0.clone());
         context.0.has_packed_key.store(true, Relaxed);
@@ -192,7 +192,7 @@ impl Memory {
     /// Every peer that has the key must have flushed what it did with it, or be dead, and must not
     /// use it again.
     pub unsafe fn unmap(self) {
-        SHARED.lock().remove(&Arc::as_ptr(&self.0).addr());
+        EXPORTED.lock().remove(&Arc::as_ptr(&self.0).addr());
     }
 }
 

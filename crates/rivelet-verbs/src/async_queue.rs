@@ -2,8 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Wait};
-use rivelet_core::fork::Inherited;
+use rivelet_core::drive::{Arm, Driver, Operation, Signal, Source, Sweep, Unusable, Wait};
 use slab::Slab;
 
 use crate::{
@@ -54,7 +53,7 @@ impl AsyncQueue {
     ///
     /// # Errors
     ///
-    /// This is a forked child.
+    /// This is a forked child, or the background thread panicked.
     pub fn with<T>(&self, change: impl FnOnce(&mut CompletionQueue) -> T) -> Result<T, Error> {
         Ok(self.0.with(|state| change(&mut state.queue))?)
     }
@@ -114,18 +113,17 @@ impl AsyncQueue {
         kind: Kind,
         post: impl FnOnce(Result<QueuePair<'_>, Error>, u64) -> Result<T, E>,
     ) -> Result<(T, Pending), E> {
-        if let Err(error) = self.0.peek(|_| ()) {
-            let refused = post(Err(error.into()), 0);
-            return refused.map(|_| unreachable!("nothing is posted without a pair"));
-        }
+        let mut post = Some(post);
+        let mut post = |pair: Result<QueuePair<'_>, Error>, token| {
+            post.take().expect("it is called once")(pair, token)
+        };
         let started = self.0.with(|state| {
-            let value = post(
-                state.queue.pair(pair),
-                state.waiters.vacant_key() as u64 | AWAITED,
-            )?;
+            let token = state.waiters.vacant_key() as u64 | AWAITED;
+            let value = post(state.queue.pair(pair), token)?;
             Ok((value, state.waiters.insert(Waiter::default())))
         });
-        let (value, key) = started.expect("this is still the same process")?;
+        // Without a pair, `post` gives the memory back with the error.
+        let (value, key) = started.unwrap_or_else(|error| Ok((post(Err(error.into()), 0)?, 0)))?;
         Ok((
             value,
             Pending(Wait::new(self.0.clone(), Finish { key, pair, kind })),
@@ -197,9 +195,9 @@ impl Operation for Finish {
         }
     }
 
-    fn fail(&mut self, _: Inherited) -> Self::Output {
+    fn fail(&mut self, _: Unusable) -> Self::Output {
         Completion {
-            result: Err(Fault::Inherited),
+            result: Err(Fault::Unusable),
             ..Completion::new(self.pair, self.kind, 0, Buffers::default())
         }
     }

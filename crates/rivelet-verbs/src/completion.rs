@@ -97,8 +97,8 @@ pub enum Fault {
     PortDown,
     #[error("the RDMA device was removed; open it again once it is back")]
     DeviceRemoved,
-    #[error("the queue was inherited through `fork`, and works only in the parent")]
-    Inherited,
+    #[error("the queue was inherited through `fork`, or its background thread panicked")]
+    Unusable,
     #[error("the device would not take the work (error number {0})")]
     NotPosted(i32),
     #[error("the device failed the work with status {status} (vendor's code {vendor:#x})")]

@@ -1,5 +1,4 @@
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, fs, io};
@@ -9,6 +8,7 @@ use rdma_mummy_sys::{
     ibv_context, ibv_device_attr, ibv_device_cap_flags, ibv_gid_entry, ibv_port_attr, ibv_wc_flags,
 };
 use rivelet_core::fork::ParentOnly;
+use rivelet_core::sysfs::RdmaDevice;
 use sideway::ibverbs::device::{
     DeviceInfo, DeviceList, GetDeviceListErrorKind, OpenDeviceErrorKind,
 };
@@ -93,21 +93,14 @@ fn list() -> Result<DeviceList, Error> {
 
 /// libibverbs passes over a device that it cannot use without saying why, but sysfs still shows it.
 fn explain_absence() -> Error {
-    let first = fs::read_dir("/sys/class/infiniband")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .next();
-    match first.map(|device| device.file_name().to_string_lossy().into_owned()) {
-        None => Error::NoDevice,
-        Some(name)
-            if Path::new("/dev/infiniband")
-                .read_dir()
-                .is_ok_and(|mut files| files.next().is_some()) =>
-        {
-            Error::NoProvider(name)
-        }
-        Some(name) => Error::NoDeviceFiles(name),
+    let Some(device) = RdmaDevice::all().into_iter().next() else {
+        return Error::NoDevice;
+    };
+    let name = device.name().to_owned();
+    if fs::read_dir("/dev/infiniband").is_ok_and(|mut files| files.next().is_some()) {
+        Error::NoProvider(name)
+    } else {
+        Error::NoDeviceFiles(name)
     }
 }
 

@@ -23,9 +23,9 @@ pub enum Error {
         "libibverbs has no provider for the RDMA device {0}; on Debian, install ibverbs-providers"
     )]
     NoProvider(String),
-    /// This is a forked child of the process that made it.
+    /// This is a forked child of the process that made it, or its background thread panicked.
     #[error(transparent)]
-    Inherited(#[from] rivelet_core::fork::Inherited),
+    Unusable(#[from] rivelet_core::drive::Unusable),
     /// No device has the name.
     #[error("there is no RDMA device called {wanted:?}; this machine has {}", present.join(", "))]
     #[non_exhaustive]

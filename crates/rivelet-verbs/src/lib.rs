@@ -17,6 +17,7 @@ mod queue;
 mod registration;
 mod remote;
 mod sys;
+mod unpinning;
 mod work;
 
 pub use rivelet_blob::{Gid, GidError, GidType};
@@ -36,6 +37,7 @@ pub use crate::pair_address::PairAddress;
 pub use crate::path::{Path, PortSummary};
 pub use crate::port::{LinkLayer, Mtu, Port, PortState};
 pub use crate::queue::{CompletionQueue, PairId, PairOptions, QueuePair, SharedQueueId};
-pub use crate::registration::{OpenRegion, pinned_bytes};
+pub use crate::registration::OpenRegion;
 pub use crate::remote::{Access, RemoteAddress, RemoteKey};
+pub use crate::unpinning::pinned_bytes;
 pub use crate::work::{Payload, Work};

@@ -10,7 +10,25 @@ use rivelet_core::{Allocation, Exposed, Frozen, Piece, Region};
 use smallvec::SmallVec;
 
 use crate::registration::Pinned;
-use crate::{Domain, Error};
+use crate::{Access, Domain, Error};
+
+/// What the device is about to do to local memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum DeviceUse {
+    Read,
+    Write,
+}
+
+impl DeviceUse {
+    /// What it does for a peer that has `access`.
+    pub(crate) fn for_peer(access: Access) -> Self {
+        if access.changes_memory() {
+            Self::Write
+        } else {
+            Self::Read
+        }
+    }
+}
 
 /// Bytes to register. Each kind converts to it, and so does a `Vec<u8>`.
 #[derive(Debug)]
@@ -53,8 +71,8 @@ impl Memory {
     }
 
     #[inline]
-    pub(crate) fn allows(&self, writing: bool) -> Result<(), Error> {
-        if writing && !self.is_writable() {
+    pub(crate) fn allows(&self, device_use: DeviceUse) -> Result<(), Error> {
+        if device_use == DeviceUse::Write && !self.is_writable() {
             return Err(Error::Invalid("frozen memory cannot be written"));
         }
         Ok(())
@@ -173,13 +191,13 @@ impl Registered {
     }
 
     #[inline]
-    pub(crate) fn check(&self, domain: &Domain, writing: bool) -> Result<(), Error> {
+    pub(crate) fn check(&self, domain: &Domain, device_use: DeviceUse) -> Result<(), Error> {
         if !self.pinned.domain.is(domain) {
             return Err(Error::Invalid(
                 "the memory is registered in another protection domain",
             ));
         }
-        self.memory.allows(writing)
+        self.memory.allows(device_use)
     }
 }
 
@@ -208,7 +226,7 @@ impl Buffers {
     pub(crate) fn check(
         &self,
         domain: &Domain,
-        writing: bool,
+        device_use: DeviceUse,
         max_scatter: u32,
     ) -> Result<usize, Error> {
         if self.len() > max_scatter as usize {
@@ -218,7 +236,7 @@ impl Buffers {
         }
         let mut total = 0usize;
         for buffer in self.iter() {
-            buffer.check(domain, writing)?;
+            buffer.check(domain, device_use)?;
             total = total.saturating_add(buffer.len);
         }
         if total > MAX_MESSAGE {

@@ -81,18 +81,29 @@ impl Path {
     }
 }
 
-/// Two GIDs can talk only if these are equal.
-fn class(gid: Gid, kind: GidType) -> (GidType, bool, bool) {
-    (
+/// Two GIDs can talk only if their classes are equal.
+#[derive(PartialEq)]
+struct GidClass {
+    kind: GidType,
+    is_ipv4: bool,
+    is_link_local: bool,
+}
+
+fn class(gid: Gid, kind: GidType) -> GidClass {
+    GidClass {
         kind,
-        Ipv6Addr::from(gid).to_ipv4_mapped().is_some(),
-        gid.is_link_local(),
-    )
+        is_ipv4: Ipv6Addr::from(gid).to_ipv4_mapped().is_some(),
+        is_link_local: gid.is_link_local(),
+    }
 }
 
 fn describe(gids: impl Iterator<Item = (Gid, GidType)>) -> String {
     let mut classes = Vec::from_iter(gids.map(|(gid, kind)| {
-        let (kind, is_ipv4, is_link_local) = class(gid, kind);
+        let GidClass {
+            kind,
+            is_ipv4,
+            is_link_local,
+        } = class(gid, kind);
         format!(
             "{kind} on {}{}",
             if is_link_local { "link-local " } else { "" },
@@ -110,7 +121,11 @@ fn describe(gids: impl Iterator<Item = (Gid, GidType)>) -> String {
 
 /// Higher is better: RoCE v2, a routable address, IPv4, then the likeliest to share a subnet.
 fn rank(ours: Gid, theirs: Gid, kind: GidType) -> impl Ord {
-    let (_, is_ipv4, is_link_local) = class(ours, kind);
+    let GidClass {
+        is_ipv4,
+        is_link_local,
+        ..
+    } = class(ours, kind);
     let [a, b] = [ours, theirs].map(|gid| u128::from_be_bytes(gid.octets()));
     (
         kind == GidType::RoceV2,
@@ -147,7 +162,9 @@ impl Port {
             .gids
             .iter()
             .filter(|entry| gid_index.is_none_or(|index| index == entry.index));
-        if let Some(index) = gid_index.filter(|_| ours.clone().next().is_none()) {
+        if let Some(index) = gid_index
+            && ours.clone().next().is_none()
+        {
             return Err(Error::UnknownGid {
                 port: self.name(),
                 index,

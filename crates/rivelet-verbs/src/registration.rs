@@ -3,38 +3,43 @@
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
 use nix::libc::{ENOMEM, EPERM};
-use rdma_mummy_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr};
+use rdma_mummy_sys::{ibv_access_flags, ibv_mr, ibv_reg_mr};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::sys::is_destroyed;
+use crate::memory::DeviceUse;
+use crate::unpinning::{self, MemoryRegion, pinned_bytes};
 use crate::{Access, Domain, Error, Failure, Memory, Registered, RemoteAddress, RemoteKey};
-
-static PINNED: AtomicU64 = AtomicU64::new(0);
-
-/// The bytes that this crate has pinned in this process, counted in whole pages as the kernel does.
-pub fn pinned_bytes() -> u64 {
-    PINNED.load(Relaxed)
-}
 
 /// The part of the locked-memory limit that a registration must leave free: so many quarters of it,
 /// up to so many bytes.
 #[derive(Clone, Copy)]
-struct Reserve(u64, u64);
+struct Reserve {
+    quarters: u64,
+    max_bytes: u64,
+}
 
 impl Reserve {
-    const NONE: Self = Self(0, 0);
+    const NONE: Self = Self {
+        quarters: 0,
+        max_bytes: 0,
+    };
     /// For the buffers of new connections.
-    const BESIDE_RANGES: Self = Self(2, 256 << 20);
+    const BESIDE_RANGES: Self = Self {
+        quarters: 2,
+        max_bytes: 256 << 20,
+    };
     /// For those and for ranges, since a region stays pinned while it is idle.
-    const BESIDE_REGIONS: Self = Self(3, 512 << 20);
+    const BESIDE_REGIONS: Self = Self {
+        quarters: 3,
+        max_bytes: 512 << 20,
+    };
 
     fn ceiling(self, limit: u64) -> u64 {
-        limit - (limit / 4 * self.0).min(self.1)
+        limit - (limit / 4 * self.quarters).min(self.max_bytes)
     }
 }
 
@@ -44,33 +49,48 @@ fn memlock_limit() -> Option<u64> {
         std::fs::read_to_string("/proc/self/uid_map")
             .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
     });
-    let is_exempt = || {
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
-            && *IS_OUTERMOST
-    };
-    getrlimit(Resource::Memlock)
-        .current
-        .filter(|_| !is_exempt())
+    let limit = getrlimit(Resource::Memlock).current?;
+    let has_capability =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    if has_capability && *IS_OUTERMOST {
+        return None;
+    }
+    Some(limit)
 }
 
 /// One registration. It does not own the memory, which is harmless so long as it has no remote
 /// rights and no work names it: the kernel keeps the pages until it ends.
+///
+/// Dropping it ends it only after unlocking. So the one holder that gives remote rights,
+/// [`OpenRegion`], calls [`Self::end`] itself.
 #[derive(Debug)]
 pub(crate) struct Pinned {
     /// Taken when it ends.
-    raw: Option<NonNull<ibv_mr>>,
+    region: Option<MemoryRegion>,
     pub(crate) local_key: u32,
     remote_key: RemoteKey,
-    counted: u64,
     pub(crate) domain: Domain,
 }
 
-// SAFETY: libibverbs' handles belong to no thread, and this one changes only through `&mut`.
-unsafe impl Send for Pinned {}
-// SAFETY: as above.
-unsafe impl Sync for Pinned {}
-
 impl Pinned {
+    /// Like [`Self::new`], but at the locked-memory limit it ends the registrations that are waiting
+    /// to be ended, and tries again.
+    fn new_reclaiming(
+        domain: &Domain,
+        range: NonNull<[u8]>,
+        writable: bool,
+        remote: u32,
+        reserve: Reserve,
+    ) -> Result<Self, Error> {
+        match Self::new(domain, range, writable, remote, reserve) {
+            Err(Error::MemlockLimit { .. }) => {
+                unpinning::flush();
+                Self::new(domain, range, writable, remote, reserve)
+            }
+            other => other,
+        }
+    }
+
     /// This uses the raw calls, because sideway's does not say whether a registration ended, which
     /// decides whether memory can be freed.
     fn new(
@@ -86,7 +106,7 @@ impl Pinned {
         }
         let page = rustix::param::page_size();
         let counted = (start.addr() % page + wanted).next_multiple_of(page) as u64;
-        if reserve.0 > 0
+        if reserve.quarters > 0
             && let Some(limit) = memlock_limit()
             && pinned_bytes() + counted > reserve.ceiling(limit)
         {
@@ -111,41 +131,39 @@ impl Pinned {
                     .failure(&format!("register {wanted} bytes"), cause),
             });
         };
-        PINNED.fetch_add(counted, Relaxed);
+
         // SAFETY: it has just been made.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        // SAFETY: it has just been made in this domain, and has no other owner.
+        let region = unsafe { MemoryRegion::from_raw(raw, counted, domain.clone()) };
         Ok(Self {
-            raw: Some(raw),
+            region: Some(region),
             local_key: lkey,
             remote_key: RemoteKey(rkey),
-            counted,
             domain: domain.clone(),
         })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_mr {
-        self.raw.map_or(std::ptr::null_mut(), NonNull::as_ptr)
+        self.region
+            .as_ref()
+            .map_or(std::ptr::null_mut(), MemoryRegion::as_ptr)
     }
 
-    /// Succeeds if the device can no longer reach the memory through it.
+    /// Ends it at once. Succeeds if the device can no longer reach the memory through it.
     fn end(&mut self) -> Result<(), Error> {
-        let Some(raw) = self.raw.take() else {
-            return Ok(());
-        };
-        // SAFETY: work and windows hold the registration, so none uses it, and it is ended once.
-        let code = unsafe { ibv_dereg_mr(raw.as_ptr()) };
-        if !is_destroyed(code) {
-            return self.domain.device().check("end a registration", code);
+        match self.region.take() {
+            Some(region) => region.deregister(),
+            None => Ok(()),
         }
-        PINNED.fetch_sub(self.counted, Relaxed);
-        Ok(())
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // One that the device will not end leaves some pages pinned, and does no other harm.
-        let _ = self.end();
+        if let Some(region) = self.region.take() {
+            region.deregister_after_unlock();
+        }
     }
 }
 
@@ -164,7 +182,7 @@ impl Domain {
         memory: Memory,
         reserve: Reserve,
     ) -> Result<Registered, Failure<Memory>> {
-        match Pinned::new(self, memory.extent(), memory.is_writable(), 0, reserve) {
+        match Pinned::new_reclaiming(self, memory.extent(), memory.is_writable(), 0, reserve) {
             Ok(pinned) => Ok(Registered::new(Arc::new(pinned), memory)),
             Err(error) => Err(Failure::new(error, memory)),
         }
@@ -186,6 +204,7 @@ impl Domain {
     ) -> Result<Registered, Failure<Memory>> {
         let memory = memory.into();
         let region = memory.allocation();
+        // This reclaims nothing, since a large region fails every time and has a fallback.
         let whole = region.attachment(
             |pinned: &Arc<Pinned>| pinned.domain.is(self),
             || {
@@ -205,6 +224,20 @@ impl Domain {
         }
     }
 
+    /// What [`Self::register_cached`] gives, if that needs no pinning and no waiting.
+    ///
+    /// # Errors
+    ///
+    /// Otherwise it gives the memory back.
+    pub fn find_cached(&self, memory: impl Into<Memory>) -> Result<Registered, Memory> {
+        let memory = memory.into();
+        let is_ours = |pinned: &Arc<Pinned>| pinned.domain.is(self);
+        match memory.allocation().find_attachment(is_ours) {
+            Some(pinned) => Ok(Registered::new(pinned, memory)),
+            None => Err(memory),
+        }
+    }
+
     /// Opens memory to every peer of this domain's queue pairs that knows the key.
     ///
     /// Where the device has windows, a [grant](crate::QueuePair::grant) is cheaper, and serves one peer only.
@@ -218,8 +251,10 @@ impl Domain {
         access: Access,
     ) -> Result<OpenRegion, Failure<Memory>> {
         let (memory, writing) = (memory.into(), access.changes_memory());
-        let pin = |()| Pinned::new(self, memory.extent(), writing, access.0, Reserve::NONE);
-        match memory.allows(writing).and_then(pin) {
+        if let Err(error) = memory.allows(DeviceUse::for_peer(access)) {
+            return Err(Failure::new(error, memory));
+        }
+        match Pinned::new_reclaiming(self, memory.extent(), writing, access.0, Reserve::NONE) {
             Ok(pinned) => Ok(OpenRegion {
                 pinned,
                 memory: Some(ManuallyDrop::new(memory)),
@@ -253,19 +288,23 @@ impl OpenRegion {
     ///
     /// The device refuses, and the memory is then leaked.
     pub fn close(mut self) -> Result<Memory, Error> {
-        self.shut()
-            .expect("only closing or dropping takes the memory")
-    }
-
-    fn shut(&mut self) -> Option<Result<Memory, Error>> {
-        let memory = self.memory.take()?;
-        Some(self.pinned.end().map(|()| ManuallyDrop::into_inner(memory)))
+        let memory = self
+            .memory
+            .take()
+            .expect("only closing or dropping takes the memory");
+        self.pinned.end()?;
+        Ok(ManuallyDrop::into_inner(memory))
     }
 }
 
+/// Peers must be shut out by the time that this returns, so it unpins even under a driver's lock.
 impl Drop for OpenRegion {
     fn drop(&mut self) {
-        self.shut();
+        if let Some(memory) = self.memory.take()
+            && self.pinned.end().is_ok()
+        {
+            drop(ManuallyDrop::into_inner(memory));
+        }
     }
 }
 

@@ -2,44 +2,50 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod engine;
 mod link;
-mod proto;
 
 pub use rivelet_blob::{
     Address, DialPoint, DialPointCountError, DialPointError, DialProtocol, FormatError,
     Incarnation, LeaseToken, Problem,
 };
 pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, OutOfMemory, Piece, Region};
+#[doc(inline)]
+pub use rivelet_proto::{
+    Error, ErrorKind, Failure, LeaseEnd, Limits, Message, Reason, Span, Traffic, Undelivered,
+};
 
-pub use crate::api::ShutdownReport;
 pub use crate::api::builder::Builder;
-pub use crate::api::byte_stream::ByteStream;
 pub use crate::api::connection::Connection;
 pub use crate::api::endpoint::Endpoint;
 pub use crate::api::inbox::Inbox;
+pub use crate::api::io::byte_stream::ByteStream;
+pub use crate::api::io::message_stream::MessageStream;
 pub use crate::api::lease::Lease;
-pub use crate::api::listener::{Hello, Incoming, ListenOptions, Listener};
+pub use crate::api::listener::{Incoming, ListenOptions, Listener};
 pub use crate::api::memory::{Memory, MemoryMut};
-pub use crate::api::message_stream::MessageStream;
-pub use crate::api::stats::{ConnectionStats, EndpointStats, RefusedHandshakes};
 pub use crate::api::target::Target;
-pub use crate::proto::error::{Error, ErrorKind, Failure, Reason};
-pub use crate::proto::leases::LeaseEnd;
-pub use crate::proto::message::{Message, Undelivered};
-pub use crate::proto::path::{Lane, Path, Skipped, Transport};
-pub use crate::proto::run::Span;
-pub use crate::proto::settings::Limits;
-pub use crate::proto::traffic::Traffic;
+pub use crate::engine::{ConnectionStats, EndpointStats, Hello, RefusedHandshakes, ShutdownReport};
+pub use crate::link::path::{Lane, Path, Skipped};
+pub use crate::link::registry::Transport;
 
 /// The futures of this crate. Each borrows nothing, runs on any executor and can be stored without
 /// boxing. Blocking code calls `wait` on it.
 pub mod future {
-    pub use crate::api::closing::{Close, Closed};
-    pub use crate::api::connect::Connect;
-    pub use crate::api::endpoint::Shutdown;
     pub use crate::api::inbox::RecvAny;
     pub use crate::api::lease::{Ended, Reclaim};
     pub use crate::api::listener::Accept;
-    pub use crate::api::messages::{Flush, Ping, Recv, SendMessage};
-    pub use crate::api::transfer::{Pull, Release, Transfer};
+    pub use crate::api::ops::close::{Close, Closed, Shutdown};
+    pub use crate::api::ops::connect::Connect;
+    pub use crate::api::ops::messages::{Flush, Ping, Recv, SendMessage};
+    pub use crate::api::ops::transfer::{Pull, Release, Transfer};
+}
+
+/// The links' parsers, for this project's fuzzers. It is no API.
+#[cfg(feature = "__testing")]
+#[doc(hidden)]
+pub mod __testing {
+    pub use crate::link::tcp::reader::{ReadError, Reader};
+    #[cfg(feature = "verbs")]
+    pub use crate::link::verbs::packet::{Head, Packet};
 }

@@ -1,7 +1,6 @@
 //! `decode`.
 
 mod blob;
-mod hex;
 mod rpcrdma;
 mod rudp;
 
@@ -12,7 +11,7 @@ use crate::input::read_text;
 use crate::output::Report;
 
 pub(crate) fn run(args: &Decode) -> Result<Report> {
-    let bytes = hex::parse(&read_text(args.file.as_deref())?)?;
+    let bytes = rivelet_cli::hex::parse(&read_text(args.file.as_deref())?)?;
     match args.format {
         Format::Blob => blob::explain(&bytes),
         Format::Rpcrdma => rpcrdma::explain(&bytes),

@@ -4,16 +4,16 @@ use std::{fmt, io, thread};
 
 use parking_lot::Mutex;
 
-use super::background::{self, Bell};
-use super::state::{Shared, State};
-use super::{Signal, Source};
-use crate::fork::{Inherited, Process};
+use super::background::{self, BackgroundWaker};
+use super::state::{Round, Shared, State};
+use super::{Signal, Source, Unusable};
+use crate::fork::Process;
 
 /// A [`Source`] behind a lock, with a background thread that drives it when no caller does.
 ///
 /// Clones share the source. When the last is dropped, the thread goes on until
-/// [`Source::is_settled`], then drops the source and ends. In a forked child every call fails, and
-/// nothing is dropped.
+/// [`Source::is_settled`], then drops the source and ends. Every call fails after a panic on that
+/// thread, and in a forked child, where also nothing is dropped.
 pub struct Driver<S: Source>(Arc<Owner<S>>);
 
 struct Owner<S: Source>(Arc<Shared<S>>);
@@ -28,20 +28,19 @@ impl<S: Source> Driver<S> {
     ///
     /// The system refused a thread or a descriptor.
     pub fn spawn(name: &str, source: S, spin: Duration) -> io::Result<Self> {
-        let (bell, commands) = Bell::new()?;
         let shared = Arc::new(Shared {
             process: Process::current(),
             fd: source.fd().try_clone_to_owned()?,
             state: Mutex::new(State::new(source, spin)),
-            bell,
+            background: BackgroundWaker::new()?,
             reactor: Default::default(),
-            polled: false.into(),
-            watched: false.into(),
+            has_caller_polled: false.into(),
+            is_leader_asleep: false.into(),
         });
         let driven = shared.clone();
         thread::Builder::new()
             .name(name.to_owned())
-            .spawn(move || background::run(&driven, &commands))?;
+            .spawn(move || background::run(&driven))?;
         Ok(Self(Arc::new(Owner(shared))))
     }
 
@@ -54,20 +53,19 @@ impl<S: Source> Driver<S> {
     ///
     /// # Errors
     ///
-    /// This is a forked child.
+    /// The driver is unusable.
     #[inline]
-    pub fn with<T>(&self, change: impl FnOnce(&mut S) -> T) -> Result<T, Inherited> {
+    pub fn with<T>(&self, change: impl FnOnce(&mut S) -> T) -> Result<T, Unusable> {
         let shared = self.shared();
-        shared.process.check()?;
-        let mut state = shared.enter();
+        let mut state = shared.enter()?;
         let result = change(&mut state.source);
-        shared.wake_watcher(&mut state);
+        shared.wake_sleeping_leader(&mut state);
         Ok(result)
     }
 
-    /// Like [`Self::with`], for tidying up, of which a forked child has none to do.
+    /// Like [`Self::with`], for a caller that has nobody to report to, such as a destructor.
     #[inline]
-    pub fn tidy(&self, change: impl FnOnce(&mut S)) {
+    pub fn with_if_usable(&self, change: impl FnOnce(&mut S)) {
         self.with(change).unwrap_or_default();
     }
 
@@ -75,10 +73,9 @@ impl<S: Source> Driver<S> {
     ///
     /// # Errors
     ///
-    /// This is a forked child.
-    pub fn peek<T>(&self, look: impl FnOnce(&S) -> T) -> Result<T, Inherited> {
-        self.shared().process.check()?;
-        Ok(look(&self.shared().lock().source))
+    /// The driver is unusable.
+    pub fn peek<T>(&self, look: impl FnOnce(&S) -> T) -> Result<T, Unusable> {
+        Ok(look(&self.shared().lock_if_usable()?.source))
     }
 
     /// Tries `attempt`, and if it gives nothing, polls the source once and tries it again.
@@ -87,31 +84,30 @@ impl<S: Source> Driver<S> {
     ///
     /// # Errors
     ///
-    /// This is a forked child.
+    /// The driver is unusable.
     #[inline]
     pub fn try_now<T>(
         &self,
         competes_on: impl FnOnce(&mut S) -> Option<&mut Signal>,
         mut attempt: impl FnMut(&mut S) -> Option<T>,
-    ) -> Result<Option<T>, Inherited> {
+    ) -> Result<Option<T>, Unusable> {
         let shared = self.shared();
-        shared.process.check()?;
-        let state = &mut *shared.enter();
+        let state = &mut *shared.enter()?;
         let has_turn = competes_on(&mut state.source)
             .is_none_or(|signal| signal.queue.enter(None, &state.turn_timers));
         let mut attempt = |source: &mut S| if has_turn { attempt(source) } else { None };
         let mut result = attempt(&mut state.source);
         if result.is_none() {
             shared.note_poll(state);
-            state.turn(true, |source| {
+            state.poll_round(Round::OnePoll, |source| {
                 result = attempt(source);
                 true
             });
         }
         if result.is_none() {
-            state.end_turn(Instant::now());
+            state.end_round(Instant::now());
         }
-        shared.wake_watcher(state);
+        shared.wake_sleeping_leader(state);
         Ok(result)
     }
 }
@@ -119,9 +115,9 @@ impl<S: Source> Driver<S> {
 impl<S: Source> Drop for Owner<S> {
     /// In a forked child the missing thread's reference keeps the source from being dropped.
     fn drop(&mut self) {
-        if self.0.process.check().is_ok() {
-            self.0.enter().abandoned = true;
-            self.0.bell.summon();
+        if let Ok(mut state) = self.0.enter() {
+            state.has_no_handles = true;
+            self.0.background.take_over();
         }
     }
 }

@@ -1,9 +1,44 @@
-//! Whoever waits, drives.
+//! Whoever waits, drives: the leader/followers pattern, with a background thread as the last resort.
 //!
 //! Waking another thread costs more than a round trip on a fast fabric, so a caller that waits for
-//! a [`Source`] polls it itself: it spins for a short time, then arms the source and sleeps on its
-//! descriptor. A background thread takes over whenever nobody has polled for about a millisecond.
-//! That thread alone is enough for every operation to finish; callers only make it faster.
+//! a [`Source`] polls it itself. The waiter that began to drive last is the *leader*. It spins for a
+//! short time, then arms the source and sleeps on its descriptor. The others are *followers*: they
+//! sleep on their wakers, and the latest is promoted when the leader leaves.
+//!
+//! # A waiter's states
+//!
+//! | State | What it does | It leaves when | For |
+//! | --- | --- | --- | --- |
+//! | New | Attempts its operation | That fails | Spinning, as the leader; or Asleep, if it never spins or is a task behind the head of a queue |
+//! | Spinning | Polls the source in rounds, and attempts after any progress | Its spin expires as the leader | Asleep on the descriptor, where its thread or runtime can |
+//! | | | Its spin expires otherwise | Asleep on its waker, as a follower |
+//! | Asleep on the descriptor | Nothing | The descriptor is readable, a timer is due, or it is woken | Spinning |
+//! | Asleep on its waker | Nothing | Its [`Signal`] is notified, or it is promoted | Spinning, unless another is driving |
+//! | Any | | An attempt succeeds, or it is dropped | Done, promoting a follower if it led |
+//!
+//! # The background thread's states
+//!
+//! | State | What it does | It leaves when | For |
+//! | --- | --- | --- | --- |
+//! | Driving | Polls the source | A caller polls | Standing by |
+//! | | | Its spin expires | Asleep |
+//! | Standing by | Wakes every millisecond | No caller has polled since, or it is told to take over | Driving |
+//! | Asleep | Sleeps on the descriptor | A caller takes the lock | Standing by |
+//! | | | The descriptor is readable, or a timer is due | Driving; or Standing by, if the leader was woken too |
+//!
+//! # Invariants
+//!
+//! 1. The background thread alone is enough for every operation to finish. Callers only make it
+//!    faster, so a future that is never polled again blocks nobody.
+//! 2. Either the source is armed, or the background thread wakes within a millisecond. Whoever takes
+//!    the lock and finds the source armed clears that flag and makes the thread stand by.
+//! 3. A leader that is asleep on the descriptor armed the source last. Any other caller that changes
+//!    the source either becomes the leader or wakes one.
+//! 4. A waiter registers its waker under the same lock as its last failed attempt, so no notification
+//!    is lost.
+//! 5. Being the leader gives no right to poll, only to sleep on the descriptor.
+//! 6. Wakers, the destructors of buffers, log events and [`after_unlock`] jobs run after unlocking.
+//! 7. After a panic on the background thread nobody touches the source again, except to drop it.
 
 mod background;
 mod driver;
@@ -46,7 +81,7 @@ pub trait Source: Send + 'static {
     fn fd(&self) -> BorrowedFd<'_>;
 
     /// How many fruitless polls take about a microsecond. A waiter makes that many between yields.
-    fn polls_per_turn(&self) -> u32 {
+    fn polls_per_round(&self) -> u32 {
         32
     }
 
@@ -65,10 +100,10 @@ pub trait Source: Send + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sweep {
-    /// Like [`Self::Hot`], without lingering: the caller, or its core, has other work to get to.
-    Glance,
+    /// Like [`Self::Active`], and only once: the caller, or its core, has other work to get to.
+    Once,
     /// Only what has been busy lately. This is the hot path, and should not read the clock.
-    Hot,
+    Active,
     /// Also what is armed, and timers. It comes after each sleep, and every few microseconds.
     All,
 }
@@ -84,6 +119,32 @@ pub enum Arm {
     Stalled,
 }
 
+impl Arm {
+    /// The result for two sources that are slept on together.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Ready, _) | (_, Self::Ready) => Self::Ready,
+            (Self::Stalled, _) | (_, Self::Stalled) => Self::Stalled,
+            (Self::Sleep(one), Self::Sleep(other)) => {
+                Self::Sleep(one.into_iter().chain(other).min())
+            }
+        }
+    }
+}
+
+/// Why a [`Driver`] can no longer be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unusable {
+    /// This is a forked child.
+    #[error(transparent)]
+    Inherited(#[from] Inherited),
+    /// The source panicked on the background thread, with this message.
+    #[error("the background thread panicked, which is a fault in rivelet: {0}")]
+    Panicked(Arc<str>),
+}
+
 /// Something that a caller waits for. [`Wait`] makes it a future and a blocking call.
 pub trait Operation: Unpin {
     /// What makes it progress.
@@ -94,9 +155,9 @@ pub trait Operation: Unpin {
     type Output;
 
     /// Whether it is expected to take long, so that its waiter should neither spin nor drive.
-    const PATIENT: bool = false;
+    const NEVER_SPINS: bool = false;
 
-    /// Whether its task has other work to get to, so that each of its turns should be one glance.
+    /// Whether its task has other work to get to, so that each of its rounds should be one poll.
     const POLLS_ONCE: bool = false;
 
     /// Whether [`Self::cancel`] must run even if the operation was never attempted.
@@ -123,8 +184,8 @@ pub trait Operation: Unpin {
         source: &'a mut Self::Source,
     ) -> Option<&'a mut Signal>;
 
-    /// The output in a forked child, which cannot touch the source.
-    fn fail(&mut self, error: Inherited) -> Self::Output;
+    /// The output when the source cannot be touched.
+    fn fail(&mut self, error: Unusable) -> Self::Output;
 
     /// Tidies up after a waiter that was dropped before the end.
     fn cancel(&mut self, _handle: &Self::Handle, _source: &mut Self::Source) {}

@@ -14,14 +14,14 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use crate::fork::Process;
 
 /// Interrupts a sleep on a descriptor.
-pub(super) struct Wakeup(OwnedFd);
+pub(super) struct EventFd(OwnedFd);
 
 pub(super) struct Woken {
-    pub(super) rung: bool,
+    pub(super) was_signalled: bool,
     pub(super) readable: bool,
 }
 
-impl Wakeup {
+impl EventFd {
     pub(super) fn new() -> io::Result<Self> {
         Ok(Self(eventfd(
             0,
@@ -29,7 +29,7 @@ impl Wakeup {
         )?))
     }
 
-    pub(super) fn ring(&self) {
+    pub(super) fn signal(&self) {
         // It fails only when the counter is full, and then the sleeper wakes anyway.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
@@ -38,13 +38,16 @@ impl Wakeup {
         let timeout =
             deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
         let mut fds = [self.0.as_fd(), fd].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        // A signal ends the sleep early, which every caller allows for.
+        // A Unix signal ends the sleep early, which every caller allows for.
         let _ = poll(&mut fds, timeout.as_ref());
-        let [rung, readable] = fds.map(|fd| !fd.revents().is_empty());
-        if rung {
+        let [was_signalled, readable] = fds.map(|fd| !fd.revents().is_empty());
+        if was_signalled {
             let _ = rustix::io::read(&self.0, &mut [0; 8]);
         }
-        Woken { rung, readable }
+        Woken {
+            was_signalled,
+            readable,
+        }
     }
 }
 
@@ -59,7 +62,7 @@ pub(super) struct Parker {
     thread: Thread,
     state: AtomicU8,
     /// Made on first need, so that only threads that sleep on a descriptor spend one of their own.
-    wakeup: OnceLock<Wakeup>,
+    event: OnceLock<EventFd>,
 }
 
 impl Parker {
@@ -80,22 +83,22 @@ impl Parker {
             process: Process::current(),
             thread: thread::current(),
             state: AWAKE.into(),
-            wakeup: OnceLock::new(),
+            event: OnceLock::new(),
         })
     }
 
     /// Whether this thread can sleep on a descriptor. It cannot when the process has run out of them.
     pub(super) fn prepare_to_watch(&self) -> bool {
-        self.wakeup.get().is_some() || Wakeup::new().is_ok_and(|new| self.wakeup.set(new).is_ok())
+        self.event.get().is_some() || EventFd::new().is_ok_and(|new| self.event.set(new).is_ok())
     }
 
     /// Sleeps until it is woken, `fd` is readable or `deadline` passes. It may return early.
     pub(super) fn sleep(&self, fd: Option<BorrowedFd<'_>>, deadline: Option<Instant>) {
-        let watch = fd.zip(self.wakeup.get());
+        let watch = fd.zip(self.event.get());
         let mode = if watch.is_some() { WATCHING } else { PARKED };
         if self.state.swap(mode, SeqCst) != NOTIFIED {
             match (watch, deadline) {
-                (Some((fd, wakeup)), _) => drop(wakeup.sleep(fd, deadline)),
+                (Some((fd, event)), _) => drop(event.sleep(fd, deadline)),
                 (None, Some(at)) => {
                     thread::park_timeout(at.saturating_duration_since(Instant::now()))
                 }
@@ -108,9 +111,9 @@ impl Parker {
 
 impl Wake for Parker {
     fn wake(self: Arc<Self>) {
-        match (self.state.swap(NOTIFIED, SeqCst), self.wakeup.get()) {
+        match (self.state.swap(NOTIFIED, SeqCst), self.event.get()) {
             (PARKED, _) => self.thread.unpark(),
-            (WATCHING, Some(wakeup)) => wakeup.ring(),
+            (WATCHING, Some(event)) => event.signal(),
             _ => {}
         }
     }

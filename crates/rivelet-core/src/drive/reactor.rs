@@ -27,7 +27,8 @@ impl Reactor {
         };
         if slot.as_ref().is_none_or(|(known, _)| *known != runtime) {
             let Ok(fd) = fd.try_clone() else { return false };
-            // A runtime built without `enable_io` says so only by panicking.
+            // A runtime built without `enable_io` says so only by panicking, which under
+            // `panic = "abort"` ends the process.
             // SAFETY: an `OwnedFd` stays open, and is the same descriptor, until it is dropped.
             let register = AssertUnwindSafe(|| unsafe {
                 AsyncFd::register_with_interest(fd, Interest::READABLE)
@@ -47,7 +48,7 @@ impl Reactor {
         }
     }
 
-    /// Whether the current runtime is watching, has seen nothing since, and will wake this task.
+    /// Whether the current runtime is is_on_descriptor, has seen nothing since, and will wake this task.
     pub(super) fn is_quiet(&self, cx: &mut Context<'_>) -> bool {
         let runtime = Handle::try_current().ok().map(|handle| handle.id());
         match self.0.try_lock().as_deref() {

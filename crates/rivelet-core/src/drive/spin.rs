@@ -21,7 +21,7 @@ const SWITCH: Duration = Duration::from_micros(2);
 
 /// A yield that takes this long shows a busy neighbour, beside which spinning only loses time.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
-const CALM: Duration = Duration::from_millis(20);
+const SPIN_BACKOFF: Duration = Duration::from_millis(20);
 
 pub(super) struct Spin {
     short: Duration,
@@ -32,7 +32,7 @@ pub(super) struct Spin {
     idle_since: Option<Instant>,
     /// Whether this gap has outlasted the short spin, or a sleep, and so is worth timing.
     is_overdue: bool,
-    calm_until: Instant,
+    no_spin_until: Instant,
     /// Zero while the core is shared.
     between_yields: Duration,
     last_yield: Instant,
@@ -46,7 +46,7 @@ impl Spin {
             is_dormant: false,
             idle_since: None,
             is_overdue: false,
-            calm_until: now,
+            no_spin_until: now,
             between_yields: BETWEEN_YIELDS[0],
             last_yield: now,
         }
@@ -75,7 +75,7 @@ impl Spin {
         self.is_dormant = false;
     }
 
-    /// Ends a turn that finished nothing. Returns whether the spinner should yield its core.
+    /// Ends a round that finished nothing. Returns whether the spinner should yield its core.
     pub(super) fn handle_idle(&mut self, now: Instant) -> bool {
         let idle = now - *self.idle_since.get_or_insert(now);
         self.is_overdue |= idle >= self.short;
@@ -94,7 +94,7 @@ impl Spin {
             _ => (2 * self.between_yields).clamp(least, most),
         };
         if now - before > SLOW_YIELD {
-            self.calm_until = now + CALM;
+            self.no_spin_until = now + SPIN_BACKOFF;
         }
     }
 
@@ -116,7 +116,7 @@ impl Spin {
             (false, false) if self.is_long => LONG,
             (false, false) => 1,
         };
-        now >= self.calm_until && now - since < self.short.saturating_mul(factor)
+        now >= self.no_spin_until && now - since < self.short.saturating_mul(factor)
     }
 }
 

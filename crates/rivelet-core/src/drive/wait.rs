@@ -1,4 +1,4 @@
-//! One caller's wait: attempt, spin, then sleep.
+//! One caller's wait: attempt, spin, then sleep. The parent module has the table of its states.
 
 use std::os::fd::AsFd;
 use std::pin::Pin;
@@ -7,8 +7,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::parker::Parker;
-use super::sleepers::Ticket;
-use super::state::{Shared, State};
+use super::sleepers::{Sleepers, Ticket};
+use super::state::{Round, Shared, State};
 use super::{Arm, Handle, Operation, Source, reactor};
 
 /// An [`Operation`] under way: a future for any executor, or a call that blocks.
@@ -22,12 +22,12 @@ pub struct Wait<O: Operation> {
 #[derive(Clone, Copy, Default)]
 struct Waiter {
     phase: Phase,
-    /// Its claim to the seat, and its place in the lists of sleepers.
+    /// Its name as the leader, and its place in the lists of sleepers.
     ticket: Ticket,
     /// Whether it fell asleep on the descriptor.
-    watching: bool,
-    /// Whether it fell asleep as one that would drive if nobody else did.
-    is_heir: bool,
+    is_on_descriptor: bool,
+    /// Whether it fell asleep as a follower, which can be promoted.
+    is_follower: bool,
     /// For an operation that takes turns: its place in the queue, from its first failure on.
     place: Option<Ticket>,
     /// Whether it was behind another in that queue when it last looked.
@@ -38,7 +38,7 @@ struct Waiter {
 enum Phase {
     #[default]
     New,
-    /// The clock is first read after a fruitless turn, which the fastest waits never have.
+    /// The clock is first read after a fruitless round, which the fastest waits never have.
     Spinning(Option<Instant>),
     Asleep,
     Done,
@@ -56,9 +56,9 @@ enum Step {
     Again,
     /// Others have had the core, so the answer may well be there now.
     Yielded,
-    /// Spinning is over. The waiter in the seat should sleep on the descriptor, if it can.
-    Tired {
-        seated: bool,
+    /// The leader should now sleep on the descriptor, if it can.
+    SpinExpired {
+        is_leader: bool,
     },
 }
 
@@ -108,15 +108,15 @@ impl<O: Operation> Wait<O> {
                 Step::Done => return,
                 _ if deadline.is_some_and(|at| Instant::now() >= at) => return,
                 Step::Again | Step::Yielded => {}
-                Step::Tired { seated } => *output = self.sleep_thread(seated, deadline),
+                Step::SpinExpired { is_leader } => *output = self.sleep_thread(is_leader, deadline),
             }
         }
     }
 
     #[cold]
-    fn sleep_thread(&mut self, seated: bool, deadline: Option<Instant>) -> Option<O::Output> {
+    fn sleep_thread(&mut self, is_leader: bool, deadline: Option<Instant>) -> Option<O::Output> {
         let parker = Parker::current();
-        let can_watch = seated && parker.prepare_to_watch();
+        let can_watch = is_leader && parker.prepare_to_watch();
         match self.fall_asleep(&Waker::from(parker.clone()), can_watch) {
             Sleep::Done(output) => return Some(output),
             Sleep::Again => {}
@@ -130,9 +130,9 @@ impl<O: Operation> Wait<O> {
     }
 
     #[cold]
-    fn sleep_task(&mut self, seated: bool, cx: &mut Context<'_>) -> Poll<O::Output> {
+    fn sleep_task(&mut self, is_leader: bool, cx: &mut Context<'_>) -> Poll<O::Output> {
         let shared = self.handle.driver().shared();
-        let can_watch = seated && shared.reactor.watch(&shared.fd, cx);
+        let can_watch = is_leader && shared.reactor.watch(&shared.fd, cx);
         match self.fall_asleep(cx.waker(), can_watch) {
             Sleep::Done(output) => return Poll::Ready(output),
             Sleep::Again => reactor::yield_task(cx),
@@ -141,33 +141,31 @@ impl<O: Operation> Wait<O> {
         Poll::Pending
     }
 
-    /// Whether nothing has woken a sleeping waiter, whose task is then polling it on another's
-    /// account. If that made it spin again, two waiters in one task would keep each other awake.
+    /// Whether this poll of a sleeping waiter is spurious: its task was woken for something else.
+    /// If that made it spin again, two waiters in one task would keep each other awake.
     #[cold]
-    fn sleeps_on(&mut self, cx: &mut Context<'_>) -> bool {
+    fn stays_asleep(&mut self, cx: &mut Context<'_>) -> bool {
         let shared = self.handle.driver().shared();
-        if shared.process.check().is_err() {
-            return false;
-        }
         let Waiter {
             ticket,
-            watching,
-            is_heir,
+            is_on_descriptor,
             ..
         } = self.waiter;
-        let mut state = shared.lock();
+        let Ok(mut state) = shared.lock_if_usable() else {
+            return false;
+        };
         let undisturbed = (self.operation.signal(&self.handle, &mut state.source)).is_some_and(
             |signal| match self.waiter.place_in_tail() {
                 Some(place) => signal.queue.refresh(place, cx.waker()),
                 None => signal.sleepers.refresh(ticket, cx.waker()),
             },
-        ) && (!is_heir || state.heirs.refresh(ticket, cx.waker()))
-            && (!watching || self.waiter.is_seated(&state));
+        ) && self.waiter.sleepers(&mut state).refresh(ticket, cx.waker())
+            && (!is_on_descriptor || self.waiter.is_leader(&state));
         drop(state);
-        undisturbed && (!watching || shared.reactor.is_quiet(cx))
+        undisturbed && (!is_on_descriptor || shared.reactor.is_quiet(cx))
     }
 
-    /// Attempts the operation, and drives for one turn if that is this waiter's part.
+    /// Attempts the operation, and drives for one round if that is this waiter's part.
     #[inline]
     fn step(&mut self, output: &mut Option<O::Output>, runner: Runner) -> Step {
         let Self {
@@ -180,12 +178,14 @@ impl<O: Operation> Wait<O> {
             "an operation was polled after it finished"
         );
         let shared = handle.driver().shared();
-        if let Err(error) = shared.process.check() {
-            *output = Some(operation.fail(error));
-            waiter.phase = Phase::Done;
-            return Step::Done;
-        }
-        let mut guard = shared.enter();
+        let mut guard = match shared.enter() {
+            Ok(guard) => guard,
+            Err(error) => {
+                *output = Some(operation.fail(error));
+                waiter.phase = Phase::Done;
+                return Step::Done;
+            }
+        };
         let state = &mut *guard;
         if waiter.phase == Phase::Asleep {
             waiter.wake_up(shared, state, operation, handle);
@@ -204,24 +204,31 @@ impl<O: Operation> Wait<O> {
         }
         waiter.hold_turn(state, operation, handle);
         // Tasks that spun behind the head would only delay it.
-        let is_patient = O::PATIENT || (!has_turn && runner != Runner::Thread);
-        if is_patient || !waiter.start_driving(shared, state) {
-            return Step::Tired { seated: false };
+        let is_patient = O::NEVER_SPINS || (!has_turn && runner != Runner::Thread);
+        if is_patient || !waiter.try_to_lead(shared, state) {
+            return Step::SpinExpired { is_leader: false };
         }
 
         shared.note_poll(state);
-        let progress = state.turn(O::POLLS_ONCE, |source| attempt(operation, source, output));
+        let progress = state.poll_round(
+            if O::POLLS_ONCE {
+                Round::OnePoll
+            } else {
+                Round::Full
+            },
+            |source| attempt(operation, source, output),
+        );
         if output.is_some() {
             waiter.finish(shared, state, operation, handle);
             return Step::Done;
         }
 
         let now = Instant::now();
-        // After its first turn a future lets its executor's other tasks send, before the peer has the core.
-        let should_yield = state.end_turn(now) && waiter.phase != Phase::Spinning(None);
+        // After its first round a future lets its executor's other tasks send, before the peer has the core.
+        let should_yield = state.end_round(now) && waiter.phase != Phase::Spinning(None);
         let since = match waiter.phase {
-            // The waiter in the seat drives for the others too, and arming busy links would only slow them.
-            Phase::Spinning(Some(since)) if waiter.is_seated(state) => {
+            // The leader drives for the others too, and arming busy links would only slow them.
+            Phase::Spinning(Some(since)) if waiter.is_leader(state) => {
                 since.max(state.spin.idle_since(now))
             }
             Phase::Spinning(Some(since)) if !(progress && state.source.is_transferring()) => since,
@@ -229,8 +236,8 @@ impl<O: Operation> Wait<O> {
         };
         waiter.phase = Phase::Spinning(Some(since));
         if !state.may_spin(since, now) {
-            return Step::Tired {
-                seated: waiter.is_seated(state),
+            return Step::SpinExpired {
+                is_leader: waiter.is_leader(state),
             };
         }
         drop(guard);
@@ -257,10 +264,10 @@ impl<O: Operation> Wait<O> {
             return;
         }
         let shared = handle.driver().shared();
-        if shared.process.check().is_err() {
+        let Ok(mut guard) = shared.enter() else {
             return;
-        }
-        let state = &mut *shared.enter();
+        };
+        let state = &mut *guard;
         if waiter.phase == Phase::Asleep {
             waiter.wake_up(shared, state, operation, handle);
         }
@@ -278,7 +285,10 @@ impl<O: Operation> Wait<O> {
             waiter,
         } = self;
         let shared = handle.driver().shared();
-        let mut guard = shared.enter();
+        // The next step reports why.
+        let Ok(mut guard) = shared.enter() else {
+            return Sleep::Again;
+        };
         let state = &mut *guard;
         if waiter.enter_queue(state, operation, handle)
             && let Some(output) = operation.attempt(handle, &mut state.source)
@@ -289,8 +299,8 @@ impl<O: Operation> Wait<O> {
         waiter.hold_turn(state, operation, handle);
 
         let mut sleep = Sleep::OnWaker;
-        let unattended = state.seat.is_none() || waiter.is_seated(state);
-        if unattended && can_watch {
+        let has_no_other_leader = state.leader.is_none() || waiter.is_leader(state);
+        if has_no_other_leader && can_watch {
             match state.arm() {
                 Arm::Sleep(timer) => sleep = Sleep::OnDescriptor(timer),
                 Arm::Stalled => {}
@@ -307,8 +317,8 @@ impl<O: Operation> Wait<O> {
         *waiter = Waiter {
             phase: Phase::Asleep,
             ticket,
-            watching: matches!(sleep, Sleep::OnDescriptor(_)),
-            is_heir: !O::PATIENT && !waiter.is_behind,
+            is_on_descriptor: matches!(sleep, Sleep::OnDescriptor(_)),
+            is_follower: !O::NEVER_SPINS && !waiter.is_behind,
             ..*waiter
         };
         if let Some(signal) = operation.signal(handle, &mut state.source) {
@@ -321,26 +331,24 @@ impl<O: Operation> Wait<O> {
                 }
             }
         }
-        if waiter.watching {
-            state.seat = Some(ticket);
-            shared.watched.store(true, Relaxed);
-        } else if unattended {
-            state.seat = None;
-            shared.bell.summon();
+        if waiter.is_on_descriptor {
+            state.leader = Some(ticket);
+            shared.is_leader_asleep.store(true, Relaxed);
+        } else if has_no_other_leader {
+            state.leader = None;
+            shared.background.take_over();
         } else {
-            shared.wake_watcher(state);
+            shared.wake_sleeping_leader(state);
         }
-        if waiter.is_heir {
-            state.heirs.add(ticket, waker);
-        }
+        waiter.sleepers(state).add(ticket, waker);
         sleep
     }
 }
 
 impl Waiter {
     #[inline]
-    fn is_seated<S>(&self, state: &State<S>) -> bool {
-        state.seat == Some(self.ticket)
+    fn is_leader<S>(&self, state: &State<S>) -> bool {
+        state.leader == Some(self.ticket)
     }
 
     #[cold]
@@ -354,23 +362,23 @@ impl Waiter {
         if let Some(signal) = operation.signal(handle, &mut state.source) {
             signal.sleepers.remove(self.ticket);
         }
-        state.heirs.remove(self.ticket);
-        if self.is_seated(state) {
-            shared.watched.store(false, Relaxed);
+        self.sleepers(state).remove(self.ticket);
+        if self.is_leader(state) {
+            shared.is_leader_asleep.store(false, Relaxed);
             state.sweep_next();
         }
     }
 
-    /// Takes the seat where that is right. Returns false if the waiter was woken although another
-    /// is driving, and should go back to sleep.
+    /// Becomes the leader, unless it was already spinning when another did. Returns false for a
+    /// follower that was woken although another waiter is driving, and should go back to sleep.
     #[inline]
-    fn start_driving<S>(&mut self, shared: &Shared<S>, state: &mut State<S>) -> bool {
-        let taken = state.seat.is_some() && !self.is_seated(state);
+    fn try_to_lead<S>(&mut self, shared: &Shared<S>, state: &mut State<S>) -> bool {
+        let has_other_leader = state.leader.is_some() && !self.is_leader(state);
         match self.phase {
-            Phase::Spinning(_) if taken => return true,
+            Phase::Spinning(_) if has_other_leader => return true,
             Phase::Spinning(_) => {}
-            Phase::Asleep if taken && !shared.watched.load(Relaxed) => {
-                state.heirs_needless = true;
+            Phase::Asleep if has_other_leader && !shared.is_leader_asleep.load(Relaxed) => {
+                state.is_promotion_futile = true;
                 return false;
             }
             phase => {
@@ -380,14 +388,23 @@ impl Waiter {
                 *self = Self {
                     phase: Phase::Spinning(None),
                     ticket: state.tickets.advance(),
-                    watching: false,
+                    is_on_descriptor: false,
                     ..*self
                 }
             }
         }
-        state.seat = Some(self.ticket);
-        shared.watched.store(false, Relaxed);
+        state.leader = Some(self.ticket);
+        shared.is_leader_asleep.store(false, Relaxed);
         true
+    }
+
+    /// The driver's list that it is on while it sleeps.
+    fn sleepers<'a, S>(&self, state: &'a mut State<S>) -> &'a mut Sleepers {
+        if self.is_follower {
+            &mut state.followers
+        } else {
+            &mut state.bystanders
+        }
     }
 
     fn place_in_tail(&self) -> Option<Ticket> {
@@ -458,17 +475,17 @@ impl Waiter {
         self.leave(shared, state);
     }
 
-    /// Ends the wait, and finds the source another driver if this waiter was the one.
-    #[inline]
+    /// Ends the wait, and promotes a follower if this waiter was the leader or was itself promoted.
+    #[inline(always)]
     fn leave<S: Source>(&mut self, shared: &Shared<S>, state: &mut State<S>) {
-        let was_heir = self.phase == Phase::Asleep && state.seat.is_none();
-        if self.is_seated(state) || was_heir {
-            state.seat = None;
-            if !state.heirs_needless {
-                state.heirs.wake_latest();
+        let was_promoted = self.phase == Phase::Asleep && state.leader.is_none();
+        if self.is_leader(state) || was_promoted {
+            state.leader = None;
+            if !state.is_promotion_futile {
+                state.followers.wake_latest();
             }
         } else {
-            shared.wake_watcher(state);
+            shared.wake_sleeping_leader(state);
         }
         self.phase = Phase::Done;
     }
@@ -480,7 +497,7 @@ impl<O: Operation> Future for Wait<O> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
         let this = self.get_mut();
-        if this.waiter.phase == Phase::Asleep && this.sleeps_on(cx) {
+        if this.waiter.phase == Phase::Asleep && this.stays_asleep(cx) {
             return Poll::Pending;
         }
         let mut output = None;
@@ -502,7 +519,7 @@ impl<O: Operation> Future for Wait<O> {
                         reactor::yield_task(cx);
                         Poll::Pending
                     }
-                    Step::Tired { seated } => this.sleep_task(seated, cx),
+                    Step::SpinExpired { is_leader } => this.sleep_task(is_leader, cx),
                 };
             }
         })

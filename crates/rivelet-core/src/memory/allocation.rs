@@ -21,6 +21,13 @@ impl Allocation {
         self.0.storage().writable
     }
 
+    /// The attached value that `is_wanted`. It never waits, so it finds none while one is being made.
+    pub fn find_attachment<T: Any + Clone>(&self, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
+        let attachments = self.0.storage().attachments.try_lock()?;
+        let mut known = attachments.iter().filter_map(|any| any.downcast_ref::<T>());
+        known.find(|value| is_wanted(value)).cloned()
+    }
+
     /// The attached value that `is_wanted`, or else a new one from `make`.
     ///
     /// An attachment is dropped just before the region is freed or given back to its owner. A

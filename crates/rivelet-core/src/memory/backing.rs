@@ -7,7 +7,7 @@ use std::sync::Weak;
 
 use parking_lot::Mutex;
 
-use super::pool::Shelves;
+use super::pool::Shared;
 use crate::defer::{self, Job};
 
 /// An address range. It says nothing of who may touch it.
@@ -119,19 +119,19 @@ impl Drop for Storage {
     }
 }
 
-/// What the pieces of one region share. A pool's storage goes home when the last one is dropped.
+/// What the pieces of one region share. A pool's storage returns to the pool when the last one is dropped.
 pub(super) struct Backing {
     storage: Option<Storage>,
-    home: Weak<Shelves>,
+    pool: Weak<Shared>,
     owner_type: std::any::TypeId,
 }
 
 impl Backing {
     /// `T` is the type that [`Self::into_owner`] will agree to return.
-    pub(super) fn new<T: 'static>(storage: Storage, home: Weak<Shelves>) -> Self {
+    pub(super) fn new<T: 'static>(storage: Storage, pool: Weak<Shared>) -> Self {
         Self {
             storage: Some(storage),
-            home,
+            pool,
             owner_type: std::any::TypeId::of::<T>(),
         }
     }
@@ -158,8 +158,8 @@ impl Backing {
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        if let (Some(storage), Some(home)) = (self.storage.take(), self.home.upgrade()) {
-            home.put_back(storage);
+        if let (Some(storage), Some(pool)) = (self.storage.take(), self.pool.upgrade()) {
+            pool.recycle(storage);
         }
     }
 }

@@ -13,12 +13,10 @@ const INLINE: usize = 32;
 ///
 /// Copies of up to 32 bytes are inline and of up to 8 KiB are in recycled memory, so neither
 /// allocates in a steady state. A `Vec`, a [`Bytes`] or a [`Frozen`] is taken over without a copy.
-#[derive(Clone)]
 pub struct Buffer(Repr);
 
 /// Every field is a whole, aligned word. Buffers are moved often, and a wide read of narrow writes
 /// stalls the processor.
-#[derive(Clone)]
 enum Repr {
     Inline { len: usize, bytes: [u8; INLINE] },
     Elsewhere(Elsewhere),
@@ -33,6 +31,11 @@ enum Elsewhere {
 }
 
 impl Elsewhere {
+    #[inline(never)]
+    fn clone_to_buffer(&self) -> Buffer {
+        Buffer(Repr::Elsewhere(self.clone()))
+    }
+
     #[inline(never)]
     fn as_slice(&self) -> &[u8] {
         match self {
@@ -101,6 +104,16 @@ impl Buffer {
         let frozen = Frozen::from(mem::take(self));
         self.0 = Repr::Elsewhere(Elsewhere::Frozen(frozen.clone()));
         frozen
+    }
+}
+
+impl Clone for Buffer {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        match self.0 {
+            Repr::Inline { len, bytes } => Self(Repr::Inline { len, bytes }),
+            Repr::Elsewhere(ref bytes) => bytes.clone_to_buffer(),
+        }
     }
 }
 

@@ -13,26 +13,26 @@ const SMALLEST_BLOCK: usize = 4096;
 /// Past its cap it hands out ordinary allocations, which are freed when they are dropped, so
 /// holding on to blocks stalls nobody. Clones share one pool.
 #[derive(Clone)]
-pub struct Pool(Arc<Shelves>);
+pub struct Pool(Arc<Shared>);
 
-pub(super) struct Shelves {
+pub(super) struct Shared {
     cap: usize,
-    /// A forked child leaves the stock alone, since it may have been locked at the fork.
+    /// A forked child leaves the free lists alone, since they may have been locked at the fork.
     process: Process,
-    stock: Mutex<Stock>,
+    free_lists: Mutex<FreeLists>,
 }
 
-struct Stock {
+struct FreeLists {
     /// The bytes of all the pool's blocks, idle or in use.
     total: usize,
     /// Idle blocks, by the logarithm of their size.
     idle: [Vec<Storage>; usize::BITS as usize],
 }
 
-impl Shelves {
-    pub(super) fn put_back(&self, block: Storage) {
+impl Shared {
+    pub(super) fn recycle(&self, block: Storage) {
         if self.process.check().is_ok() {
-            self.stock.lock().idle[block.extent.len.ilog2() as usize].push(block);
+            self.free_lists.lock().idle[block.extent.len.ilog2() as usize].push(block);
         }
     }
 }
@@ -40,14 +40,14 @@ impl Shelves {
 impl Pool {
     /// A pool whose blocks add up to at most `cap` bytes.
     pub fn new(cap: usize) -> Self {
-        let stock = Stock {
+        let free_lists = FreeLists {
             total: 0,
             idle: std::array::from_fn(|_| Vec::new()),
         };
-        Self(Arc::new(Shelves {
+        Self(Arc::new(Shared {
             cap,
             process: Process::current(),
-            stock: Mutex::new(stock),
+            free_lists: Mutex::new(free_lists),
         }))
     }
 
@@ -72,12 +72,12 @@ impl Pool {
     /// # Errors
     ///
     /// The system refused the memory.
-    pub fn landing(&self, len: usize) -> Result<Exposed, OutOfMemory> {
+    pub fn take_uncleared(&self, len: usize) -> Result<Exposed, OutOfMemory> {
         Ok(self.block(len)?.0.expose())
     }
 
-    /// Like [`Self::landing`], but gives nothing past the cap, which then bounds its users' memory.
-    pub fn landing_within_cap(&self, len: usize) -> Option<Exposed> {
+    /// Like [`Self::take_uncleared`], but gives nothing past the cap, which then bounds its users' memory.
+    pub fn take_uncleared_within_cap(&self, len: usize) -> Option<Exposed> {
         Some(self.pooled_block(len)?.0.expose())
     }
 
@@ -86,7 +86,7 @@ impl Pool {
         self.0
             .process
             .check()
-            .map_or(0, |()| self.0.stock.lock().total)
+            .map_or(0, |()| self.0.free_lists.lock().total)
     }
 
     /// An empty buffer with room for at least `capacity` bytes, which grows within this pool.
@@ -109,31 +109,31 @@ impl Pool {
     fn pooled_block(&self, len: usize) -> Option<(Piece, bool)> {
         let size = len.max(SMALLEST_BLOCK).checked_next_power_of_two()?;
         self.0.process.check().ok()?;
-        let home = Arc::downgrade(&self.0);
-        let mut stock = self.0.stock.lock();
-        if let Some(idle) = stock.idle[size.ilog2() as usize].pop() {
-            return Some((piece_of(idle, home, len), true));
+        let pool = Arc::downgrade(&self.0);
+        let mut free_lists = self.0.free_lists.lock();
+        if let Some(idle) = free_lists.idle[size.ilog2() as usize].pop() {
+            return Some((piece_of(idle, pool, len), true));
         }
-        if !stock.make_room(size, self.0.cap) {
+        if !free_lists.make_room(size, self.0.cap) {
             return None;
         }
-        drop(stock);
+        drop(free_lists);
         let Ok(bytes) = try_zeroed(size) else {
-            self.0.stock.lock().total -= size;
+            self.0.free_lists.lock().total -= size;
             return None;
         };
-        Some((piece_of(Storage::writable(bytes), home, len), false))
+        Some((piece_of(Storage::writable(bytes), pool, len), false))
     }
 }
 
-fn piece_of(storage: Storage, home: Weak<Shelves>, len: usize) -> Piece {
-    // Nobody can name `Shelves`, so nobody can take a block's `Vec` out of the pool.
-    let mut piece = Piece::whole(Backing::new::<Shelves>(storage, home));
+fn piece_of(storage: Storage, pool: Weak<Shared>, len: usize) -> Piece {
+    // Nobody can name `Shared`, so nobody can take a block's `Vec` out of the pool.
+    let mut piece = Piece::whole(Backing::new::<Shared>(storage, pool));
     piece.extent = piece.extent.slice(..len);
     piece
 }
 
-impl Stock {
+impl FreeLists {
     /// Counts a new block in, freeing idle ones of other sizes if it would not fit.
     fn make_room(&mut self, size: usize, cap: usize) -> bool {
         while size <= cap && self.total > cap - size {

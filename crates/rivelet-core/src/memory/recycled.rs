@@ -1,6 +1,6 @@
 //! Small allocations that are reused without a lock.
 //!
-//! A thread shelves as many as it has taken. Any more that it drops were made by another thread, as
+//! A thread caches as many as it has taken. Any more that it drops were made by another thread, as
 //! when the background thread receives for a caller, and go back through a depot that all share.
 
 use std::cell::RefCell;
@@ -13,18 +13,18 @@ const CAPACITIES: [usize; 4] = [128, 512, 2048, LARGEST];
 pub(super) const LARGEST: usize = 8192;
 
 /// How many bytes a thread keeps idle at each capacity, and how many the process does.
-const SHELF_BYTES: usize = 512 << 10;
+const CACHE_BYTES: usize = 512 << 10;
 const DEPOT_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
-struct Shelf {
+struct ThreadCache {
     idle: Vec<Vec<u8>>,
-    /// How many more this thread has taken than it has shelved.
+    /// How many more this thread has taken than it has cached.
     taken: usize,
 }
 
 thread_local! {
-    static SHELVES: RefCell<[Shelf; CAPACITIES.len()]> = RefCell::default();
+    static CACHES: RefCell<[ThreadCache; CAPACITIES.len()]> = RefCell::default();
 }
 
 type Depot = (Sender<Vec<u8>>, Receiver<Vec<u8>>);
@@ -35,8 +35,8 @@ static DEPOTS: ProcessLocal<[Depot; CAPACITIES.len()]> =
 /// Frees all but a few of this thread's idle allocations, which a burst may have left.
 pub(crate) fn trim() {
     const KEPT: usize = 4;
-    SHELVES.with_borrow_mut(|shelves| {
-        for Shelf { idle, .. } in shelves.iter_mut().filter(|it| it.idle.len() > KEPT) {
+    CACHES.with_borrow_mut(|caches| {
+        for ThreadCache { idle, .. } in caches.iter_mut().filter(|it| it.idle.len() > KEPT) {
             idle.truncate(KEPT);
             idle.shrink_to(2 * KEPT);
         }
@@ -44,18 +44,18 @@ pub(crate) fn trim() {
 }
 
 #[cold]
-fn fetch(class: usize) -> Vec<u8> {
+fn take_from_depot(class: usize) -> Vec<u8> {
     let idle = DEPOTS.get()[class].1.try_recv();
     idle.unwrap_or_else(|_| Vec::with_capacity(CAPACITIES[class]))
 }
 
 #[cold]
-fn give_away(class: usize, bytes: Vec<u8>) {
+fn return_to_depot(class: usize, bytes: Vec<u8>) {
     // A full depot refuses them, and they are freed.
     let _ = DEPOTS.get()[class].0.try_send(bytes);
 }
 
-/// Bytes whose allocation is shelved when they are dropped.
+/// Bytes whose allocation is cached when they are dropped.
 pub(super) struct Recycled(pub(super) Vec<u8>);
 
 impl Recycled {
@@ -66,12 +66,16 @@ impl Recycled {
             .iter()
             .take_while(|&&capacity| capacity < len)
             .count();
-        let idle = SHELVES.try_with(|shelves| {
-            let shelf = &mut shelves.borrow_mut()[class];
-            shelf.taken = shelf.taken.saturating_add(1);
-            shelf.idle.pop()
+        let idle = CACHES.try_with(|caches| {
+            let cache = &mut caches.borrow_mut()[class];
+            cache.taken = cache.taken.saturating_add(1);
+            cache.idle.pop()
         });
-        Self(idle.ok().flatten().unwrap_or_else(|| fetch(class)))
+        Self(
+            idle.ok()
+                .flatten()
+                .unwrap_or_else(|| take_from_depot(class)),
+        )
     }
 
     /// `bytes` has at most [`LARGEST`] bytes.
@@ -96,14 +100,14 @@ impl Drop for Recycled {
         };
         let mut bytes = std::mem::take(&mut self.0);
         bytes.clear();
-        // A thread that is ending has no shelves, and the bytes are simply freed.
-        let _ = SHELVES.try_with(|shelves| {
-            let shelf = &mut shelves.borrow_mut()[class];
-            if shelf.taken > 0 && shelf.idle.len() * capacity < SHELF_BYTES {
-                shelf.taken -= 1;
-                shelf.idle.push(bytes);
+        // A thread that is ending has no caches, and the bytes are simply freed.
+        let _ = CACHES.try_with(|caches| {
+            let cache = &mut caches.borrow_mut()[class];
+            if cache.taken > 0 && cache.idle.len() * capacity < CACHE_BYTES {
+                cache.taken -= 1;
+                cache.idle.push(bytes);
             } else {
-                give_away(class, bytes);
+                return_to_depot(class, bytes);
             }
         });
     }
@@ -130,7 +134,7 @@ mod tests {
     fn thread_that_only_drops_keeps_nothing_and_the_depot_is_bounded() {
         let made = thread::spawn(|| Vec::from_iter((0..100).map(|_| Recycled::with_room(LARGEST))));
         drop(made.join().unwrap());
-        assert!(SHELVES.with_borrow(|shelves| shelves[3].idle.is_empty()));
+        assert!(CACHES.with_borrow(|caches| caches[3].idle.is_empty()));
         assert_eq!(DEPOTS.get()[3].1.len() * LARGEST, DEPOT_BYTES);
     }
 }

@@ -1,16 +1,30 @@
-//! One unary tonic call after another, on the service of the adapter's example.
+//! One unary tonic call after another.
 
-#[path = "../../../rivelet-tonic/examples/greeter/service.rs"]
-mod service;
+mod generated {
+    tonic::include_proto!("greeter");
+}
 
 use anyhow::{Context, Result, ensure};
 use hyper_util::rt::TokioIo;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Server};
+use tonic::{Request, Response};
 
-use self::service::{GreeterClient, GreeterServer, Host, guest};
+use self::generated::greeter_client::GreeterClient;
+use self::generated::greeter_server::{Greeter, GreeterServer};
+use self::generated::{Greeting, Guest};
 use crate::timing::Timer;
 use crate::{Args, Outcome, net};
+
+struct Host;
+
+#[tonic::async_trait]
+impl Greeter for Host {
+    async fn greet(&self, request: Request<Guest>) -> tonic::Result<Response<Greeting>> {
+        let text = format!("Welcome, {}", request.get_ref().name);
+        Ok(Greeting { text }.into())
+    }
+}
 
 pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
     let server = Server::builder().add_service(GreeterServer::new(Host));
@@ -40,7 +54,10 @@ pub(crate) async fn latency(args: &Args, address: &str) -> Result<Outcome> {
     };
     let (mut client, mut timer) = (GreeterClient::new(channel), Timer::new(args.time()));
     loop {
-        let greeting = client.greet(guest("Ada")).await?.into_inner();
+        let greeting = client
+            .greet(Guest { name: "Ada".into() })
+            .await?
+            .into_inner();
         ensure!(greeting.text == "Welcome, Ada", "the answer was changed");
         if let Some(figure) = timer.count(1) {
             return Ok(Outcome { figure, path });

@@ -1,26 +1,21 @@
 //! The stored and pasted formats, and the links' framings. What is accepted must survive being
 //! written and read again.
 
-#[path = "../../../rivelet-cli/src/decode/hex.rs"]
-mod hex;
-#[allow(dead_code, reason = "only the link uses all of it")]
-#[path = "../../../rivelet/src/link/verbs/packet.rs"]
-mod packet;
-
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use arbitrary::{Result, Unstructured};
 use data_encoding::HEXLOWER;
+use rivelet::__testing::Packet;
+use rivelet::{Builder, Transport};
 use rivelet_blob::velo::{Blob, Version};
 use rivelet_blob::{Address, DialPoint, Envelope, Gid, GidType, Incarnation, LeaseToken};
+use rivelet_cli::hex;
 use rivelet_rudp::Header;
 use rivelet_ucx::{MemoryKey, WorkerAddress};
 use rivelet_verbs::PairAddress;
 
-use self::packet::Packet;
 use crate::memory::Meter;
-use crate::proto::path::Transport;
 use crate::{lies, tcp};
 
 /// The hex reader expands a dump to 8 MiB, in a vector that doubles.
@@ -108,6 +103,7 @@ fn words(text: &str) {
         survives_as_text::<Address>(&format!("{prefix}{text}"));
         survives_as_text::<LeaseToken>(&format!("{prefix}{text}"));
     }
+    let _ = Builder::default().secret(text);
     assert!(!Transport::parse_list(text).is_ok_and(|list| list.is_empty()));
 }
 

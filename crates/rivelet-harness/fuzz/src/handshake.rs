@@ -6,67 +6,74 @@ use std::time::{Duration, Instant};
 
 use arbitrary::{Result, Unstructured};
 use rivelet_blob::{Envelope, Incarnation};
+use rivelet_proto::Limits;
+use rivelet_proto::handshake::encoding::{Greeting, Skip, Step};
+use rivelet_proto::handshake::{Handshake, LocalParams, MAX_HELLO, MIN_LIVENESS, Secret};
+use rivelet_proto::link_io::MAX_FRAME;
+use rivelet_proto::route::{FabricAction, Route, Routes};
 
 use crate::lies;
 use crate::memory::Meter;
-use crate::proto::handshake::wire::{Greeting, Skip, Step};
-use crate::proto::handshake::{Fabric, Handshake, Local, MAX_HELLO, Route, Secret};
-use crate::proto::path::Transport;
-use crate::proto::port::MAX_FRAME;
-use crate::proto::settings::{Limits, MIN_LIVENESS};
 
 const ENVELOPE: Envelope = Envelope::new("handshake", *b"RVLH", 1);
 const TIMEOUT: Duration = Duration::from_secs(8);
 const SECRETS: [Option<&[u8]>; 3] = [None, Some(b"the first secret"), Some(b"the other secret")];
-const ROUTES: [Transport; 3] = [Transport::Ucx, Transport::Verbs, Transport::Tcp];
+const ROUTES: [&str; 3] = ["ucx", "verbs", "tcp"];
 const HELLO: &[u8] = b"hello";
 const MAX_HELD: usize = 4 << 20;
 
 /// Every frame of a handshake under the first secret, with nonces of its own.
 static RECORDING: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let mut world = World::new([SECRETS[1]; 2], 10);
-    (0..20).for_each(|turn| world.relay(turn % 2));
+    for turn in 0..30 {
+        world.relay(turn % 2);
+    }
     assert!((world.sides.iter()).all(|side| matches!(side.handshake.outcome(), Some(Ok(_)))));
     world.seen
 });
 
 #[derive(Default)]
 struct Simulated {
-    /// Each call takes one bit, and fails if that is set.
+    /// Each action takes one bit, and fails if that is set.
     failures: u8,
     was_used: bool,
     sent: Vec<Vec<u8>>,
 }
 
-impl Simulated {
-    fn attempt(&mut self) -> Result<(), String> {
-        self.was_used = true;
-        self.failures = self.failures.rotate_right(1);
-        (self.failures < 0x80)
-            .then_some(())
-            .ok_or("it failed".into())
-    }
-}
-
-impl Fabric for Simulated {
-    fn open(&mut self, _: &str) -> Result<Vec<u8>, String> {
-        self.attempt().map(|()| vec![1; 8])
-    }
-
-    fn join(&mut self, _: &[u8]) -> Result<(), String> {
-        self.attempt()
-    }
-
-    fn send(&mut self, frame: &[u8]) -> Result<(), String> {
-        self.attempt().map(|()| self.sent.push(frame.to_vec()))
-    }
-
-    fn abandon(&mut self) {}
-}
-
 struct Side {
     handshake: Handshake,
     fabric: Simulated,
+}
+
+impl Side {
+    /// Does what the handshake asks of its fabric.
+    fn serve(&mut self, now: Instant) {
+        let Self { handshake, fabric } = self;
+        while let Some(action) = handshake.poll_action() {
+            if action == FabricAction::Close {
+                continue;
+            }
+            fabric.was_used = true;
+            fabric.failures = fabric.failures.rotate_right(1);
+            match action {
+                _ if fabric.failures >= 0x80 => handshake.handle_fabric_failure("it failed"),
+                FabricAction::Send(frame) => fabric.sent.push(frame),
+                _ => handshake.handle_fabric_ready(now, vec![1; 8]),
+            }
+        }
+    }
+}
+
+fn routes() -> Routes {
+    let route = |name| Route {
+        name,
+        transport: name,
+        is_control: name == "tcp",
+    };
+    Routes {
+        available: ROUTES.map(route).to_vec(),
+        unavailable: Vec::new(),
+    }
 }
 
 struct World {
@@ -78,7 +85,7 @@ struct World {
 
 fn text(input: &mut Unstructured<'_>) -> Result<String> {
     Ok(match input.int_in_range(0..=4)? {
-        route @ 0..3 => ROUTES[route].name().to_owned(),
+        route @ 0..3 => ROUTES[route].to_owned(),
         3 => String::from_utf8_lossy(lies::bytes(input)?).into_owned(),
         _ => (input.arbitrary::<char>()?.to_string()).repeat(input.int_in_range(0..=2000)?),
     })
@@ -150,22 +157,15 @@ impl World {
     fn new(secrets: [Option<&'static [u8]>; 2], first_nonce: u8) -> Self {
         let now = Instant::now();
         let sides = [0, 1].map(|side| {
-            let route = |transport: Transport| Route {
-                name: transport.name(),
-                transport,
-                is_dialled: transport == Transport::Tcp,
-            };
-            let local = Local {
+            let local = LocalParams {
                 incarnation: Incarnation::new(side as u64),
                 expected: None,
                 nonce: [first_nonce + side as u8; 16],
                 limits: Limits::default(),
                 liveness: TIMEOUT,
-                routes: ROUTES.map(route).to_vec(),
-                unavailable: Vec::new(),
+                routes: routes(),
                 hello: HELLO.to_vec(),
                 secret: secrets[side].map(|secret| Secret::new(secret).unwrap()),
-                network: None,
                 addresses: Vec::new(),
             };
             Side {
@@ -196,23 +196,24 @@ impl World {
     }
 
     fn deliver(&mut self, to: usize, frame: &[u8]) {
-        let Side { handshake, fabric } = &mut self.sides[to];
+        let handshake = &mut self.sides[to].handshake;
         if !handshake.is_over() && frame.len() <= MAX_FRAME {
-            handshake.handle_frame(self.now, frame, fabric);
+            handshake.handle_frame(frame);
         }
         self.check();
     }
 
     fn probe(&mut self, to: usize, frame: &[u8]) {
-        let Side { handshake, fabric } = &mut self.sides[to];
+        let handshake = &mut self.sides[to].handshake;
         if handshake.is_probing() {
-            handshake.handle_probe(self.now, frame, fabric);
+            handshake.handle_probe(frame);
         }
     }
 
     /// Does what an honest network and listener would.
     fn relay(&mut self, from: usize) {
-        self.sides[from].handshake.handle_verdict(Ok(()));
+        self.sides[from].handshake.handle_decision(Ok(routes()));
+        self.sides[from].serve(self.now);
         if let Some(frame) = self.intercept(from) {
             self.deliver(1 - from, &frame);
         } else if let Some(frame) = self.sides[from].fabric.sent.pop() {
@@ -256,16 +257,16 @@ impl World {
     }
 
     fn run_timers(&mut self) {
-        for Side { handshake, fabric } in &mut self.sides {
+        for Side { handshake, .. } in &mut self.sides {
             if !handshake.is_over() && handshake.poll_timeout() <= self.now {
-                handshake.handle_timeout(self.now, fabric);
+                handshake.handle_timeout(self.now);
             }
         }
     }
 
     fn check(&self) {
         for (Side { handshake, fabric }, secret) in self.sides.iter().zip(self.secrets) {
-            let (outcome, candidate) = (handshake.outcome(), handshake.awaited_verdict());
+            let (outcome, candidate) = (handshake.outcome(), handshake.awaited_decision());
             if secret.is_some() {
                 let trusts =
                     fabric.was_used || candidate.is_some() || matches!(outcome, Some(Ok(_)));
@@ -280,11 +281,11 @@ impl World {
             }
             let lines = match outcome {
                 Some(Ok(agreed)) => {
-                    let (limits, ours) = (agreed.terms.limits, Limits::default());
+                    let (limits, ours) = (agreed.negotiated.limits, Limits::default());
                     assert!((1..=ours.window_bytes).contains(&limits.window_bytes));
                     assert!((1..=ours.window_messages).contains(&limits.window_messages));
                     assert!(limits.max_message <= ours.max_message);
-                    assert!(agreed.terms.peer_liveness >= MIN_LIVENESS);
+                    assert!(agreed.negotiated.peer_liveness >= MIN_LIVENESS);
                     assert!(agreed.hello.len() <= MAX_HELLO);
                     agreed.skipped.iter().map(ToString::to_string).collect()
                 }
@@ -297,13 +298,6 @@ impl World {
 }
 
 pub fn run(input: &[u8]) -> Result<()> {
-    // A secret's file is parsed too, and a line end after it may change nothing.
-    let is_usable = Secret::new(input).is_ok();
-    if !input.starts_with(&[0xff, 0xfe]) && !input.starts_with(&[0xfe, 0xff]) && input.len() < 4000
-    {
-        assert_eq!(Secret::new(&[input, b"\r\n"].concat()).is_ok(), is_usable);
-    }
-
     let (input, meter) = (&mut Unstructured::new(input), Meter::start());
     let mut world = World::new([*input.choose(&SECRETS)?, *input.choose(&SECRETS)?], 0);
     for side in &mut world.sides {

@@ -9,17 +9,18 @@ use std::time::{Duration, Instant};
 use arbitrary::{Result, Unstructured};
 use rivelet_blob::{Incarnation, LeaseId};
 use rivelet_core::{Exposed, Piece, Pool, Region};
+use rivelet_proto::budget::{Budget, INITIAL_QUOTA, SessionKey};
+use rivelet_proto::handshake::Negotiated;
+use rivelet_proto::leases::LeaseTable;
+use rivelet_proto::link_io::{
+    BodyId, Inbound, LinkProfile, MAX_FRAME, OfferedBody, OutgoingBody, scatter,
+};
+use rivelet_proto::segments::{Segments, TransferMemory};
+use rivelet_proto::session::{Resources, Session, Stage, TransferId, TransferRequest, Transmit};
+use rivelet_proto::{LeaseEnd, Limits, Message, Reason, Span};
 
 use crate::lies;
 use crate::memory::Meter;
-use crate::proto::budget::{Budget, INITIAL_QUOTA, SessionKey};
-use crate::proto::error::Reason;
-use crate::proto::leases::{LeaseEnd, Leases};
-use crate::proto::message::Message;
-use crate::proto::port::{Body, Cargo, Inbound, MAX_FRAME, Shape, Ticket, scatter};
-use crate::proto::run::{Held, Run, Span};
-use crate::proto::session::{Order, Resources, Session, Stage, TransferId};
-use crate::proto::settings::{Limits, Terms};
 
 const PRIVATE: u8 = 0xAA;
 const PEERS: u8 = 0x11;
@@ -49,21 +50,21 @@ fn lease_id(number: usize) -> LeaseId {
     LeaseId::from_bytes([number as u8; 16])
 }
 
-fn memory(fill: u8, len: usize, writable: bool) -> Held {
+fn memory(fill: u8, len: usize, writable: bool) -> TransferMemory {
     let pieces = Region::new(vec![fill; len]).split(250).into_iter();
     match writable {
-        true => Held::Writable(Run::new(pieces.map(Piece::expose).collect())),
-        false => Held::ReadOnly(Run::new(pieces.map(Piece::freeze).collect())),
+        true => TransferMemory::Writable(Segments::new(pieces.map(Piece::expose).collect())),
+        false => TransferMemory::ReadOnly(Segments::new(pieces.map(Piece::freeze).collect())),
     }
 }
 
 /// Fails unless nothing else has a view of the memory.
-fn bytes_of(memory: Held) -> Vec<u8> {
+fn bytes_of(memory: TransferMemory) -> Vec<u8> {
     let pieces: Vec<Piece> = match memory {
-        Held::Writable(run) => {
+        TransferMemory::Writable(run) => {
             (run.into_pieces().into_iter().map(|it| it.seal().unwrap())).collect()
         }
-        Held::ReadOnly(run) => {
+        TransferMemory::ReadOnly(run) => {
             (run.into_pieces().into_iter().map(|it| it.thaw().unwrap())).collect()
         }
     };
@@ -72,15 +73,15 @@ fn bytes_of(memory: Held) -> Vec<u8> {
 
 /// What a link would report later.
 enum Pending {
-    Sent(Cargo),
-    Placed(Ticket, Vec<Exposed>),
+    Sent(OutgoingBody),
+    Placed(BodyId, Vec<Exposed>),
 }
 
 struct Victim {
     now: Instant,
     limits: Limits,
     session: Session,
-    leases: Leases,
+    leases: LeaseTable,
     pending: Vec<Pending>,
     transfers: Vec<TransferId>,
     next_frame: u32,
@@ -147,44 +148,45 @@ impl Victim {
         (frame.iter_mut().filter(|byte| **byte == PRIVATE)).for_each(|byte| *byte = PEERS);
 
         let mut receiver = self.session.receiver(&mut self.leases);
-        receiver.frame(&frame, body.map(|len| Body { id: len, len }));
+        receiver.frame(&frame, body.map(|len| OfferedBody { id: len, len }));
         while let Some(placement) = receiver.next_placement() {
-            if let Some((ticket, targets)) = placement.target {
+            if let Some((id, targets)) = placement.target {
                 assert_eq!(
                     targets.iter().map(Exposed::len).sum::<usize>(),
                     placement.body
                 );
-                self.pending.push(Pending::Placed(ticket, targets));
+                self.pending.push(Pending::Placed(id, targets));
             }
         }
         Ok(())
     }
 
     fn complete(&mut self, index: usize) {
-        let ticket = match self.pending.remove(index) {
-            Pending::Sent(cargo) => {
-                assert!(!cargo.bytes.bytes().unwrap().contains(&PRIVATE));
-                cargo.ticket
+        let id = match self.pending.remove(index) {
+            Pending::Sent(body) => {
+                assert!(!body.bytes.bytes().unwrap().contains(&PRIVATE));
+                body.id
             }
-            Pending::Placed(ticket, targets) => {
+            Pending::Placed(id, targets) => {
                 let len = targets.iter().map(Exposed::len).sum();
                 scatter(&vec![PEERS; len], targets).unwrap();
-                ticket
+                id
             }
         };
-        self.session.receiver(&mut self.leases).completed(ticket);
+        self.session.receiver(&mut self.leases).completed(id);
     }
 
     fn transmit(&mut self) {
         let mut frame = Vec::new();
         for count in 0.. {
             assert!(count < 100_000, "it never stops sending");
-            let Some(cargo) = self.session.poll_transmit(&mut frame, &mut self.leases) else {
+            let Some(Transmit { body }) = self.session.poll_transmit(&mut frame, &mut self.leases)
+            else {
                 break;
             };
             // The frame's own numbers may hold one such byte by chance.
             assert!(frame.len() <= MAX_FRAME && !frame.windows(4).any(|run| run == [PRIVATE; 4]));
-            self.pending.extend(cargo.map(Pending::Sent));
+            self.pending.extend(body.map(Pending::Sent));
         }
     }
 
@@ -225,7 +227,7 @@ impl Victim {
             kind @ 18..21 if self.session.check_before(Stage::Closed).is_ok() => {
                 let len = any % LENT;
                 let whole = (len > 0 && kind < 20).then(|| Span::new(0, 0, len as u64));
-                let order = Order {
+                let order = TransferRequest {
                     lease: lease_id(0),
                     memory: match kind {
                         18 => Some(memory(PRIVATE, len, true)),
@@ -262,11 +264,12 @@ impl Victim {
     }
 
     /// However it ended, everything must come back, and only what was lent for writing may differ.
-    fn wind_up(mut self) {
+    fn teardown(mut self) {
         self.session.abort(Reason::default());
-        self.session.wind_up(&mut self.leases);
+        self.session.teardown(&mut self.leases);
         self.pending.clear();
-        (self.session.take_grants().into_iter()).for_each(|lease| self.leases.ungrant(lease));
+        (self.session.handle_link_destroyed().into_iter())
+            .for_each(|lease| self.leases.end_access(lease));
         self.receive();
         self.take_transfers();
         assert!(self.transfers.is_empty() && self.session.has_no_transfers());
@@ -287,18 +290,13 @@ pub fn run(input: &[u8]) -> Result<()> {
         Instant::now(),
         Meter::start(),
     );
-    let limits = Limits {
-        max_message: MAX_MESSAGE,
-        window_bytes: 1 << input.int_in_range(0..=15)?,
-        window_messages: input.int_in_range(1..=16)?,
-    };
+    let mut limits = Limits::default();
+    limits.max_message = MAX_MESSAGE;
+    limits.window_bytes = 1 << input.int_in_range(0..=15)?;
+    limits.window_messages = input.int_in_range(1..=16)?;
     let liveness = Duration::from_secs(10);
-    let terms = Terms {
-        limits,
-        liveness,
-        peer_liveness: liveness,
-    };
-    let shape = Shape {
+    let negotiated = Negotiated::symmetric(limits, liveness);
+    let profile = LinkProfile {
         min_body: 4 << input.int_in_range(0..=11)?,
         max_body: 8192,
         is_ordered: false,
@@ -320,8 +318,8 @@ pub fn run(input: &[u8]) -> Result<()> {
     let mut victim = Victim {
         now,
         limits,
-        session: Session::new(now, PEER, terms, shape, resources),
-        leases: Leases::default(),
+        session: Session::new(now, PEER, negotiated, profile, resources),
+        leases: LeaseTable::default(),
         pending: Vec::new(),
         transfers: Vec::new(),
         next_frame: 0,
@@ -336,7 +334,7 @@ pub fn run(input: &[u8]) -> Result<()> {
         }
         meter.assert_holds_at_most(MAX_HELD);
     }
-    victim.wind_up();
+    victim.teardown();
     assert_eq!(budget.in_use(), 0);
     Ok(())
 }

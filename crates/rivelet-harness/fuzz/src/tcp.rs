@@ -1,18 +1,14 @@
 //! The TCP link's reader must find in a stream, however that is torn, what a plain reading finds.
 
-#[allow(dead_code, reason = "only the link uses all of it")]
-#[path = "../../../rivelet/src/link/tcp/reader.rs"]
-mod reader;
-
 use std::io::Write;
 
 use arbitrary::{Result, Unstructured};
+use rivelet::__testing::{ReadError, Reader};
 use rivelet_core::{Exposed, Piece, Region};
+use rivelet_proto::link_io::{BodyId, Inbound, MAX_BODY, MAX_FRAME, OfferedBody, Placement};
 use socket2::{Domain, Socket, Type};
 
-use self::reader::Reader;
 use crate::lies;
-use crate::proto::port::{Body, Inbound, MAX_BODY, MAX_FRAME, Placement, Ticket};
 
 const PREAMBLE: &[u8; 8] = b"RIVELET\n";
 const PREFIX: usize = 8;
@@ -27,9 +23,9 @@ struct Collector {
 }
 
 impl Inbound for Collector {
-    fn frame(&mut self, frame: &[u8], body: Option<Body>) -> bool {
+    fn frame(&mut self, frame: &[u8], body: Option<OfferedBody>) -> bool {
         self.frames.push((frame.to_vec(), None));
-        if let Some(Body { len, .. }) = body {
+        if let Some(OfferedBody { len, .. }) = body {
             let pieces = Region::zeroed(len).split(len.div_ceil(3));
             self.landing = pieces.into_iter().map(Piece::expose).collect();
         }
@@ -40,11 +36,11 @@ impl Inbound for Collector {
         let views = self.landing.iter().map(|view| view.slice(..)).collect();
         Some(Placement {
             body: 0,
-            target: Some((Ticket(0), views)),
+            target: Some((BodyId(0), views)),
         })
     }
 
-    fn completed(&mut self, _: Ticket) {
+    fn completed(&mut self, _: BodyId) {
         let pieces = Vec::from_iter(self.landing.drain(..).map(|view| view.seal().unwrap()));
         let body = Vec::from_iter(pieces.iter().map(|piece| piece.bytes().unwrap())).concat();
         self.frames.last_mut().unwrap().1 = Some(body);
@@ -86,7 +82,7 @@ pub(crate) fn run(input: &mut Unstructured<'_>) -> Result<()> {
     }
 
     let (mut near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-    let (mut reader, mut found, mut is_sound) = (Reader::new(), Collector::default(), true);
+    let (mut reader, mut found, mut is_sound) = (Reader::default(), Collector::default(), true);
     let mut unsent = &stream[..];
     while is_sound && !unsent.is_empty() {
         let len = match lies::number(input)? as usize {
@@ -96,8 +92,9 @@ pub(crate) fn run(input: &mut Unstructured<'_>) -> Result<()> {
         let part = unsent.split_off(..len.min(unsent.len())).unwrap();
         near.write_all(part).unwrap();
         is_sound = loop {
-            match reader.read(&far, &mut found).map(Result::unwrap) {
+            match reader.read(&far, &mut found) {
                 Ok(true) => {}
+                Err(ReadError::Socket(error)) => panic!("{error}"),
                 outcome => break outcome.is_ok(),
             }
         };

@@ -189,7 +189,10 @@ impl Calling for Caller {
             outcome: None,
         };
         match exposed.and_then(|()| self.channel.stage(&header, &payload, None)) {
-            Ok(()) => _ = self.credits.try_spend(),
+            Ok(()) => {
+                let is_spent = self.credits.try_spend();
+                debug_assert!(is_spent, "a credit was available");
+            }
             Err(error) if call.exposure.windows == 0 => return Err(error),
             Err(error) => {
                 call.outcome = Some(Err(error));

@@ -19,10 +19,11 @@ impl Pinned {
         } else {
             Access::WRITE
         };
-        Ok(match has_windows {
-            true => Self::ForWindow(channel.pin(memory)?, access),
-            false => Self::Open(channel.queue.domain().open(memory, access)?),
-        })
+        if has_windows {
+            Ok(Self::ForWindow(channel.pin(memory)?, access))
+        } else {
+            Ok(Self::Open(channel.queue.domain().open(memory, access)?))
+        }
     }
 }
 
@@ -56,9 +57,9 @@ impl Exposure {
 
     /// Closes the regions, and returns the keys to revoke. An error must end the connection.
     pub(super) fn close(&mut self) -> Result<Vec<RemoteKey>, Error> {
-        self.regions
-            .drain(..)
-            .try_for_each(|region| region.close().map(drop))?;
+        for region in self.regions.drain(..) {
+            region.close()?;
+        }
         Ok(std::mem::take(&mut self.keys))
     }
 }

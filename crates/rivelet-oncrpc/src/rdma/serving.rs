@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
-use rivelet_core::{Buffer, Exposed, Frozen, Pool};
+use rivelet_core::{Buffer, Exposed, Frozen, Pool, log};
 use rivelet_rpcrdma::{
     Body, CallPlan, Chunks, Header, PrivateData, Screening, Segment, Source, TransportError, grant,
     screen_call,
@@ -138,7 +138,7 @@ impl Server {
                 return Ok(());
             }
             Screening::Reject(rejection) => {
-                tracing::debug!("{rejection}");
+                log!(DEBUG, "{rejection}");
                 let header = rejection.answer(self.credits);
                 self.sending.push_back(0);
                 self.steps.push_back(Step::Send {
@@ -187,7 +187,7 @@ impl Server {
         let whole = match self.channel.pool.take(plan.size() as usize) {
             Ok(piece) => piece.expose(),
             Err(error) => {
-                tracing::debug!("{error}");
+                log!(DEBUG, "{error}");
                 return self.refuse(key, Status::SystemError);
             }
         };

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 use rivelet_blob::DialPoint;
-use rivelet_core::drive::{Driver, Operation, Signal, Wait};
-use rivelet_core::fork::Inherited;
+use rivelet_core::drive::{Driver, Operation, Signal, Unusable, Wait};
 
 use self::state::{CallId, State};
 use crate::builder::FOREVER;
@@ -37,7 +36,7 @@ impl Requester {
             let dial = move |address, timeout| link::dial(&settings, address, timeout);
             let link =
                 addresses::resolve(&point).and_then(|found| addresses::race(found, deadline, dial));
-            connecting.tidy(|state| state.attach(link));
+            connecting.with_if_usable(|state| state.attach(link));
         };
         std::thread::Builder::new()
             .spawn(connect)
@@ -102,7 +101,7 @@ impl Operation for Connecting {
     type Handle = Driver<State>;
     type Output = Result<Requester, Error>;
 
-    const PATIENT: bool = true;
+    const NEVER_SPINS: bool = true;
 
     fn attempt(&mut self, driver: &Self::Handle, state: &mut State) -> Option<Self::Output> {
         let requester = |()| Requester {
@@ -116,7 +115,7 @@ impl Operation for Connecting {
         Some(&mut state.has_connected)
     }
 
-    fn fail(&mut self, error: Inherited) -> Self::Output {
+    fn fail(&mut self, error: Unusable) -> Self::Output {
         Err(error.into())
     }
 }
@@ -147,7 +146,7 @@ impl Operation for Calling {
         state.cancel(self.0);
     }
 
-    fn fail(&mut self, error: Inherited) -> Self::Output {
+    fn fail(&mut self, error: Unusable) -> Self::Output {
         Err(error.into())
     }
 }

@@ -279,7 +279,7 @@ impl Source for State {
         self.poller.as_fd()
     }
 
-    fn polls_per_turn(&self) -> u32 {
+    fn polls_per_round(&self) -> u32 {
         if self.settings.transport == Transport::Rdma {
             32
         } else {

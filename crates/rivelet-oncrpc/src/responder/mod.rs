@@ -10,8 +10,7 @@ use std::sync::Arc;
 
 use rivelet_blob::DialPoint;
 use rivelet_core::Buffer;
-use rivelet_core::drive::{Driver, Operation, Signal, Wait};
-use rivelet_core::fork::Inherited;
+use rivelet_core::drive::{Driver, Operation, Signal, Unusable, Wait};
 
 use self::connections::{Arrival, Origin};
 use self::state::State;
@@ -39,7 +38,7 @@ impl AsRef<Driver<State>> for Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.driver.tidy(State::stop_listening);
+        self.driver.with_if_usable(State::stop_listening);
     }
 }
 
@@ -112,7 +111,7 @@ impl Operation for Taking {
         Some(&mut state.has_arrivals)
     }
 
-    fn fail(&mut self, error: Inherited) -> Self::Output {
+    fn fail(&mut self, error: Unusable) -> Self::Output {
         Err(error.into())
     }
 }
@@ -188,7 +187,7 @@ impl Call {
     /// Ends its connection, with every other call on it.
     pub fn disconnect(mut self) {
         let origin = self.end().expect("it ends once");
-        self.driver.tidy(|state| state.disconnect(origin));
+        self.driver.with_if_usable(|state| state.disconnect(origin));
     }
 
     /// Frees its bytes, before their share of the budget goes to another call.
@@ -201,7 +200,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let Some(origin) = self.end() {
-            self.driver.tidy(|state| state.discard(origin));
+            self.driver.with_if_usable(|state| state.discard(origin));
         }
     }
 }

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rivelet_core::drive::{Arm, Signal, Source, Sweep};
+use rivelet_core::log;
 
 use super::connections::{Arrival, Connections, Origin};
 use crate::link::{Listening, Received};
@@ -14,7 +15,7 @@ use crate::{Builder, Error, ErrorKind, Message, Transport};
 
 const LISTENER: usize = usize::MAX;
 /// A connection that does nothing for between one and two of these is armed.
-const COOLING: Duration = Duration::from_millis(1);
+const IDLE_INTERVAL: Duration = Duration::from_millis(1);
 /// How long the listener rests after a failure, such as running out of descriptors.
 const REST: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(2);
@@ -28,14 +29,16 @@ pub(super) struct State {
     /// When the listener is next to be looked at, if it may have something.
     accept_at: Option<Instant>,
     connections: Connections,
-    /// The slots that are polled, and whether each has done anything since the last cooling.
-    hot: BTreeMap<usize, bool>,
-    next_cooling: Instant,
+    /// The slots that are polled, and whether each has done anything since the last idle check.
+    active: BTreeMap<usize, bool>,
+    next_idle_check: Instant,
     pub(super) has_arrivals: Signal,
     /// Once it has stopped listening: when replies that have not left are given up.
     linger_until: Option<Instant>,
     quiet_until: Instant,
-    scratch: (Vec<usize>, Vec<Received>),
+    /// Empty between polls, and kept for their allocations.
+    scratch_slots: Vec<usize>,
+    scratch_calls: Vec<Received>,
 }
 
 impl State {
@@ -48,12 +51,13 @@ impl State {
             poller,
             listener: Ok(listener),
             accept_at: None,
-            hot: BTreeMap::new(),
-            next_cooling: now,
+            active: BTreeMap::new(),
+            next_idle_check: now,
             has_arrivals: Signal::default(),
             linger_until: None,
             quiet_until: now,
-            scratch: Default::default(),
+            scratch_slots: Vec::new(),
+            scratch_calls: Vec::new(),
         })
     }
 
@@ -81,7 +85,7 @@ impl State {
                 .connections
                 .link(slot)
                 .map(|link| link.reply(call, reply));
-            self.touch(slot);
+            self.activate(slot);
             while let Some(stalled) = self.connections.over_reply_budget() {
                 let peer = self.close(stalled);
                 self.warn(format_args!(
@@ -102,7 +106,7 @@ impl State {
             && let Some(link) = self.connections.link(slot)
         {
             link.discard(call);
-            self.touch(slot);
+            self.activate(slot);
         }
         self.share_out();
     }
@@ -115,20 +119,20 @@ impl State {
     }
 
     /// Records that a connection has done something.
-    fn touch(&mut self, slot: usize) {
-        self.hot.insert(slot, true);
+    fn activate(&mut self, slot: usize) {
+        self.active.insert(slot, true);
         self.connections.update(slot);
     }
 
     fn close(&mut self, slot: usize) -> SocketAddr {
-        self.hot.remove(&slot);
+        self.active.remove(&slot);
         self.connections.remove(slot)
     }
 
     /// Gives free memory to the connections that wait for it, and calls to the server.
     fn share_out(&mut self) {
         while let Some(slot) = self.connections.admit_next() {
-            self.hot.insert(slot, true);
+            self.active.insert(slot, true);
         }
         if self.connections.can_take() {
             self.has_arrivals.notify();
@@ -162,10 +166,11 @@ impl State {
     fn warn(&mut self, text: std::fmt::Arguments<'_>) {
         let now = Instant::now();
         if now < self.quiet_until {
-            return tracing::debug!("{text}");
+            log!(DEBUG, "{text}");
+            return;
         }
         self.quiet_until = now + WARNING_GAP;
-        tracing::warn!("{text}");
+        log!(WARN, "{text}");
     }
 
     /// Takes one connection, so that a flood of them cannot starve the others.
@@ -179,11 +184,13 @@ impl State {
             Ok(Some(next)) => next,
             Err(error) if error.kind() == ErrorKind::Disconnected => {
                 self.listener = Err(error);
-                return self.has_arrivals.notify();
+                self.has_arrivals.notify();
+                return;
             }
             Err(error) => {
                 self.accept_at = Some(now + REST);
-                return self.warn(format_args!("{error}"));
+                self.warn(format_args!("{error}"));
+                return;
             }
         };
         self.accept_at = Some(now);
@@ -192,9 +199,10 @@ impl State {
             self.settings.max_connections,
         );
         if self.connections.len() >= limit {
-            return self.warn(format_args!(
+            self.warn(format_args!(
                 "refused {peer}: there are {limit} connections, which is the limit"
             ));
+            return;
         }
         match candidate(&self.settings)
             .and_then(|link| self.poller.add(link.fd(), slot).map(|()| link))
@@ -202,7 +210,7 @@ impl State {
             Err(error) => self.warn(format_args!("refused {peer}: {error}")),
             Ok(link) => {
                 self.connections.insert(link, peer);
-                self.hot.insert(slot, true);
+                self.active.insert(slot, true);
             }
         }
     }
@@ -215,7 +223,7 @@ impl State {
                 self.accept_at.get_or_insert_with(Instant::now);
             } else if let Some(link) = self.connections.link(key) {
                 link.wake();
-                self.hot.insert(key, true);
+                self.active.insert(key, true);
             }
         }
         !changed.is_empty()
@@ -225,20 +233,20 @@ impl State {
         let Some(link) = self.connections.link(slot) else {
             return false;
         };
-        match link.poll(&mut self.scratch.1) {
+        match link.poll(&mut self.scratch_calls) {
             Ok(false) => return false,
             Ok(true) => {
-                for call in self.scratch.1.drain(..) {
+                for call in self.scratch_calls.drain(..) {
                     self.connections.push(slot, call);
                 }
-                self.touch(slot);
+                self.activate(slot);
             }
             Err(error) => {
-                self.scratch.1.clear();
+                self.scratch_calls.clear();
                 let peer = self.close(slot);
                 match error.kind() {
                     ErrorKind::Disconnected => {
-                        tracing::debug!("the connection with {peer} ended: {error}")
+                        log!(DEBUG, "the connection with {peer} ended: {error}")
                     }
                     _ => self.warn(format_args!("the connection with {peer} failed: {error}")),
                 }
@@ -254,12 +262,13 @@ impl Source for State {
         if sweep == Sweep::All || self.settings.transport != Transport::Rdma {
             self.collect();
         }
-        let mut slots = std::mem::take(&mut self.scratch.0);
-        slots.extend(self.hot.keys());
-        let mut progress = slots
-            .drain(..)
-            .fold(false, |progress, slot| self.drive(slot) | progress);
-        self.scratch.0 = slots;
+        let mut slots = std::mem::take(&mut self.scratch_slots);
+        slots.extend(self.active.keys());
+        let mut progress = false;
+        for slot in slots.drain(..) {
+            progress |= self.drive(slot);
+        }
+        self.scratch_slots = slots;
 
         if sweep == Sweep::All {
             let now = Instant::now();
@@ -268,9 +277,9 @@ impl Source for State {
                 progress = true;
             }
             progress |= self.close_stalled(now);
-            if now >= self.next_cooling {
-                self.next_cooling = now + COOLING;
-                self.hot.retain(|&slot, is_busy| {
+            if now >= self.next_idle_check {
+                self.next_idle_check = now + IDLE_INTERVAL;
+                self.active.retain(|&slot, is_busy| {
                     std::mem::take(is_busy)
                         || self.connections.link(slot).is_some_and(|link| !link.arm())
                 });
@@ -280,9 +289,9 @@ impl Source for State {
     }
 
     fn arm(&mut self) -> Arm {
-        self.hot
+        self.active
             .retain(|&slot, _| self.connections.link(slot).is_some_and(|link| !link.arm()));
-        if !self.hot.is_empty() || self.collect() {
+        if !self.active.is_empty() || self.collect() {
             return Arm::Ready;
         }
         let deadlines = [
@@ -297,9 +306,9 @@ impl Source for State {
         self.poller.as_fd()
     }
 
-    fn polls_per_turn(&self) -> u32 {
+    fn polls_per_round(&self) -> u32 {
         match self.settings.transport {
-            Transport::Rdma => (32 / self.hot.len().max(1)).max(1) as u32,
+            Transport::Rdma => (32 / self.active.len().max(1)).max(1) as u32,
             _ => 2,
         }
     }

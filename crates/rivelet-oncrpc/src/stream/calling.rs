@@ -74,10 +74,12 @@ impl Link for Caller {
 
 impl Calling for Caller {
     fn send(&mut self, xid: u32, request: &mut Request) -> Result<bool, Error> {
-        let may_send = match self.socket.is_framed {
-            _ if self.socket.writer.held() > self.max_unsent => false,
-            true => self.credits.try_spend(),
-            false => self.open.len() < self.credits.asked() as usize,
+        let may_send = if self.socket.writer.held() > self.max_unsent {
+            false
+        } else if self.socket.is_framed {
+            self.credits.try_spend()
+        } else {
+            self.open.len() < self.credits.asked() as usize
         };
         if may_send {
             self.open.insert(xid);

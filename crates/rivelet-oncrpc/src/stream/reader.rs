@@ -107,7 +107,8 @@ impl Reader {
     }
 
     pub(super) fn admit(&mut self) {
-        (self.is_admitted, self.may_proceed) = (true, true);
+        self.is_admitted = true;
+        self.may_proceed = true;
     }
 
     fn allowance(&self) -> usize {
@@ -128,7 +129,8 @@ impl Reader {
             match self.rest {
                 Some(rest) if self.message.len() + rest.len <= self.allowance() => {
                     if let Some(message) = self.use_staged(rest)? {
-                        (self.fragments, self.is_admitted) = (0, false);
+                        self.fragments = 0;
+                        self.is_admitted = false;
                         self.may_proceed = true;
                         return Ok(Some(message));
                     }
@@ -230,8 +232,11 @@ impl Reader {
         self.received += len as u64;
         match result {
             Ok(0) => {
-                (self.is_readable, self.has_ended) = (false, true);
-                (self.message, self.rest, self.staged) = (Vec::new(), None, 0..0);
+                self.is_readable = false;
+                self.has_ended = true;
+                self.message = Vec::new();
+                self.rest = None;
+                self.staged = 0..0;
             }
             Ok(_) => {}
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,

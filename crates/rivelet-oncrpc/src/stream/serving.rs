@@ -96,7 +96,7 @@ enum Verdict {
     Drop,
 }
 
-fn judge(message: Buffer, is_framed: bool, credits: u32) -> Verdict {
+fn classify(message: Buffer, is_framed: bool, credits: u32) -> Verdict {
     let header = |xid, asked, body| Header::new(xid, grant(asked, credits), body);
     let plain = || Body::Msg(Chunks::default());
     if !is_framed {
@@ -137,7 +137,7 @@ impl Server {
 
     fn handle_message(&mut self, message: Buffer, calls: &mut Vec<Received>) {
         let mut grant = self.grant.take();
-        match judge(message, self.socket.is_framed, self.credits) {
+        match classify(message, self.socket.is_framed, self.credits) {
             Verdict::Serve(header, bytes) => {
                 if let Some(grant) = &mut grant {
                     grant.shrink_to(bytes.len());

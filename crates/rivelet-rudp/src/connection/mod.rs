@@ -22,7 +22,7 @@ use self::mtu::Mtu;
 use self::receiver::Receiver;
 use self::sender::{Sender, Transmit};
 use crate::packet::{BASE_DATAGRAM, Connect, Control, Mark, Packet};
-use crate::{Body, Config, ConnectionError, Header, SendError};
+use crate::{Config, ConnectionError, SendError};
 
 /// The tokens of an ordinary ping, and of one that goes with a close.
 const PING: u64 = 1;
@@ -204,6 +204,11 @@ impl Connection {
         Mark::of(datagram) == Some(self.terms.mark)
     }
 
+    /// The id that the connection has at its peer. A dialler knows it once it has been answered.
+    pub fn peer_id(&self) -> Option<u16> {
+        (self.phase != Phase::Requesting).then_some(self.peer.id)
+    }
+
     /// Takes a datagram from the peer's address. Returns false if it was dropped, which changes
     /// nothing but a counter.
     pub fn handle_datagram(&mut self, now: Instant, datagram: &[u8]) -> bool {
@@ -278,9 +283,7 @@ impl Connection {
     /// `quoted` is the start of that datagram. Returns whether it was this connection's.
     pub fn handle_unreachable(&mut self, quoted: &[u8]) -> bool {
         let is_ours = match self.phase {
-            Phase::Requesting => {
-                matches!(Header::decode(quoted), Ok((Header { body: Body::ConnectReq { dst_peer_id }, .. }, _)) if dst_peer_id == self.terms.mark.id)
-            }
+            Phase::Requesting => crate::sender_of_quoted(quoted) == Some(self.terms.mark.id),
             _ => Mark::of(quoted) == Some(self.peer),
         };
         if is_ours {

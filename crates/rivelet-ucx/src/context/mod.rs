@@ -24,13 +24,13 @@ pub(crate) struct Inner {
     pub(crate) raw: Mutex<Raw>,
     /// Whether a peer may be asked to write this process's memory itself, where destroying a
     /// worker cannot stop it.
-    pub(crate) peers_write: bool,
+    pub(crate) peers_may_write: bool,
     /// Whether it may use more than shared memory, and whether that includes TCP.
     pub(crate) has_network: bool,
     pub(crate) has_tcp: bool,
     /// How many bytes one of UCX's requests has.
     pub(crate) request_size: usize,
-    /// Whether a peer may have a key to some of its memory.
+    /// Whether a remote key has ever been packed, so that a peer may access its memory.
     pub(crate) has_packed_key: AtomicBool,
     features: u32,
 }
@@ -65,7 +65,7 @@ unsafe impl Send for Raw {}
 
 impl Drop for Raw {
     fn drop(&mut self) {
-        let Some(_running) = sys::hold_exit() else {
+        let Some(_exit_guard) = sys::block_exit() else {
             return;
         };
         // SAFETY: every worker and every mapping holds the context, so none is left.
@@ -179,8 +179,9 @@ impl ContextBuilder {
     /// usable.
     pub fn build(&self) -> Result<Context, Error> {
         sys::initialise();
-        crate::room::check_descriptors("start UCX")?;
-        let (config, peers_write) = self.configure()?;
+        crate::resources::check_descriptors("start UCX")?;
+        let config = self.configure()?;
+        let peers_may_write = self.peers_may_write();
         let mut params = ucp_params_t::empty();
         params.field_mask = (ucp_params_field::UCP_PARAM_FIELD_FEATURES
             | ucp_params_field::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
@@ -191,7 +192,7 @@ impl ContextBuilder {
         params.mt_workers_shared = 1;
         let mut raw = null_mut();
         // SAFETY: the parameters and the configuration are valid for the call.
-        let start = || unsafe {
+        let mut start = || unsafe {
             sys::ucp_init_version(
                 ucx1_sys::UCP_API_MAJOR,
                 ucx1_sys::UCP_API_MINOR,
@@ -201,7 +202,13 @@ impl ContextBuilder {
             )
         };
         set_up("start", || {
-            sys::closing_on_exec(|| sys::with_rdma_devices(self.may_use_rdma(), start))
+            sys::closing_on_exec(|| {
+                if self.may_use_rdma() {
+                    start()
+                } else {
+                    sys::without_rdma_devices(start)
+                }
+            })
         })?;
         let mut found = ucp_context_attr_t::empty();
         found.field_mask = ucp_context_attr_field::UCP_ATTR_FIELD_REQUEST_SIZE.0.into();
@@ -209,7 +216,7 @@ impl ContextBuilder {
         unsafe { sys::ucp_context_query(raw, &mut found) };
         Ok(Context(Arc::new(Inner {
             raw: Mutex::new(Raw(raw)),
-            peers_write,
+            peers_may_write,
             has_network: self.may_use_rdma() || self.may_use_tcp(),
             has_tcp: self.may_use_tcp(),
             request_size: found.request_size as usize,

@@ -1,10 +1,10 @@
 //! Our defaults for UCX's settings, and how the caller's and the environment's replace them.
 
+use std::env;
 use std::ffi::CString;
-use std::path::PathBuf;
 use std::ptr::{null, null_mut};
-use std::{env, fs};
 
+use rivelet_core::sysfs::RdmaDevice;
 use ucx1_sys::ucp_config_t;
 
 use super::ContextBuilder;
@@ -15,10 +15,12 @@ use crate::{Error, Version, sys};
 /// later, `tcp` listens on every interface, and `self` cannot report a failure.
 const TRANSPORTS: &str = "^tcp,sysv,self";
 
-/// What keeps shared memory and its single-copy lane in use under peer error handling, in less of
-/// `/dev/shm` than UCX takes by itself. `MM_FIFO_SIZE` must stay at UCX's default, because a sender
-/// supposes that its peer's queue has the size of its own. When `/dev/shm` is full, UCX would take
-/// private memory in its place and crash on that, so `MM_ALLOC` leaves it no such choice.
+/// Settings that keep shared memory and its single-copy lane (CMA) in use under peer error handling,
+/// in less of `/dev/shm` than UCX takes by itself.
+///
+/// `MM_FIFO_SIZE` must stay at UCX's default, because a sender supposes that its peer's queue has the
+/// size of its own. When `/dev/shm` is full, UCX would fall back to private memory and crash on that,
+/// so `MM_ALLOC` allows no fallback.
 const SHARED_MEMORY: [(&str, &str); 4] = [
     ("MM_ALLOC", "md"),
     ("MM_ERROR_HANDLING", "y"),
@@ -33,23 +35,25 @@ const RDMA: &[&str] = &[
 ];
 
 impl ContextBuilder {
-    /// Also returns whether the settings let a peer write a receive buffer itself.
-    pub(super) fn configure(&self) -> Result<(Config, bool), Error> {
+    pub(super) fn configure(&self) -> Result<Config, Error> {
         let config = Config::from_environment()?;
+        for (key, value) in self.all_settings() {
+            if !is_in_environment(key) {
+                config.set(key, value)?;
+            }
+        }
+        Ok(config)
+    }
+
+    /// Whether the rendezvous scheme lets a sender write a receive buffer itself.
+    pub(super) fn peers_may_write(&self) -> bool {
         let mut scheme = env::var("UCX_RNDV_SCHEME").unwrap_or_default();
-        for (key, value) in self
-            .all_settings()
-            .filter(|(key, _)| !is_in_environment(key))
-        {
-            config.set(key, value)?;
-            if key == "RNDV_SCHEME" {
+        for (key, value) in self.all_settings() {
+            if key == "RNDV_SCHEME" && !is_in_environment(key) {
                 value.clone_into(&mut scheme);
             }
         }
-        let is_read_only = ["get_zcopy", "am"]
-            .iter()
-            .any(|name| scheme.eq_ignore_ascii_case(name));
-        Ok((config, !is_read_only))
+        !scheme.eq_ignore_ascii_case("get_zcopy") && !scheme.eq_ignore_ascii_case("am")
     }
 
     /// Whether the list of transports leaves any of `names` in.
@@ -93,11 +97,12 @@ impl ContextBuilder {
     /// Later settings replace earlier ones.
     fn all_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let shared_memory = self.may_use(&["mm", "sm", "shm", "posix", "cma"]);
-        let rdma = self.may_use_rdma() && rdma_devices().next().is_some();
+        let rdma = self.may_use_rdma() && !RdmaDevice::all().is_empty();
         let tcp = self.may_use_tcp();
         let has_new_protocols = Version::current().has_new_protocols();
-        // The receiver reads, so that no peer ever holds the right to write here. TCP cannot read:
-        // there UCX 1.12 falls back to messages, and 1.22 to no rendezvous unless it is told.
+        // In a rendezvous the receiver reads, so that no peer ever holds the right to write here. TCP
+        // has no such read: UCX 1.12 falls back to active messages, and 1.22 does no rendezvous at
+        // all unless `am` is set.
         let scheme = if has_new_protocols && !shared_memory && !rdma {
             "am"
         } else {
@@ -109,11 +114,9 @@ impl ContextBuilder {
         // Otherwise a port cannot be listened on again for a minute.
         defaults.push(("CM_REUSEADDR", "y"));
         defaults.push(("TLS", self.default_transports()));
-        defaults.extend(
-            self.tcp_interface
-                .as_deref()
-                .map(|interface| ("NET_DEVICES", interface)),
-        );
+        if let Some(interface) = &self.tcp_interface {
+            defaults.push(("NET_DEVICES", interface));
+        }
         // On shared memory 1.12's keepalive cannot notice a death. And its answer goes by descriptor
         // number, so it can reach and crash a new worker that has taken an old one's descriptor.
         if !(tcp || rdma || has_new_protocols) {
@@ -123,9 +126,11 @@ impl ContextBuilder {
         if shared_memory {
             defaults.extend(SHARED_MEMORY);
             // Otherwise UCX passes over a `/dev/shm` that is small but has room for a worker.
-            defaults.extend(has_new_protocols.then_some(("POSIX_SHM_MIN_SIZE", "0")));
+            if has_new_protocols {
+                defaults.push(("POSIX_SHM_MIN_SIZE", "0"));
+            }
         }
-        if rdma && has_soft_roce() {
+        if rdma && RdmaDevice::all().iter().any(RdmaDevice::is_software) {
             // UCX 1.12 filters out the datagrams with which it connects over Soft-RoCE.
             defaults.push(("UD_ETH_DGID_CHECK", "n"));
         }
@@ -133,16 +138,6 @@ impl ContextBuilder {
             .into_iter()
             .chain(self.settings.iter().map(|(key, value)| (&**key, &**value)))
     }
-}
-
-fn rdma_devices() -> impl Iterator<Item = PathBuf> {
-    let devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten();
-    devices.flatten().map(|device| device.path())
-}
-
-fn has_soft_roce() -> bool {
-    // Only a software device has a parent network interface.
-    rdma_devices().any(|device| device.join("parent").exists())
 }
 
 /// The environment can also give a transport's key under the name of that transport or its family.

@@ -1,117 +1,142 @@
 //! The state behind an [`AsyncWorker`](crate::AsyncWorker)'s lock, as a source for the drive loop.
 
-mod board;
-mod flights;
-mod links;
-mod mailbox;
-mod vigil;
+mod endpoints;
+mod in_flight;
+mod messages;
+mod process_watch;
+mod waiters;
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rivelet_core::drive::{Arm, Source, Sweep};
-use rustix::event::epoll::{self, EventFlags};
+use rivelet_core::log;
+use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 
-use self::board::Board;
-pub(crate) use self::board::Topic;
-use self::flights::Flight;
-pub(crate) use self::flights::Owner;
-use self::links::Link;
-pub(crate) use self::links::UserData;
-use self::mailbox::Mailbox;
-pub(crate) use self::mailbox::{Arrival, Payload, Screen, Verdict};
-use crate::worker::Happening;
-use crate::{EndpointId, Error, Worker};
+use self::endpoints::EndpointState;
+pub(crate) use self::endpoints::{EndpointWaitKeys, UserData};
+use self::in_flight::InFlight;
+pub(crate) use self::in_flight::Owner;
+use self::messages::MessageQueue;
+pub(crate) use self::messages::{FilterAction, MessageFilter, Payload, QueuedMessage};
+use self::process_watch::ProcessWatch;
+pub(crate) use self::waiters::WaitKey;
+use self::waiters::Waiters;
+use crate::worker::WorkerEvent;
+use crate::{EndpointId, Error, Status, Worker};
+
+/// The key of the worker's descriptor in the epoll set. [`ProcessWatch`] numbers its pidfds from 0.
+const WORKER_KEY: EventData = EventData::new_u64(u64::MAX);
 
 pub(crate) struct Engine {
     pub(crate) worker: Worker,
-    pub(crate) board: Board,
-    /// Notified whenever the worker does anything, for waits that UCX gives no event for.
-    pub(crate) activity: Topic,
-    pub(crate) mailbox: Mailbox,
-    /// The topic of each listener. A listener's token is its index.
-    pub(crate) listeners: Slab<Topic>,
-    /// The most unread bytes in the mailbox or in one stream, and the most parked ones.
+    pub(crate) waiters: Waiters,
+    /// Notified whenever the worker makes progress, for waits that UCX gives no event for.
+    pub(crate) on_progress: WaitKey,
+    pub(crate) messages: MessageQueue,
+    /// The wait queue of each listener. A listener's token is its index.
+    pub(crate) listeners: Slab<WaitKey>,
+    /// The most unread bytes in the message queue or in one stream, and the most parked bytes.
     pub(crate) queue_limit: usize,
-    links: HashMap<EndpointId, Link>,
-    /// The requests that UCX has. A request's token is its index.
-    flights: Slab<Flight>,
+    endpoints: HashMap<EndpointId, EndpointState>,
+    /// The requests that UCX has not completed. A request's token is its index.
+    in_flight: Slab<InFlight>,
     /// Why an implicit operation failed, until a flush of the worker reports it.
-    unreported: Option<Error>,
-    /// UCX has no flow control, so the only way to slow a sender is not to poll.
+    implicit_failure: Option<Error>,
+    /// Backpressure: UCX has no flow control, so the only way to slow a sender is not to poll.
     is_paused: bool,
-    watched: Slab<vigil::Watched>,
-    watched_by_endpoint: HashMap<EndpointId, usize>,
-    /// Endpoints whose peers have died, and which have not been failed yet.
-    dead: Vec<EndpointId>,
-    /// Watches peers' processes, and the worker's descriptor except during a pause.
-    gate: OwnedFd,
+    process_watch: ProcessWatch,
+    /// What the drive loop sleeps on: the peers' pidfds, and the worker's descriptor unless paused.
+    epoll: OwnedFd,
 }
 
 impl Engine {
     pub(crate) fn new(
         worker: Worker,
         queue_limit: usize,
-        screen: Option<Screen>,
+        filter: Option<MessageFilter>,
     ) -> Result<Self, Error> {
-        let gate = epoll::create(epoll::CreateFlags::CLOEXEC)
-            .and_then(|gate| {
-                epoll::add(&gate, &worker, vigil::WORKER, EventFlags::IN).map(|()| gate)
-            })
-            .map_err(|error| Error::system("watch a worker", error))?;
-        let mut board = Board::default();
+        let failed = |error| Error::system("watch a worker", error);
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
+        epoll::add(&epoll, &worker, WORKER_KEY, EventFlags::IN).map_err(failed)?;
+        let mut waiters = Waiters::default();
         Ok(Self {
             worker,
-            activity: board.open(),
-            mailbox: Mailbox::new(board.open(), screen),
-            board,
+            on_progress: waiters.open(),
+            messages: MessageQueue::new(waiters.open(), filter),
+            waiters,
             listeners: Slab::new(),
             queue_limit,
-            links: HashMap::new(),
-            flights: Slab::new(),
-            unreported: None,
+            endpoints: HashMap::new(),
+            in_flight: Slab::new(),
+            implicit_failure: None,
             is_paused: false,
-            watched: Slab::new(),
-            watched_by_endpoint: HashMap::new(),
-            dead: Vec::new(),
-            gate,
+            process_watch: ProcessWatch::default(),
+            epoll,
         })
     }
 
-    fn set_paused(&mut self, is_paused: bool) {
-        if std::mem::replace(&mut self.is_paused, is_paused) == is_paused {
-            return;
+    /// Stops polling the worker, because a queue of unread bytes is full.
+    fn pause(&mut self) {
+        if !self.is_paused {
+            log!(
+                DEBUG,
+                "a worker has paused: a queue of unread bytes is at its limit"
+            );
+            self.is_paused = true;
+            self.set_worker_interest(EventFlags::empty());
         }
-        tracing::debug!(is_paused, "a queue of unread bytes has crossed its limit");
-        let events = if is_paused {
-            EventFlags::empty()
-        } else {
-            EventFlags::IN
-        };
+    }
+
+    /// Ends a pause once no queue is full.
+    fn try_resume(&mut self) {
+        if self.is_paused && self.messages.size() < self.queue_limit && !self.has_full_stream() {
+            log!(
+                DEBUG,
+                "a worker has resumed: no queue of unread bytes is at its limit"
+            );
+            self.is_paused = false;
+            self.set_worker_interest(EventFlags::IN);
+        }
+    }
+
+    fn set_worker_interest(&self, events: EventFlags) {
         // This fails only for a descriptor that was never added.
-        let _ = epoll::modify(&self.gate, &self.worker, vigil::WORKER, events);
+        let _ = epoll::modify(&self.epoll, &self.worker, WORKER_KEY, events);
     }
 
-    /// Ends a pause once no queue is full. Returns whether the worker may be polled.
-    fn may_poll(&mut self) -> bool {
-        if self.is_paused {
-            let is_full = self.mailbox.size >= self.queue_limit || self.has_full_stream();
-            self.set_paused(is_full);
-        }
-        !self.is_paused
-    }
-
-    fn handle(&mut self, happening: Happening) {
-        match happening {
-            Happening::Completed { token, result } => self.land(token, result),
-            Happening::Failed { endpoint, error } => self.fail(endpoint, &error),
-            Happening::Streamed { endpoint } => self.note_bytes(endpoint),
-            Happening::Dialled { token } => {
-                if let Some(&topic) = self.listeners.get(token as usize) {
-                    self.board.notify(topic);
+    fn handle_event(&mut self, event: WorkerEvent) {
+        match event {
+            WorkerEvent::Message(message) => self.messages.handle_message(
+                message.as_event(),
+                None,
+                &self.endpoints,
+                &mut self.in_flight,
+            ),
+            WorkerEvent::Completed(completion) => {
+                let (token, result) = self.worker.complete(completion);
+                self.complete(token, result);
+            }
+            WorkerEvent::Failed(failure) => {
+                if let Some((endpoint, error)) = self.worker.mark_failed(failure) {
+                    self.fail(endpoint, &error);
                 }
             }
+            WorkerEvent::StreamReadable { endpoint } => self.handle_stream_readable(endpoint),
+            WorkerEvent::ConnRequested { token } => {
+                if let Some(&key) = self.listeners.get(token as usize) {
+                    self.waiters.notify(key);
+                }
+            }
+        }
+    }
+
+    /// The worker must be idle, so that everything that those peers sent has been received.
+    fn fail_dead_peers(&mut self) {
+        let error = Status::CONNECTION_RESET.into_error("reach the peer");
+        for endpoint in self.process_watch.take_dead() {
+            self.fail(endpoint, &error);
         }
     }
 }
@@ -119,36 +144,38 @@ impl Engine {
 impl Source for Engine {
     fn poll(&mut self, sweep: Sweep) -> bool {
         if sweep == Sweep::All {
-            self.look_for_deaths();
+            self.process_watch.poll(&self.epoll);
         }
-        let mut progress =
-            (self.may_poll() && self.collect_messages()) || self.worker.has_notices();
-        if !(progress || self.is_paused || self.dead.is_empty()) {
-            self.bury_dead();
+        self.try_resume();
+        let mut progress = (!self.is_paused && self.poll_messages()) || self.worker.has_events();
+        let is_idle = !progress && !self.is_paused;
+        if is_idle && self.process_watch.has_dead() {
+            self.fail_dead_peers();
             progress = true;
         }
         if progress {
-            while let Some(happening) = self.next_happening() {
-                self.handle(happening);
+            while let Some(event) = self.worker.next_event() {
+                self.handle_event(event);
             }
-            self.sort_mail();
-            self.board.notify(self.activity);
+            self.finish_messages();
+            self.waiters.notify(self.on_progress);
         }
-        let has_due = self.board.has_due();
-        if has_due {
+        if self.waiters.has_scheduled_callbacks() {
             self.try_callbacks();
+            progress = true;
         }
-        progress || has_due
+        progress
     }
 
     fn arm(&mut self) -> Arm {
-        if self.board.has_due() || self.worker.has_notices() {
+        if self.waiters.has_scheduled_callbacks() || self.worker.has_events() {
             return Arm::Ready;
         }
-        if !self.may_poll() {
+        self.try_resume();
+        if self.is_paused {
             return Arm::Sleep(None);
         }
-        if !self.dead.is_empty() {
+        if self.process_watch.has_dead() {
             return Arm::Ready;
         }
         // A worker that cannot be armed can still be polled.
@@ -156,6 +183,6 @@ impl Source for Engine {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.gate.as_fd()
+        self.epoll.as_fd()
     }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use rivelet_core::{Buffer, Piece};
 
 use super::{Driver, Received, RemoteMemory, Request, Target};
-use crate::engine::{Owner, Topic, UserData};
-use crate::worker::{Peer, Started, Style};
+use crate::engine::{EndpointWaitKeys, Owner, UserData, WaitKey};
+use crate::worker::{Destination, EndpointParams, PostedRequest};
 use crate::{EndpointId, Error, ErrorHandling, Lane, MemoryKey, Outgoing, Worker};
 
 /// Settings for an [`Endpoint`], and the caller's data for it.
 #[derive(Clone, Debug, Default)]
 pub struct EndpointOptions<T = ()> {
-    style: Style,
+    params: EndpointParams,
     data: T,
 }
 
@@ -27,28 +27,28 @@ impl<T> EndpointOptions<T> {
     /// Chooses what happens when the peer fails.
     #[must_use]
     pub fn error_handling(mut self, mode: ErrorHandling) -> Self {
-        self.style.error_handling = mode;
+        self.params.error_handling = mode;
         self
     }
 
     /// Makes an endpoint to this same worker pair with the next such endpoint, not with itself.
     #[must_use]
     pub fn no_loopback(mut self) -> Self {
-        self.style.no_loopback = true;
+        self.params.no_loopback = true;
         self
     }
 
     /// When dialling, shows the worker's [client id](crate::AsyncWorkerBuilder::client_id) to the listener.
     #[must_use]
     pub fn send_client_id(mut self) -> Self {
-        self.style.sends_client_id = true;
+        self.params.sends_client_id = true;
         self
     }
 
     /// Sets what [`Endpoint::data`] and [`Message::sender`](crate::Message::sender) give.
     pub fn data<U>(self, data: U) -> EndpointOptions<U> {
         EndpointOptions {
-            style: self.style,
+            params: self.params,
             data,
         }
     }
@@ -64,43 +64,41 @@ impl<T> EndpointOptions<T> {
 /// to flush it in the background, because a forced close could crash the peer.
 #[derive(Debug)]
 pub struct Endpoint<T = ()> {
-    pub(crate) link: Attachment,
-    on_bytes: Topic,
-    on_failure: Topic,
+    pub(crate) guard: EndpointGuard,
+    wait_keys: EndpointWaitKeys,
     data: Arc<T>,
 }
 
 /// Closes an endpoint by force when it is dropped.
 #[derive(Debug)]
-pub(crate) struct Attachment {
+pub(crate) struct EndpointGuard {
     driver: Driver,
     pub(crate) id: EndpointId,
 }
 
-impl Drop for Attachment {
+impl Drop for EndpointGuard {
     fn drop(&mut self) {
-        self.driver.tidy(|engine| engine.abort(self.id));
+        self.driver.with_if_usable(|engine| engine.abort(self.id));
     }
 }
 
 impl<T: Send + Sync + 'static> Endpoint<T> {
     pub(super) fn open(
         driver: &Driver,
-        peer: Peer<'_>,
+        destination: Destination<'_>,
         options: EndpointOptions<T>,
     ) -> Result<Self, Error> {
         let data = Arc::new(options.data);
         let shared: UserData = data.clone();
-        let (id, [on_bytes, on_failure]) =
-            driver.with(|engine| engine.open(peer, options.style, &shared))??;
-        let link = Attachment {
+        let (id, wait_keys) =
+            driver.with(|engine| engine.open(destination, options.params, &shared))??;
+        let guard = EndpointGuard {
             driver: driver.clone(),
             id,
         };
         Ok(Self {
-            link,
-            on_bytes,
-            on_failure,
+            guard,
+            wait_keys,
             data,
         })
     }
@@ -118,16 +116,16 @@ impl<T> Endpoint<T> {
     ///
     /// The endpoint has failed.
     pub fn lanes(&self) -> Result<Vec<Lane>, Error> {
-        self.link
+        self.guard
             .driver
-            .peek(|engine| engine.worker.lanes(self.link.id))?
+            .peek(|engine| engine.worker.lanes(self.guard.id))?
     }
 
     pub(crate) fn send(
         &self,
-        post: impl FnOnce(&mut Worker, EndpointId, u64) -> Result<Started, Error>,
+        post: impl FnOnce(&mut Worker, EndpointId, u64) -> Result<PostedRequest, Error>,
     ) -> Request<()> {
-        let Attachment { ref driver, id } = self.link;
+        let EndpointGuard { ref driver, id } = self.guard;
         Request::start(
             driver,
             Owner::Endpoint(id),
@@ -179,9 +177,9 @@ impl<T> Endpoint<T> {
     }
 
     fn recv_at_least<B: Target>(&self, least: usize, buffer: B) -> Request<Received<B>> {
-        let (id, mut pieces) = (self.link.id, buffer.into_pieces());
+        let (id, mut pieces) = (self.guard.id, buffer.into_pieces());
         let least = least.min(pieces.iter().map(Piece::len).sum());
-        Request::queue(&self.link.driver, self.on_bytes, move |engine| {
+        Request::in_turn(&self.guard.driver, self.wait_keys.on_bytes, move |engine| {
             let size = engine.read_stream(id, &mut pieces, least)?;
             Ok(size.map(|size| Received {
                 buffer: B::from_pieces(mem::take(&mut pieces)),
@@ -198,26 +196,31 @@ impl<T> Endpoint<T> {
     /// The context lacks [remote memory](crate::ContextBuilder::remote_memory), the key is of
     /// another release of UCX, or the endpoint has failed.
     pub fn unpack(&self, key: &MemoryKey) -> Result<RemoteMemory, Error> {
-        RemoteMemory::unpack(&self.link.driver, self.link.id, key)
+        RemoteMemory::unpack(&self.guard.driver, self.guard.id, key)
     }
 
     /// Waits until the puts, gets and atomic operations that were started before this call are
     /// complete, both here and at the peer.
     pub fn flush(&self) -> Request<()> {
-        let Attachment { ref driver, id } = self.link;
-        let topic = driver
+        let EndpointGuard { ref driver, id } = self.guard;
+        let wait_key = driver
             .with(|engine| engine.start_flush(Some(id)))
-            .unwrap_or(Topic::NONE);
-        Request::of(driver, topic, |_, _| Ok(()))
+            .unwrap_or(WaitKey::NONE);
+        Request::for_result(driver, wait_key, |_, _| Ok(()))
     }
 
     /// Waits until the endpoint has failed, and gives the reason as its error. On shared memory
     /// that is when the peer's process has ended; a peer that only drops its worker goes unnoticed.
     pub fn failure(&self) -> Request<Infallible> {
-        let id = self.link.id;
-        Request::watch(&self.link.driver, self.on_failure, move |engine| {
-            engine.check_link(id).map(|()| None)
-        })
+        let id = self.guard.id;
+        Request::watch(
+            &self.guard.driver,
+            self.wait_keys.on_failure,
+            move |engine| {
+                engine.check_endpoint(id)?;
+                Ok(None)
+            },
+        )
     }
 
     /// Waits for the endpoint's sends, flushes it and closes it. If the peer has failed or has
@@ -225,12 +228,13 @@ impl<T> Endpoint<T> {
     ///
     /// Dropping the request closes the endpoint by force.
     pub fn close(self) -> Request<()> {
-        let driver = self.link.driver.clone();
-        let topic = driver
-            .with(|engine| engine.close(self.link.id))
-            .unwrap_or(Topic::NONE);
-        Request::of(&driver, topic, move |_, _| {
-            let _until_dropped = &self.link;
+        let driver = self.guard.driver.clone();
+        let wait_key = driver
+            .with(|engine| engine.close(self.guard.id))
+            .unwrap_or(WaitKey::NONE);
+        Request::for_result(&driver, wait_key, move |_, _| {
+            // The request owns the guard, so that dropping the request forces the close.
+            let _guard = &self.guard;
             Ok(())
         })
     }

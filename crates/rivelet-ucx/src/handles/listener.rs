@@ -2,8 +2,8 @@ use std::net::SocketAddr;
 
 use super::{Driver, Endpoint, EndpointOptions, Request};
 use crate::Error;
-use crate::engine::{Engine, Topic};
-use crate::worker::{Caller, ListenerId, Peer};
+use crate::engine::{Engine, WaitKey};
+use crate::worker::{ConnRequest, Destination, ListenerId};
 
 /// A port that peers can [`dial`](crate::AsyncWorker::dial).
 ///
@@ -13,7 +13,7 @@ pub struct Listener {
     driver: Driver,
     id: ListenerId,
     token: usize,
-    topic: Topic,
+    wait_key: WaitKey,
     address: SocketAddr,
 }
 
@@ -22,13 +22,13 @@ impl Listener {
         driver.with(|engine| {
             let token = engine.listeners.vacant_key();
             let (id, address) = engine.worker.listen(address, token as u64)?;
-            let topic = engine.board.open();
-            engine.listeners.insert(topic);
+            let wait_key = engine.waiters.open();
+            engine.listeners.insert(wait_key);
             Ok(Self {
                 driver: driver.clone(),
                 id,
                 token,
-                topic,
+                wait_key,
                 address,
             })
         })?
@@ -43,11 +43,11 @@ impl Listener {
     /// request loses nothing.
     pub fn next_request(&self) -> Request<ConnectionRequest> {
         let (driver, id) = (self.driver.clone(), self.id);
-        Request::queue(&self.driver, self.topic, move |engine| {
-            let caller = engine.worker.next_caller(id)?;
-            Ok(caller.map(|caller| ConnectionRequest {
+        Request::in_turn(&self.driver, self.wait_key, move |engine| {
+            let conn_request = engine.worker.next_conn_request(id)?;
+            Ok(conn_request.map(|conn_request| ConnectionRequest {
                 driver: driver.clone(),
-                caller,
+                conn_request,
             }))
         })
     }
@@ -58,7 +58,7 @@ impl Drop for Listener {
         reject_then_poll(&self.driver, |engine| {
             engine.worker.stop_listening(self.id);
             engine.listeners.remove(self.token);
-            engine.board.close(self.topic);
+            engine.waiters.close(self.wait_key);
         });
     }
 }
@@ -67,18 +67,18 @@ impl Drop for Listener {
 #[derive(Debug)]
 pub struct ConnectionRequest {
     driver: Driver,
-    caller: Caller,
+    conn_request: ConnRequest,
 }
 
 impl ConnectionRequest {
     /// Where the peer dialled from, if the transport tells.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.caller.address
+        self.conn_request.address
     }
 
     /// The peer's client id, if it [sent one](EndpointOptions::send_client_id).
     pub fn client_id(&self) -> Option<u64> {
-        self.caller.client_id
+        self.conn_request.client_id
     }
 
     /// Makes an endpoint to the peer, on the listener's worker.
@@ -90,7 +90,11 @@ impl ConnectionRequest {
         self,
         options: EndpointOptions<T>,
     ) -> Result<Endpoint<T>, Error> {
-        Endpoint::open(&self.driver, Peer::Caller(&self.caller), options)
+        Endpoint::open(
+            &self.driver,
+            Destination::ConnRequest(&self.conn_request),
+            options,
+        )
     }
 
     /// Makes the peer's endpoint fail with [`Status::REJECTED`](crate::Status::REJECTED).
@@ -99,13 +103,16 @@ impl ConnectionRequest {
 
 impl Drop for ConnectionRequest {
     fn drop(&mut self) {
-        reject_then_poll(&self.driver, |engine| engine.worker.reject(&self.caller));
+        reject_then_poll(&self.driver, |engine| {
+            engine.worker.reject(&self.conn_request)
+        });
     }
 }
 
 /// Rejecting closes a socket, and can leave an event for its descriptor queued in the worker. Unless a
 /// poll discards that at once, UCX gives it to the next socket with that number, and hangs or crashes.
 fn reject_then_poll(driver: &Driver, reject: impl FnOnce(&mut Engine)) {
+    // `try_now` polls between two attempts. The first rejects, and the second ends the call.
     let mut reject = Some(reject);
     // A forked child has nothing to reject.
     let _ = driver.try_now(

@@ -6,7 +6,7 @@ use rivelet_core::{Buffer, Exposed};
 
 use super::target::lend;
 use super::{Driver, Received, Request, Target};
-use crate::engine::{Arrival, Owner, Payload, UserData};
+use crate::engine::{Owner, Payload, QueuedMessage, UserData};
 use crate::worker::MatchId;
 use crate::{Error, Offer, Worker};
 
@@ -28,17 +28,17 @@ pub enum Body {
 }
 
 impl Message {
-    pub(super) fn new(driver: &Driver, arrival: Arrival) -> Self {
-        let Arrival {
+    pub(super) fn new(driver: &Driver, queued: QueuedMessage) -> Self {
+        let QueuedMessage {
             id,
             header,
             payload,
             sender,
-        } = arrival;
+        } = queued;
         let body = match payload {
             Payload::Eager(data) => Body::Eager(data),
-            Payload::Offer(offer) => {
-                Body::Rendezvous(Claim::new(driver, Source::Offer(offer), offer.size()))
+            Payload::Rendezvous(offer) => {
+                Body::Rendezvous(Claim::new(driver, ClaimSource::Offer(offer), offer.size()))
             }
         };
         Self {
@@ -82,9 +82,10 @@ impl fmt::Debug for Message {
     }
 }
 
+/// Where a claim's data is waiting.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
-    Tagged(MatchId, u64),
+pub(super) enum ClaimSource {
+    Tagged { message: MatchId, tag: u64 },
     Offer(Offer),
 }
 
@@ -93,12 +94,12 @@ pub(super) enum Source {
 #[derive(Debug)]
 pub struct Claim {
     driver: Driver,
-    source: Source,
+    source: ClaimSource,
     size: usize,
 }
 
 impl Claim {
-    pub(super) fn new(driver: &Driver, source: Source, size: usize) -> Self {
+    pub(super) fn new(driver: &Driver, source: ClaimSource, size: usize) -> Self {
         Self {
             driver: driver.clone(),
             source,
@@ -114,8 +115,8 @@ impl Claim {
     /// The sender's tag, if this is a tagged message.
     pub fn tag(&self) -> Option<u64> {
         match self.source {
-            Source::Tagged(_, tag) => Some(tag),
-            Source::Offer(_) => None,
+            ClaimSource::Tagged { tag, .. } => Some(tag),
+            ClaimSource::Offer(_) => None,
         }
     }
 
@@ -124,8 +125,10 @@ impl Claim {
         let (size, tag) = (self.size, self.tag());
         let (views, mut take_back) = lend(buffer);
         let post = |worker: &mut Worker, token| match self.source {
-            Source::Tagged(message, _) => worker.receive_match(message, cut(views, size)?, token),
-            Source::Offer(offer) => worker.fetch(offer, cut(views, size)?, token),
+            ClaimSource::Tagged { message, .. } => {
+                worker.receive_match(message, truncate(views, size)?, token)
+            }
+            ClaimSource::Offer(offer) => worker.receive_offer(offer, truncate(views, size)?, token),
         };
         Request::start(&self.driver, Owner::Worker, post, move |_| Received {
             buffer: take_back(),
@@ -136,7 +139,7 @@ impl Claim {
 }
 
 /// The first `size` bytes of `views`.
-fn cut(mut views: Vec<Exposed>, size: usize) -> Result<Vec<Exposed>, Error> {
+fn truncate(mut views: Vec<Exposed>, size: usize) -> Result<Vec<Exposed>, Error> {
     let mut left = size;
     for view in &mut views {
         *view = view.slice(..left.min(view.len()));
@@ -153,9 +156,9 @@ fn cut(mut views: Vec<Exposed>, size: usize) -> Result<Vec<Exposed>, Error> {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.driver.tidy(|engine| match self.source {
-            Source::Tagged(message, _) => engine.worker.discard(message),
-            Source::Offer(offer) => engine.worker.decline(offer),
+        self.driver.with_if_usable(|engine| match self.source {
+            ClaimSource::Tagged { message, .. } => engine.worker.discard(message),
+            ClaimSource::Offer(offer) => engine.worker.decline(offer),
         });
     }
 }

@@ -4,7 +4,7 @@ use rivelet_core::{Buffer, Exposed, Piece};
 
 use super::target::lend;
 use super::{Driver, Request, Target};
-use crate::engine::{Owner, Topic};
+use crate::engine::{Owner, WaitKey};
 use crate::worker::{AtomicOp, KeyId, Opcode};
 use crate::{EndpointId, Error, MemoryKey, Worker};
 
@@ -162,21 +162,21 @@ impl RemoteMemory {
         let post = move |guess| {
             move |worker: &mut Worker, token| worker.atomic(at, &change.step(guess), token)
         };
-        let topic = memory
+        let wait_key = memory
             .driver
             .with(|engine| engine.start(owner, post(guess)))
-            .unwrap_or(Topic::NONE);
-        Request::own(&self.0.driver, topic, move |engine| {
-            let _keeps_the_key = &memory;
-            while let Some(outcome) = engine.board.take_result(topic) {
+            .unwrap_or(WaitKey::NONE);
+        Request::exclusive(&self.0.driver, wait_key, move |engine| {
+            // The retries need the remote key, so the request owns a reference to it.
+            let _key_owner = &memory;
+            while let Some(outcome) = engine.waiters.take_result(wait_key) {
                 let found = W::unpack(outcome?.word);
-                if found.pack() == guess.pack()
-                    || !matches!(change, Atomic::And(_) | Atomic::Or(_) | Atomic::Xor(_))
-                {
+                let is_cas_loop = matches!(change, Atomic::And(_) | Atomic::Or(_) | Atomic::Xor(_));
+                if !is_cas_loop || found.pack() == guess.pack() {
                     return Ok(Some(found));
                 }
                 guess = found;
-                engine.start_on(topic, owner, post(guess));
+                engine.start_on(wait_key, owner, post(guess));
             }
             Ok(None)
         })
@@ -184,7 +184,8 @@ impl RemoteMemory {
 }
 
 impl<W: Word> Atomic<W> {
-    /// What to ask of UCX, supposing that the word is `guess`.
+    /// The operation to post. A bitwise change becomes one round of a compare-and-swap loop, in which
+    /// `guess` is the expected value.
     ///
     /// GCC 12.2 compiles UCX's own bitwise operations so that they ignore their operand, and
     /// nothing tells how a peer was built.
@@ -212,6 +213,6 @@ impl<W: Word> Atomic<W> {
 impl Drop for Unpacked {
     fn drop(&mut self) {
         self.driver
-            .tidy(|engine| engine.worker.forget_key(self.key));
+            .with_if_usable(|engine| engine.worker.forget_key(self.key));
     }
 }

@@ -3,12 +3,11 @@ use std::task::{self, Poll};
 use std::time::Duration;
 use std::{fmt, mem};
 
-use rivelet_core::drive::{Operation, Signal, Wait, after_unlock};
-use rivelet_core::fork::Inherited;
+use rivelet_core::drive::{Operation, Signal, Unusable, Wait, after_unlock};
 
 use super::Driver;
-use crate::engine::{Engine, Owner, Topic};
-use crate::worker::{Outcome, Started};
+use crate::engine::{Engine, Owner, WaitKey};
+use crate::worker::{Outcome, PostedRequest};
 use crate::{Error, Status, Worker};
 
 /// An operation that is under way. Await it on any executor, [`wait`](Self::wait) for it, or give
@@ -32,25 +31,39 @@ pub struct Request<T> {
 #[derive(Clone, Debug)]
 pub struct Canceller {
     driver: Driver,
-    topic: Topic,
+    wait_key: WaitKey,
 }
 
 type Attempt<T> = Box<dyn FnMut(&mut Engine) -> Result<Option<T>, Error> + Send>;
 
-/// It may hold handles, so it is never dropped under the lock.
+/// How a task uses its wait queue.
+#[derive(Clone, Copy, PartialEq)]
+enum WaitMode {
+    /// The queue is shared, and each of its waiters is tried at every notification.
+    Broadcast,
+    /// The queue is shared, and its waiters compete for items, first in, first out.
+    Fifo,
+    /// The queue is for this task's request alone, and is closed when the task ends.
+    Exclusive,
+}
+
+/// The operation behind a [`Request`]. Its `attempt` may own handles whose destructors take the
+/// driver's lock, so it is never dropped under that lock.
 struct Task<T> {
-    topic: Topic,
-    /// Whether the topic is this task's own, and not that of a queue.
-    owns_topic: bool,
-    takes_turns: bool,
+    wait_key: WaitKey,
+    mode: WaitMode,
     attempt: Attempt<T>,
     is_finished: bool,
 }
 
 impl<T> Task<T> {
     fn try_finish(&mut self, engine: &mut Engine) -> Option<Result<T, Error>> {
-        let result = if engine.board.is_open(self.topic) {
-            (self.attempt)(engine).transpose()?
+        let result = if engine.waiters.is_open(self.wait_key) {
+            match (self.attempt)(engine) {
+                Ok(None) => return None,
+                Ok(Some(output)) => Ok(output),
+                Err(error) => Err(error),
+            }
         } else {
             Err(Status::CANCELED.into_error("finish"))
         };
@@ -60,9 +73,9 @@ impl<T> Task<T> {
     }
 
     fn release(&self, engine: &mut Engine) {
-        if self.owns_topic {
-            engine.cancel(self.topic);
-            engine.board.close(self.topic);
+        if self.mode == WaitMode::Exclusive {
+            engine.cancel(self.wait_key);
+            engine.waiters.close(self.wait_key);
         }
     }
 }
@@ -75,7 +88,7 @@ impl<T> Operation for Task<T> {
     const STARTS_AT_ONCE: bool = true;
 
     fn takes_turns(&self) -> bool {
-        self.takes_turns
+        self.mode == WaitMode::Fifo
     }
 
     fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<Self::Output> {
@@ -83,24 +96,23 @@ impl<T> Operation for Task<T> {
     }
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        engine.board.signal(self.topic)
+        engine.waiters.signal(self.wait_key)
     }
 
     fn cancel(&mut self, _: &Driver, engine: &mut Engine) {
         self.release(engine);
     }
 
-    fn fail(&mut self, error: Inherited) -> Self::Output {
+    fn fail(&mut self, error: Unusable) -> Self::Output {
         Err(error.into())
     }
 }
 
 impl<T: Send + 'static> Request<T> {
-    fn new(driver: &Driver, topic: Topic, owns_topic: bool, attempt: Attempt<T>) -> Self {
+    fn new(driver: &Driver, wait_key: WaitKey, mode: WaitMode, attempt: Attempt<T>) -> Self {
         let task = Task {
-            topic,
-            owns_topic,
-            takes_turns: false,
+            wait_key,
+            mode,
             attempt,
             is_finished: false,
         };
@@ -108,49 +120,49 @@ impl<T: Send + 'static> Request<T> {
             wait: Wait::new(driver.clone(), task),
             canceller: Canceller {
                 driver: driver.clone(),
-                topic,
+                wait_key,
             },
         }
     }
 
-    /// Tries `attempt` whenever `topic` is notified. It starts nothing, so a drop loses nothing.
+    /// Tries `attempt` whenever `wait_key` is notified. It starts nothing, so a drop loses nothing.
     pub(crate) fn watch(
         driver: &Driver,
-        topic: Topic,
+        wait_key: WaitKey,
         attempt: impl FnMut(&mut Engine) -> Result<Option<T>, Error> + Send + 'static,
     ) -> Self {
-        Self::new(driver, topic, false, Box::new(attempt))
+        Self::new(driver, wait_key, WaitMode::Broadcast, Box::new(attempt))
     }
 
-    /// Like [`Self::watch`], for a queue. Those that wait for one are served in order.
-    pub(crate) fn queue(
+    /// Like [`Self::watch`], for an `attempt` that takes an item. Such waiters are served in order.
+    pub(crate) fn in_turn(
         driver: &Driver,
-        topic: Topic,
+        wait_key: WaitKey,
         attempt: impl FnMut(&mut Engine) -> Result<Option<T>, Error> + Send + 'static,
     ) -> Self {
-        let mut request = Self::watch(driver, topic, attempt);
-        request.wait.operation_mut().takes_turns = true;
-        request
+        Self::new(driver, wait_key, WaitMode::Fifo, Box::new(attempt))
     }
 
-    /// Like [`Self::watch`], for a topic that ends with this request.
-    pub(super) fn own(
+    /// Like [`Self::watch`], for a wait queue that is closed when this request ends.
+    pub(super) fn exclusive(
         driver: &Driver,
-        topic: Topic,
+        wait_key: WaitKey,
         attempt: impl FnMut(&mut Engine) -> Result<Option<T>, Error> + Send + 'static,
     ) -> Self {
-        Self::new(driver, topic, true, Box::new(attempt))
+        Self::new(driver, wait_key, WaitMode::Exclusive, Box::new(attempt))
     }
 
-    /// Waits for the request that was started on `topic`. `finish` is called at most once.
-    pub(super) fn of(
+    /// Waits for the request that was started on `wait_key`. `finish` is called at most once.
+    pub(super) fn for_result(
         driver: &Driver,
-        topic: Topic,
+        wait_key: WaitKey,
         mut finish: impl FnMut(&mut Engine, Outcome) -> Result<T, Error> + Send + 'static,
     ) -> Self {
-        Self::own(driver, topic, move |engine| {
-            let outcome = engine.board.take_result(topic).transpose()?;
-            outcome.map(|outcome| finish(engine, outcome)).transpose()
+        Self::exclusive(driver, wait_key, move |engine| {
+            let Some(result) = engine.waiters.take_result(wait_key) else {
+                return Ok(None);
+            };
+            finish(engine, result?).map(Some)
         })
     }
 
@@ -158,13 +170,13 @@ impl<T: Send + 'static> Request<T> {
     pub(crate) fn start(
         driver: &Driver,
         owner: Owner,
-        post: impl FnOnce(&mut Worker, u64) -> Result<Started, Error>,
+        post: impl FnOnce(&mut Worker, u64) -> Result<PostedRequest, Error>,
         mut finish: impl FnMut(Outcome) -> T + Send + 'static,
     ) -> Self {
-        let topic = driver
+        let wait_key = driver
             .with(|engine| engine.start(owner, post))
-            .unwrap_or(Topic::NONE);
-        Self::of(driver, topic, move |_, outcome| Ok(finish(outcome)))
+            .unwrap_or(WaitKey::NONE);
+        Self::for_result(driver, wait_key, move |_, outcome| Ok(finish(outcome)))
     }
 
     /// Blocks this thread until it is done.
@@ -194,23 +206,24 @@ impl<T: Send + 'static> Request<T> {
     ///
     /// If it has already given its result.
     pub fn on_complete(mut self, callback: impl FnOnce(Result<T, Error>) + Send + 'static) {
-        let Canceller { driver, topic } = self.canceller.clone();
-        let spent = Task {
-            topic,
-            owns_topic: false,
-            takes_turns: false,
+        let Canceller { driver, wait_key } = self.canceller.clone();
+        // Takes the task's place, so that dropping `self` cancels nothing.
+        let placeholder = Task {
+            wait_key,
+            mode: WaitMode::Broadcast,
             attempt: Box::new(|_| Ok(None)),
             is_finished: true,
         };
-        let task = mem::replace(self.wait.operation_mut(), spent);
+        let task = mem::replace(self.wait.operation_mut(), placeholder);
         assert!(
             !task.is_finished,
             "a request was given a callback after it finished"
         );
         if let Err(error) = driver.peek(|_| ()) {
-            return callback(Err(error.into()));
+            callback(Err(error.into()));
+            return;
         }
-        // The driver goes along, so that the worker lives until the callback has run.
+        // Owning a driver keeps the worker alive until the callback has run.
         let mut pending = Some((task, callback, driver));
         let try_finish = move |engine: &mut Engine| {
             let Some(result) = pending
@@ -229,7 +242,7 @@ impl<T: Send + 'static> Request<T> {
         };
         self.canceller
             .driver
-            .tidy(|engine| engine.board.add_callback(topic, Box::new(try_finish)));
+            .with_if_usable(|engine| engine.waiters.add_callback(wait_key, Box::new(try_finish)));
     }
 
     /// A way to cancel this request and still learn how it ended.
@@ -242,7 +255,8 @@ impl Canceller {
     /// Makes a tagged receive that no message has matched yet fail with [`Status::CANCELED`].
     /// UCX can cancel nothing else, so any other request goes on.
     pub fn cancel(&self) {
-        self.driver.tidy(|engine| engine.cancel(self.topic));
+        self.driver
+            .with_if_usable(|engine| engine.cancel(self.wait_key));
     }
 }
 

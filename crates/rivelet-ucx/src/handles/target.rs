@@ -51,8 +51,8 @@ impl Pieces for Vec<u8> {
     }
 }
 
-/// Splits a target into views for the worker, and a way to have it back once the worker has
-/// dropped those.
+/// Exposes a target for the worker to fill. Returns the worker's views, and a function that rebuilds
+/// the target once the worker has dropped them.
 pub(super) fn lend<B: Target>(target: B) -> (Vec<Exposed>, impl FnMut() -> B + Send) {
     let mut views = Vec::from_iter(target.into_pieces().into_iter().map(Piece::expose));
     let lent = views.clone();

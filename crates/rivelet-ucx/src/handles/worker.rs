@@ -2,13 +2,13 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::message::Source;
+use super::message::ClaimSource;
 use super::target::lend;
 use super::{
     Claim, Driver, Endpoint, EndpointOptions, Listener, Message, Received, Request, Target,
 };
-use crate::engine::{Engine, Owner, Screen, Topic};
-use crate::worker::Peer;
+use crate::engine::{Engine, MessageFilter, Owner, WaitKey};
+use crate::worker::Destination;
 use crate::{Context, Error, Worker, WorkerAddress};
 
 /// A UCX worker that drives itself: whoever waits for one of its [`Request`]s polls it, and a
@@ -18,8 +18,8 @@ use crate::{Context, Error, Worker, WorkerAddress};
 #[derive(Debug)]
 pub struct AsyncWorker {
     pub(crate) driver: Driver,
-    pub(crate) activity: Topic,
-    pub(crate) mailbox: Topic,
+    pub(crate) on_progress: WaitKey,
+    pub(crate) on_message: WaitKey,
 }
 
 /// Settings for an [`AsyncWorker`].
@@ -66,23 +66,23 @@ impl AsyncWorkerBuilder {
     ///
     /// UCX cannot make a worker, or the system refuses a thread or a descriptor.
     pub fn build(&self, context: &Context) -> Result<AsyncWorker, Error> {
-        self.build_screened(context, None)
+        self.build_filtered(context, None)
     }
 
-    pub(crate) fn build_screened(
+    pub(crate) fn build_filtered(
         &self,
         context: &Context,
-        screen: Option<Screen>,
+        filter: Option<MessageFilter>,
     ) -> Result<AsyncWorker, Error> {
         let worker = Worker::with_client_id(context, self.ids.clone(), self.client_id)?;
-        let engine = Engine::new(worker, self.queue_limit, screen)?;
-        let (activity, mailbox) = (engine.activity, engine.mailbox.topic);
+        let engine = Engine::new(worker, self.queue_limit, filter)?;
+        let (on_progress, on_message) = (engine.on_progress, engine.messages.wait_key());
         let driver = Driver::spawn("rivelet-ucx", engine, self.spin)
             .map_err(|error| Error::system("start a worker's thread", error))?;
         Ok(AsyncWorker {
             driver,
-            activity,
-            mailbox,
+            on_progress,
+            on_message,
         })
     }
 }
@@ -135,7 +135,7 @@ impl AsyncWorker {
         address: &WorkerAddress,
         options: EndpointOptions<T>,
     ) -> Result<Endpoint<T>, Error> {
-        Endpoint::open(&self.driver, Peer::Worker(address), options)
+        Endpoint::open(&self.driver, Destination::Worker(address), options)
     }
 
     /// Makes an endpoint to a [`Listener`]. It can be used at once. [`Endpoint::flush`] waits until
@@ -152,7 +152,11 @@ impl AsyncWorker {
         address: SocketAddr,
         options: EndpointOptions<T>,
     ) -> Result<Endpoint<T>, Error> {
-        Endpoint::open(&self.driver, Peer::Listener(&address.into()), options)
+        Endpoint::open(
+            &self.driver,
+            Destination::Listener(&address.into()),
+            options,
+        )
     }
 
     /// Listens on `address`, which must be on one of the context's devices. Port 0 picks one.
@@ -189,7 +193,7 @@ impl AsyncWorker {
     /// Waits for a message that [`Self::recv_tagged`] would match, and gives its tag and size. The
     /// message stays where it is. To look without waiting, use a timeout of zero.
     pub fn probe_tagged(&self, tag: u64, mask: u64) -> Request<(u64, usize)> {
-        Request::watch(&self.driver, self.activity, move |engine| {
+        Request::watch(&self.driver, self.on_progress, move |engine| {
             Ok(engine
                 .worker
                 .peek_tagged(tag, mask)?
@@ -201,10 +205,17 @@ impl AsyncWorker {
     /// Dropping the request loses nothing.
     pub fn claim_tagged(&self, tag: u64, mask: u64) -> Request<Claim> {
         let driver = self.driver.clone();
-        Request::watch(&self.driver, self.activity, move |engine| {
+        Request::watch(&self.driver, self.on_progress, move |engine| {
             let taken = engine.worker.take_tagged(tag, mask)?;
             Ok(taken.map(|(found, message)| {
-                Claim::new(&driver, Source::Tagged(message, found.word), found.len)
+                Claim::new(
+                    &driver,
+                    ClaimSource::Tagged {
+                        message,
+                        tag: found.word,
+                    },
+                    found.len,
+                )
             }))
         })
     }
@@ -213,11 +224,11 @@ impl AsyncWorker {
     /// the request loses nothing.
     pub fn recv_message(&self) -> Request<Message> {
         let driver = self.driver.clone();
-        Request::queue(&self.driver, self.mailbox, move |engine| {
+        Request::in_turn(&self.driver, self.on_message, move |engine| {
             Ok(engine
-                .mailbox
+                .messages
                 .pop()
-                .map(|arrival| Message::new(&driver, arrival)))
+                .map(|queued| Message::new(&driver, queued)))
         })
     }
 
@@ -234,16 +245,18 @@ impl AsyncWorker {
     /// Does [`Endpoint::flush`] for every endpoint. It fails if an implicit operation has failed
     /// since the last flush of the worker.
     pub fn flush(&self) -> Request<()> {
-        let topic = self
+        let wait_key = self
             .driver
             .with(|engine| engine.start_flush(None))
-            .unwrap_or(Topic::NONE);
-        Request::of(&self.driver, topic, |engine, _| engine.take_unreported())
+            .unwrap_or(WaitKey::NONE);
+        Request::for_result(&self.driver, wait_key, |engine, _| {
+            engine.take_implicit_failure()
+        })
     }
 }
 
 impl Drop for AsyncWorker {
     fn drop(&mut self) {
-        self.driver.tidy(Engine::retire);
+        self.driver.with_if_usable(Engine::cancel_worker_waits);
     }
 }

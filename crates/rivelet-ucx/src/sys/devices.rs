@@ -25,7 +25,7 @@ unsafe extern "C" {
 
 static ORIGINAL: OnceLock<ListDevices> = OnceLock::new();
 
-thread_local!(static ARE_SHOWN: Cell<bool> = const { Cell::new(true) });
+thread_local!(static ARE_HIDDEN: Cell<bool> = const { Cell::new(false) });
 
 pub(super) fn install() {
     // SAFETY: this runs once, before any context exists to read the field.
@@ -44,16 +44,16 @@ unsafe extern "C" fn list_devices(
     // SAFETY: the arguments are UCX's own, for a function of this type.
     unsafe {
         match ORIGINAL.get() {
-            Some(original) if ARE_SHOWN.get() => original(component, devices, count),
+            Some(original) if !ARE_HIDDEN.get() => original(component, devices, count),
             _ => uct_md_query_empty_md_resource(devices, count),
         }
     }
 }
 
-/// Runs a call that makes a context, which sees RDMA devices only if they `are_shown`.
-pub(crate) fn with_rdma_devices<T>(are_shown: bool, call: impl FnOnce() -> T) -> T {
-    ARE_SHOWN.set(are_shown);
+/// Runs a call that makes a context, and hides every RDMA device from it.
+pub(crate) fn without_rdma_devices<T>(call: impl FnOnce() -> T) -> T {
+    ARE_HIDDEN.set(true);
     let result = call();
-    ARE_SHOWN.set(true);
+    ARE_HIDDEN.set(false);
     result
 }

@@ -25,7 +25,7 @@ fn inheritable() -> Vec<RawFd> {
     Vec::from_iter((3..table_size.unwrap_or(0)).filter(|&fd| is_inheritable(fd)))
 }
 
-/// Runs a call of UCX that opens descriptors.
+/// Runs a call of UCX, and sets `FD_CLOEXEC` on the descriptors that it opens.
 pub(crate) fn closing_on_exec<T>(call: impl FnOnce() -> T) -> T {
     let before = inheritable();
     let result = call();
@@ -39,7 +39,8 @@ pub(crate) fn close_on_exec_if(is_ucxs: impl Fn(RawFd) -> bool) {
     }
 }
 
-/// For the sockets that UCX's TCP transport opens by itself: all that is in an epoll set, at any depth.
+/// Sets `FD_CLOEXEC` on every member of an epoll set, and of the sets nested in it. This finds the
+/// sockets that UCX's TCP transport opens while it is polled.
 pub(crate) fn close_members_on_exec(epoll: RawFd) {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{epoll}")).unwrap_or_default();
     for line in info.lines() {

@@ -11,20 +11,22 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use rivelet_core::fork::{Inherited, Process};
 
 static EXITING: AtomicBool = AtomicBool::new(false);
-static GATE: RwLock<()> = RwLock::new(());
+/// Held for reading by each thread that is making or destroying something in UCX. The exit handler
+/// takes it for writing, to wait for them.
+static EXIT_LOCK: RwLock<()> = RwLock::new(());
 /// The process that first used UCX.
 static OWNER: OnceLock<Process> = OnceLock::new();
 
 pub(super) fn install() {
     OWNER.get_or_init(Process::current);
     // SAFETY: the handler is a plain function. Handlers run before any library's destructors.
-    unsafe { libc::atexit(close_gate) };
+    unsafe { libc::atexit(on_exit) };
 }
 
-extern "C" fn close_gate() {
+extern "C" fn on_exit() {
     if check_process().is_ok() {
         EXITING.store(true, Relaxed);
-        drop(GATE.write());
+        drop(EXIT_LOCK.write());
     }
 }
 
@@ -33,15 +35,20 @@ pub(crate) fn check_process() -> Result<(), Inherited> {
     OWNER.get().map_or(Ok(()), |owner| owner.check())
 }
 
-/// Whether UCX must be left alone.
+/// If so, no call may be made into UCX.
 #[inline]
-pub(crate) fn is_off_limits() -> bool {
+pub(crate) fn is_exiting_or_forked() -> bool {
     EXITING.load(Relaxed) || check_process().is_err()
 }
 
-/// Holds off the exit while something is made or destroyed. `None` means that the caller must leave
-/// UCX alone.
-pub(crate) fn hold_exit() -> Option<RwLockReadGuard<'static, ()>> {
+/// Keeps the process's exit waiting for as long as the guard lives. `None` means that the process is
+/// exiting or is a forked child, and that no call may be made into UCX.
+pub(crate) fn block_exit() -> Option<RwLockReadGuard<'static, ()>> {
+    // In a forked child the lock may be held for ever.
     check_process().ok()?;
-    Some(GATE.read_recursive()).filter(|_| !is_off_limits())
+    let guard = EXIT_LOCK.read_recursive();
+    if is_exiting_or_forked() {
+        return None;
+    }
+    Some(guard)
 }

@@ -20,8 +20,8 @@ extern "C" fn restore_signals() {
     }
 }
 
-/// The layout of an installed UCX's components is not known, so it opens every RDMA device while it
-/// makes a context, and closes those that the context does not use.
-pub(crate) fn with_rdma_devices<T>(_are_shown: bool, call: impl FnOnce() -> T) -> T {
+/// Hides nothing, because the layout of an installed UCX's components is not known. It opens every
+/// RDMA device while it makes a context, and closes those that the context does not use.
+pub(crate) fn without_rdma_devices<T>(call: impl FnOnce() -> T) -> T {
     call()
 }

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::panic::catch_unwind;
 
+use rivelet_core::log;
+
 /// A `va_list` argument is passed as one pointer on x86-64, AArch64 and POWER.
 type VaList = *mut c_void;
 type Handler = unsafe extern "C" fn(
@@ -33,7 +35,8 @@ const DEBUG: c_uint = 5;
 const STOP: c_uint = 0;
 
 thread_local! {
-    static LAST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
+    /// `Some` during [`capture_first_error`], and empty until UCX logs an error.
+    static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
 pub(super) fn install() {
@@ -43,17 +46,25 @@ pub(super) fn install() {
 
 /// Runs `call`, and also returns the first error that UCX logged during it. A status names only a
 /// class of failure; the cause is in the log.
-pub(crate) fn explained<T>(call: impl FnOnce() -> T) -> (T, String) {
-    let _ = LAST_ERROR.try_with(|error| error.replace(Some(String::new())));
+pub(crate) fn capture_first_error<T>(call: impl FnOnce() -> T) -> (T, String) {
+    let _ = FIRST_ERROR.try_with(|error| error.replace(Some(String::new())));
     let result = call();
-    (
-        result,
-        LAST_ERROR
-            .try_with(RefCell::take)
-            .ok()
-            .flatten()
-            .unwrap_or_default(),
-    )
+    let captured = FIRST_ERROR.try_with(RefCell::take).unwrap_or_default();
+    (result, captured.unwrap_or_default())
+}
+
+/// Offers an error to [`capture_first_error`]. Returns whether this thread is inside that call.
+fn try_capture(line: &str) -> bool {
+    let capture = |slot: &RefCell<Option<String>>| {
+        let Some(first) = &mut *slot.borrow_mut() else {
+            return false;
+        };
+        if first.is_empty() {
+            line.clone_into(first);
+        }
+        true
+    };
+    FIRST_ERROR.try_with(capture).unwrap_or(false)
 }
 
 unsafe extern "C" fn forward(
@@ -68,10 +79,10 @@ unsafe extern "C" fn forward(
     let mut line = [0u8; 1024];
     // SAFETY: UCX passes a format with its arguments, and the size is that of the array.
     unsafe { vsnprintf(line.as_mut_ptr().cast(), line.len(), format, arguments) };
-    // A subscriber's panic must not unwind into C.
+    // Outside a driver's lock the subscriber runs at once, and its panic must not unwind into C.
     let _ = catch_unwind(|| {
         let line = CStr::from_bytes_until_nul(&line).unwrap_or_default();
-        // A line can quote a peer's name.
+        // A line can quote a peer's name, so control characters are replaced.
         emit(
             level,
             &line.to_string_lossy().replace(char::is_control, " "),
@@ -81,26 +92,17 @@ unsafe extern "C" fn forward(
 }
 
 fn emit(level: c_uint, line: &str) {
-    let wanted = |error: &RefCell<Option<String>>| match &mut *error.borrow_mut() {
-        Some(first) if level == ERROR => {
-            if first.is_empty() {
-                line.clone_into(first);
-            }
-            true
-        }
-        _ => false,
-    };
     // An error that is about to be returned to the caller need not alarm anyone twice.
-    let level = if LAST_ERROR.try_with(wanted) == Ok(true) {
+    let level = if level == ERROR && try_capture(line) {
         DEBUG
     } else {
         level
     };
     match level {
-        FATAL | ERROR => tracing::error!(target: "ucx", "{line}"),
-        WARN => tracing::warn!(target: "ucx", "{line}"),
-        DIAG | INFO => tracing::info!(target: "ucx", "{line}"),
-        DEBUG => tracing::debug!(target: "ucx", "{line}"),
-        _ => tracing::trace!(target: "ucx", "{line}"),
+        FATAL | ERROR => log!(target: "ucx", ERROR, "{line}"),
+        WARN => log!(target: "ucx", WARN, "{line}"),
+        DIAG | INFO => log!(target: "ucx", INFO, "{line}"),
+        DEBUG => log!(target: "ucx", DEBUG, "{line}"),
+        _ => log!(target: "ucx", TRACE, "{line}"),
     }
 }

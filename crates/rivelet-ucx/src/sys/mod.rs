@@ -1,13 +1,13 @@
 //! The C side: linking, start-up, and the declarations that `ucx1-sys` lacks or gets wrong.
 
 #[cfg(not(system_ucx))]
+mod bundled;
+#[cfg(not(system_ucx))]
 mod devices;
 mod exec;
 mod exit;
 #[cfg(system_ucx)]
 mod installed;
-#[cfg(not(system_ucx))]
-mod link;
 mod log;
 #[cfg(not(system_ucx))]
 mod mlx5;
@@ -24,12 +24,12 @@ use ucx1_sys::{
 };
 
 #[cfg(not(system_ucx))]
-pub(crate) use self::devices::with_rdma_devices;
+pub(crate) use self::devices::without_rdma_devices;
 pub(crate) use self::exec::{close_members_on_exec, close_on_exec_if, closing_on_exec};
-pub(crate) use self::exit::{check_process, hold_exit, is_off_limits};
+pub(crate) use self::exit::{block_exit, check_process, is_exiting_or_forked};
 #[cfg(system_ucx)]
-pub(crate) use self::installed::with_rdma_devices;
-pub(crate) use self::log::explained;
+pub(crate) use self::installed::without_rdma_devices;
+pub(crate) use self::log::capture_first_error;
 use crate::Status;
 
 // `ucx1-sys` declares a status as a Rust enum, and a value that it lacks would be undefined
@@ -135,7 +135,8 @@ pub(crate) fn initialise() {
     });
 }
 
-/// Sorts the three exits of a `*_nbx` call: done (`None`), failed, or a request that calls back.
+/// Decodes the `ucs_status_ptr_t` of a `*_nbx` call: complete at once (`None`), a pending request, or
+/// an error.
 #[inline]
 pub(crate) fn classify(returned: *mut c_void) -> Result<Option<NonNull<c_void>>, Status> {
     const LAST_ERROR: isize = -100;

@@ -20,7 +20,7 @@
 //! ```
 
 mod peer;
-mod station;
+mod protocol;
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ pub use rivelet_blob::velo::{Blob, BlobError, Kind, Version};
 use rivelet_core::Buffer;
 
 pub use self::peer::Peer;
-use self::station::Station;
+use self::protocol::ProtocolState;
 use crate::engine::Payload;
 use crate::{AsyncWorker, Context, Error, Request};
 
@@ -40,7 +40,7 @@ const IDS: std::ops::RangeInclusive<u16> = AM_ID_BASE..=Kind::Pong.am_id();
 #[derive(Debug)]
 pub struct Transport {
     worker: AsyncWorker,
-    station: Arc<Station>,
+    protocol: Arc<ProtocolState>,
     blob: Blob,
 }
 
@@ -73,22 +73,22 @@ impl TransportBuilder {
         let random =
             getrandom::u64().map_err(|error| Error::system("draw an incarnation", error))?;
         // velo takes 0 for no incarnation.
-        let station = Arc::new(Station::new(
+        let protocol = Arc::new(ProtocolState::new(
             self.version,
             Incarnation::new(random.max(1)),
             self.eager_max,
         ));
-        let screening = station.clone();
-        let worker = AsyncWorker::builder().message_ids(IDS).build_screened(
+        let filtering = protocol.clone();
+        let worker = AsyncWorker::builder().message_ids(IDS).build_filtered(
             context,
-            Some(Box::new(move |event| screening.screen(event))),
+            Some(Box::new(move |event| filtering.filter(event))),
         )?;
-        let blob = Blob::new(station.incarnation, worker.address()?.packed)?
+        let blob = Blob::new(protocol.incarnation, worker.address()?.packed)?
             .with_version(self.version)
             .with_eager_max(self.eager_max)?;
         Ok(Transport {
             worker,
-            station,
+            protocol,
             blob,
         })
     }
@@ -120,7 +120,7 @@ impl Transport {
     /// A blob has no checksum and does not name UCX's release, and UCX checks nothing. The address
     /// in `blob` must be undamaged, and come from a velo worker on this release of UCX.
     pub unsafe fn register(&self, blob: &Blob) -> Result<Peer, Error> {
-        self.station.admit(blob)?;
+        self.protocol.check_blob(blob)?;
         // SAFETY: the caller's promise, and a velo worker takes all of velo's ids.
         let address = unsafe { crate::WorkerAddress::from_raw(blob.worker_addr().to_vec(), IDS) };
         Peer::connect(self, &address, blob)
@@ -141,7 +141,7 @@ impl Transport {
         // SAFETY: the caller's promise.
         let old = std::mem::replace(peer, unsafe { self.register(blob) }?);
         if old.incarnation() != blob.incarnation() {
-            self.station.bury(old.incarnation());
+            self.protocol.mark_dead(old.incarnation());
         }
         Ok(())
     }
@@ -149,16 +149,16 @@ impl Transport {
     /// Receives the next frame from any peer, of any kind but a ping or a pong. Dropping the
     /// request loses nothing.
     pub fn recv(&self) -> Request<Frame> {
-        let station = self.station.clone();
-        Request::queue(&self.worker.driver, self.worker.mailbox, move |engine| {
-            // Only well-formed frames get past the screen.
-            Ok(engine.mailbox.pop().and_then(|arrival| {
-                let (sender, header) = station.split(&arrival.header)?;
-                let Payload::Eager(payload) = arrival.payload else {
+        let protocol = self.protocol.clone();
+        Request::in_turn(&self.worker.driver, self.worker.on_message, move |engine| {
+            // Only well-formed frames get past the filter.
+            Ok(engine.messages.pop().and_then(|message| {
+                let (sender, header) = protocol.decode_header(&message.header)?;
+                let Payload::Eager(payload) = message.payload else {
                     return None;
                 };
                 Some(Frame {
-                    kind: Kind::from_am_id(arrival.id)?,
+                    kind: Kind::from_am_id(message.id)?,
                     sender,
                     header: header.into(),
                     payload,
@@ -170,7 +170,7 @@ impl Transport {
     /// From now on, answers each [`Kind::Message`] with [`Kind::ShuttingDown`] and its header, in
     /// place of receiving it. Other kinds still arrive, so that work under way can finish.
     pub fn drain(&self) {
-        self.station.drain();
+        self.protocol.drain();
     }
 }
 

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 use rivelet_blob::Incarnation;
 use rivelet_core::Buffer;
 
-use super::station::{Ping, Station};
+use super::protocol::{Ping, ProtocolState};
 use super::{Blob, Kind, Transport};
-use crate::engine::Topic;
+use crate::engine::WaitKey;
 use crate::handles::Driver;
 use crate::{Endpoint, EndpointOptions, Error, Outgoing, Protocol, Request, WorkerAddress};
 
@@ -15,8 +15,8 @@ use crate::{Endpoint, EndpointOptions, Error, Outgoing, Protocol, Request, Worke
 pub struct Peer {
     endpoint: Endpoint,
     driver: Driver,
-    activity: Topic,
-    station: Arc<Station>,
+    on_progress: WaitKey,
+    protocol: Arc<ProtocolState>,
     incarnation: Incarnation,
     eager_max: usize,
 }
@@ -30,8 +30,8 @@ impl Peer {
         Ok(Self {
             endpoint: transport.worker.connect(address, EndpointOptions::new())?,
             driver: transport.worker.driver.clone(),
-            activity: transport.worker.activity,
-            station: transport.station.clone(),
+            on_progress: transport.worker.on_progress,
+            protocol: transport.protocol.clone(),
             incarnation: blob.incarnation(),
             eager_max: transport.blob.pair_eager_max(blob) as usize,
         })
@@ -48,7 +48,7 @@ impl Peer {
     }
 
     fn frame(&self, kind: Kind, header: &[u8], payload: Buffer) -> Outgoing {
-        Outgoing::new(kind.am_id(), self.station.seal(header), payload)
+        Outgoing::new(kind.am_id(), self.protocol.encode_header(header), payload)
             .protocol(Protocol::Eager)
             .wants_reply(matches!(kind, Kind::Message | Kind::Ping))
     }
@@ -71,8 +71,8 @@ impl Peer {
     ///
     /// In version 2, an answer from another incarnation is [`Error::DeadIncarnation`].
     pub fn ping(&self) -> Request<Duration> {
-        let (ping, start) = (Ping::new(&self.station), Instant::now());
-        let (endpoint, incarnation) = (self.endpoint.link.id, self.incarnation);
+        let (ping, start) = (Ping::new(&self.protocol), Instant::now());
+        let (endpoint, incarnation) = (self.endpoint.guard.id, self.incarnation);
         let frame = self.frame(Kind::Ping, &ping.token.to_le_bytes(), Buffer::new());
         let sent = self
             .driver
@@ -82,13 +82,17 @@ impl Peer {
                 })
             })
             .unwrap_or_else(|error| Err(error.into()));
-        Request::watch(&self.driver, self.activity, move |engine| {
+        Request::watch(&self.driver, self.on_progress, move |engine| {
             match ping.pong() {
                 Some(pong) if pong.sender.is_some_and(|sender| sender != incarnation) => {
                     Err(Error::DeadIncarnation(incarnation))
                 }
                 Some(_) => Ok(Some(start.elapsed())),
-                None => sent.clone().and(engine.check_link(endpoint)).map(|()| None),
+                None => {
+                    sent.clone()?;
+                    engine.check_endpoint(endpoint)?;
+                    Ok(None)
+                }
             }
         })
     }

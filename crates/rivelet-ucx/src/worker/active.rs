@@ -3,11 +3,12 @@
 use rivelet_core::{Buffer, Exposed};
 use ucx1_sys::{ucp_ep_h, ucp_op_attr_t, ucp_request_param_t, ucp_send_am_flags};
 
-use super::completion::Verb;
-use super::held::Held;
+use super::buffers::RequestBuffers;
+use super::completion::RequestKind;
+use super::event_sink::OpenOffer;
 use super::request::Requests;
 use super::table::Key;
-use super::{EndpointId, Outcome, Posted, Started, Worker};
+use super::{EndpointId, Outcome, Posted, PostedRequest, Worker};
 use crate::sys::{self, Params};
 use crate::{Error, Status};
 
@@ -94,9 +95,15 @@ impl Worker {
         self.max_header
     }
 
+    /// Checks that the endpoint can take such a message, and returns its handle.
     #[inline]
-    fn route(&self, endpoint: EndpointId, id: u16, header: &[u8]) -> Result<ucp_ep_h, Error> {
-        let endpoint = self.live(endpoint)?;
+    fn check_message(
+        &self,
+        endpoint: EndpointId,
+        id: u16,
+        header: &[u8],
+    ) -> Result<ucp_ep_h, Error> {
+        let endpoint = self.live_endpoint(endpoint)?;
         if !endpoint.ids.contains(&id) {
             return Err(Error::MessageId(id));
         }
@@ -120,7 +127,7 @@ impl Worker {
         header: &[u8],
         data: &[u8],
     ) -> Result<bool, Error> {
-        let raw = self.route(endpoint, id, header)?;
+        let raw = self.check_message(endpoint, id, header)?;
         let mut params = ucp_request_param_t::empty();
         params.op_attr_mask = ucp_op_attr_t::UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
         // SAFETY: the endpoint is live, and with this flag UCX keeps no pointer after the call.
@@ -147,7 +154,7 @@ impl Worker {
         protocol: Protocol,
         token: u64,
     ) -> Result<Posted, Error> {
-        let raw = self.route(endpoint, id, &header)?;
+        let raw = self.check_message(endpoint, id, &header)?;
         // SAFETY: the endpoint is live.
         unsafe {
             self.requests
@@ -156,13 +163,13 @@ impl Worker {
         .map(Posted::from)
     }
 
-    /// Like [`Self::send`], and can tell the receiver which endpoint leads back here.
+    /// Like [`Self::send`], and can set UCX's reply flag.
     pub(crate) fn send_message(
         &mut self,
         endpoint: EndpointId,
         message: Outgoing,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         let Outgoing {
             id,
             header,
@@ -170,7 +177,7 @@ impl Worker {
             protocol,
             wants_reply,
         } = message;
-        let raw = self.route(endpoint, id, &header)?;
+        let raw = self.check_message(endpoint, id, &header)?;
         let mut flags = protocol.flags();
         if wants_reply {
             flags |= ucp_send_am_flags::UCP_AM_SEND_FLAG_REPLY.0;
@@ -195,19 +202,20 @@ impl Worker {
         targets: Vec<Exposed>,
         token: u64,
     ) -> Result<Posted, Error> {
-        self.fetch(offer, targets, token).map(Posted::from)
+        self.receive_offer(offer, targets, token).map(Posted::from)
     }
 
-    pub(crate) fn fetch(
+    /// Like [`Self::receive`], and names the request.
+    pub(crate) fn receive_offer(
         &mut self,
         offer: Offer,
         targets: Vec<Exposed>,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         sys::check_process()?;
-        let (descriptor, len) = *self
-            .inbox
-            .offered
+        let OpenOffer { descriptor, len } = *self
+            .sink
+            .open_offers
             .borrow()
             .get(offer.key)
             .ok_or(Error::Stale("offer"))?;
@@ -220,17 +228,17 @@ impl Worker {
         }
         if len == 0 {
             self.decline(offer);
-            return Ok(Started::Done(Outcome::default()));
+            return Ok(PostedRequest::Done(Outcome::default()));
         }
-        self.inbox.offered.borrow_mut().remove(offer.key);
+        self.sink.open_offers.borrow_mut().remove(offer.key);
 
         let worker = self.raw;
         self.requests.post(
             token,
-            Verb::Receive,
-            Held::scatter(targets),
-            |held, params| {
-                let (start, count) = held.describe(params);
+            RequestKind::Receive,
+            RequestBuffers::scatter(targets),
+            |buffers, params| {
+                let (start, count) = buffers.describe(params);
                 // SAFETY: the descriptor is used once, and the slot owns the targets until the request ends.
                 unsafe {
                     ucx1_sys::ucp_am_recv_data_nbx(
@@ -247,8 +255,10 @@ impl Worker {
 
     /// Lets an offer's sender finish, without fetching the data. Declining again does nothing.
     pub fn decline(&mut self, offer: Offer) {
-        let removed = self.inbox.offered.borrow_mut().remove(offer.key);
-        if let (Some((descriptor, _)), Ok(())) = (removed, sys::check_process()) {
+        let removed = self.sink.open_offers.borrow_mut().remove(offer.key);
+        if let Some(OpenOffer { descriptor, .. }) = removed
+            && sys::check_process().is_ok()
+        {
             // SAFETY: the descriptor is this worker's, and has left the table so that it is used once.
             unsafe { ucx1_sys::ucp_am_data_release(self.raw, descriptor.as_ptr()) };
         }
@@ -268,13 +278,13 @@ impl Requests {
         data: Buffer,
         flags: u32,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         self.post(
             token,
-            Verb::Send,
-            Held::Message { header, data },
-            |held, params| {
-                let Held::Message { header, data } = held else {
+            RequestKind::Send,
+            RequestBuffers::Message { header, data },
+            |buffers, params| {
+                let RequestBuffers::Message { header, data } = buffers else {
                     unreachable!("it was posted as a message")
                 };
                 params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FIELD_FLAGS as u32;

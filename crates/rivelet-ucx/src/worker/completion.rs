@@ -1,15 +1,16 @@
-//! How UCX reports the end of each kind of request.
+//! The completion callback for each kind of request.
 
 use std::ffi::c_void;
 use std::mem;
 
 use ucx1_sys::{size_t, ucp_op_attr_t, ucp_request_param_t, ucp_tag_recv_info_t};
 
-use super::inbox::{Inbox, Notice};
+use super::event_sink::EventSink;
+use super::events::{Completion, WorkerEvent};
 use crate::Status;
 use crate::sys::Params;
 
-/// What a request found.
+/// The values that a successful request yields. Most yield none, and leave these 0.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Outcome {
     /// The length of a tagged message.
@@ -29,7 +30,7 @@ impl From<ucp_tag_recv_info_t> for Outcome {
 
 /// What a request does.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verb {
+pub(super) enum RequestKind {
     Send,
     Receive,
     ReceiveTagged,
@@ -40,7 +41,8 @@ pub(super) enum Verb {
     Close,
 }
 
-impl Verb {
+impl RequestKind {
+    /// The words for an error message, as in "UCX could not send".
     pub(super) fn doing(self) -> &'static str {
         match self {
             Self::Send => "send",
@@ -54,30 +56,33 @@ impl Verb {
     }
 }
 
-/// What a completion callback is given: where to report, and for which slot.
-pub(super) type Origin = (*const Inbox, usize);
+/// The `user_data` of a completion callback: where to queue the event, and for which request.
+pub(super) struct CallbackArg {
+    pub(super) sink: *const EventSink,
+    pub(super) slot: usize,
+}
 
-/// Parameters with the callback that suits `verb`. Their user data must be set to an [`Origin`].
+/// Parameters with the callback that suits `kind`. Their `user_data` must be set to a [`CallbackArg`].
 #[inline]
-pub(super) fn calling_back(verb: Verb) -> ucp_request_param_t {
-    type Done = unsafe extern "C" fn(*mut c_void, Status, *const Origin);
-    type Received = unsafe extern "C" fn(*mut c_void, Status, size_t, *const Origin);
+pub(super) fn params_with_callback(kind: RequestKind) -> ucp_request_param_t {
+    type Done = unsafe extern "C" fn(*mut c_void, Status, *const CallbackArg);
+    type Received = unsafe extern "C" fn(*mut c_void, Status, size_t, *const CallbackArg);
     type Matched =
-        unsafe extern "C" fn(*mut c_void, Status, *const ucp_tag_recv_info_t, *const Origin);
+        unsafe extern "C" fn(*mut c_void, Status, *const ucp_tag_recv_info_t, *const CallbackArg);
 
     let mut params = ucp_request_param_t::empty();
     params.op_attr_mask = ucp_op_attr_t::UCP_OP_ATTR_FIELD_CALLBACK as u32
         | ucp_op_attr_t::UCP_OP_ATTR_FIELD_USER_DATA as u32;
     // SAFETY: each pair of signatures differs only in pointer types and in how a status is spelt.
     unsafe {
-        match verb {
-            Verb::Receive => {
+        match kind {
+            RequestKind::Receive => {
                 params.cb.recv_am = mem::transmute::<
                     Received,
                     ucx1_sys::ucp_am_recv_data_nbx_callback_t,
                 >(on_received);
             }
-            Verb::ReceiveTagged => {
+            RequestKind::ReceiveTagged => {
                 // Only the callback is told the tag and the length, so it must always run.
                 params.op_attr_mask |= ucp_op_attr_t::UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32;
                 params.cb.recv =
@@ -93,33 +98,38 @@ pub(super) fn calling_back(verb: Verb) -> ucp_request_param_t {
 
 /// # Safety
 ///
-/// `origin` must be that of a slot whose worker is making the call. The slot and the inbox both
+/// `arg` must be that of a slot whose worker is making the call. The slot and the sink both
 /// outlive that worker.
-unsafe fn report(origin: *const Origin, status: Status, outcome: Outcome) {
+unsafe fn queue_completion(arg: *const CallbackArg, status: Status, outcome: Outcome) {
     // SAFETY: the caller's promise.
-    let (inbox, slot) = unsafe { (&*(*origin).0, (*origin).1) };
-    inbox.push(Notice::Completed {
+    let (sink, slot) = unsafe { (&*(*arg).sink, (*arg).slot) };
+    sink.push(WorkerEvent::Completed(Completion {
         slot,
         status,
         outcome,
-    });
+    }));
 }
 
-unsafe extern "C" fn on_done(_: *mut c_void, status: Status, origin: *const Origin) {
+unsafe extern "C" fn on_done(_: *mut c_void, status: Status, arg: *const CallbackArg) {
     // SAFETY: UCX passes back what `post` gave it.
-    unsafe { report(origin, status, Outcome::default()) };
+    unsafe { queue_completion(arg, status, Outcome::default()) };
 }
 
-unsafe extern "C" fn on_received(_: *mut c_void, status: Status, _: size_t, origin: *const Origin) {
+unsafe extern "C" fn on_received(
+    _: *mut c_void,
+    status: Status,
+    _: size_t,
+    arg: *const CallbackArg,
+) {
     // SAFETY: UCX passes back what `post` gave it.
-    unsafe { report(origin, status, Outcome::default()) };
+    unsafe { queue_completion(arg, status, Outcome::default()) };
 }
 
 unsafe extern "C" fn on_matched(
     _: *mut c_void,
     status: Status,
     info: *const ucp_tag_recv_info_t,
-    origin: *const Origin,
+    arg: *const CallbackArg,
 ) {
     let mut outcome = Outcome::default();
     if matches!(status, Status::OK | Status::TRUNCATED) {
@@ -127,5 +137,5 @@ unsafe extern "C" fn on_matched(
         outcome = unsafe { *info }.into();
     }
     // SAFETY: UCX passes back what `post` gave it.
-    unsafe { report(origin, status, outcome) };
+    unsafe { queue_completion(arg, status, outcome) };
 }

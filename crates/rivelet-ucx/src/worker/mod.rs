@@ -1,15 +1,16 @@
 //! A worker, and all that is done through one.
 
 mod active;
+mod am_handlers;
+mod buffers;
 mod closing;
 mod completion;
 mod endpoint;
-mod happening;
-mod held;
-mod inbox;
+mod event_sink;
+mod events;
 mod listener;
-mod ports;
 mod remote;
+mod reply;
 mod request;
 mod socket;
 mod stream;
@@ -32,23 +33,26 @@ use ucx1_sys::{
 };
 
 pub use self::active::{Offer, Outgoing, Protocol};
+use self::am_handlers::AmHandlers;
 pub(crate) use self::completion::Outcome;
 use self::endpoint::Endpoint;
+pub(crate) use self::endpoint::{Destination, EndpointParams};
 pub use self::endpoint::{EndpointId, ErrorHandling};
-pub(crate) use self::endpoint::{Peer, Style};
-pub(crate) use self::happening::{Happening, Sender};
+use self::event_sink::EventSink;
+pub(crate) use self::events::WorkerEvent;
 use self::listener::Listener;
-pub(crate) use self::listener::{Caller, ListenerId};
+pub(crate) use self::listener::{ConnRequest, ListenerId};
 use self::remote::UnpackedKey;
 pub(crate) use self::remote::{AtomicOp, KeyId, Opcode};
+pub(crate) use self::reply::ReplyEndpoint;
 use self::request::Requests;
 pub use self::request::{Parked, Posted};
-pub(crate) use self::request::{RequestId, Started};
+pub(crate) use self::request::{PostedRequest, RequestId};
 pub(crate) use self::table::{Key, Table};
 pub(crate) use self::tagged::MatchId;
 use crate::address::Process;
 use crate::error::set_up;
-use crate::room;
+use crate::resources;
 use crate::sys::{self, Params};
 use crate::{Context, Error, Status, Version, WorkerAddress};
 
@@ -106,19 +110,21 @@ pub struct Worker {
     fd: RawFd,
     ids: RangeInclusive<u16>,
     max_header: usize,
-    inbox: ports::Pinned,
+    sink: Rc<EventSink>,
+    am_handlers: AmHandlers,
     endpoints: Table<Endpoint>,
     endpoint_ids: HashMap<ucp_ep_h, EndpointId>,
     listeners: Table<Listener>,
-    /// Tagged messages that a probe has taken out of UCX's queue.
-    matches: Table<NonNull<c_void>>,
+    /// Tagged messages that a probe has removed from UCX's queue of unexpected messages.
+    claimed: Table<NonNull<c_void>>,
     keys: Table<Rc<UnpackedKey>>,
-    /// Closes that could not be forced, and that nobody waits for.
+    /// The requests of closes that could not be forced, and of teardown flushes. Nobody waits for them.
     draining: Vec<NonNull<c_void>>,
-    /// How often arming has failed since the worker last did anything.
-    refusals: u8,
-    /// Whether it has done anything since it was last armed, such as taking a TCP connection.
-    has_worked: bool,
+    /// How many times in a row arming has failed with no progress in between.
+    failed_arms: u8,
+    /// Whether it has made progress since it was last armed. If so it may have accepted a TCP
+    /// connection, whose socket needs `FD_CLOEXEC`.
+    has_progressed: bool,
     requests: Requests,
     context: Context,
 }
@@ -127,8 +133,9 @@ pub struct Worker {
 // it, and the pointers that it holds lead only to its own state.
 unsafe impl Send for Worker {}
 
-/// UCX refuses to arm both when it has work and when a send waits for room. Only the second lasts.
-const REFUSALS_BEFORE_STALL: u8 = 8;
+/// Arming fails both when the worker has events and when a send is blocked on a peer's full queue.
+/// Only the second persists, so this many failures in a row mean a stall.
+const FAILED_ARMS_BEFORE_STALL: u8 = 8;
 
 impl Worker {
     /// Makes a worker that takes active messages with the given `ids`.
@@ -147,7 +154,7 @@ impl Worker {
     ) -> Result<Self, Error> {
         use ucp_worker_params_field as Field;
 
-        room::check_descriptors("make a UCX worker")?;
+        resources::check_descriptors("make a UCX worker")?;
         let mut params = ucp_worker_params_t::empty();
         params.field_mask = (Field::UCP_WORKER_PARAM_FIELD_THREAD_MODE
             | Field::UCP_WORKER_PARAM_FIELD_CLIENT_ID)
@@ -159,9 +166,10 @@ impl Worker {
         // SAFETY: the context is live and locked.
         let create =
             || unsafe { sys::ucp_worker_create(context.0.raw.lock().0, &params, &mut raw) };
-        set_up("make a worker", || sys::closing_on_exec(create)).map_err(room::explain)?;
+        set_up("make a worker", || sys::closing_on_exec(create)).map_err(resources::explain)?;
 
-        let inbox = ports::Pinned::new(ids.clone());
+        let sink = Rc::<EventSink>::default();
+        let am_handlers = AmHandlers::new(ids.clone(), &sink);
         let mut worker = Self {
             raw,
             fd: -1,
@@ -170,13 +178,14 @@ impl Worker {
             endpoints: Table::default(),
             endpoint_ids: HashMap::new(),
             listeners: Table::default(),
-            matches: Table::default(),
+            claimed: Table::default(),
             keys: Table::default(),
             draining: Vec::new(),
-            refusals: 0,
-            has_worked: false,
-            requests: Requests::new(inbox.as_ptr(), context.0.peers_write),
-            inbox,
+            failed_arms: 0,
+            has_progressed: false,
+            requests: Requests::new(Rc::as_ptr(&sink), context.0.peers_may_write),
+            am_handlers,
+            sink,
             context: context.clone(),
         };
         // SAFETY: the worker is live.
@@ -186,8 +195,8 @@ impl Worker {
         worker.max_header = worker
             .query(ucp_worker_attr_field::UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER)?
             .max_am_header as usize;
-        // SAFETY: the worker is live, and `Drop` destroys it before the inbox.
-        unsafe { worker.inbox.listen(raw) }?;
+        // SAFETY: the worker is live, and `Drop` destroys it before its fields.
+        unsafe { worker.am_handlers.install(raw) }?;
         Ok(worker)
     }
 
@@ -235,9 +244,9 @@ impl Worker {
     #[inline]
     pub fn spin(&mut self, tries: u32, mut handle: impl FnMut(Event<'_>)) -> bool {
         // SAFETY: the worker is live, and `&mut self` keeps other threads out.
-        let mut happened = unsafe { self.inbox.progress(self.raw, tries, &mut handle) };
-        if self.inbox.has_notices() {
-            self.report_notices(&mut handle);
+        let mut happened = unsafe { self.sink.progress(self.raw, tries, &mut handle) };
+        if self.sink.has_events() {
+            self.report_events(&mut handle);
             happened = true;
         }
         self.note_progress(happened)
@@ -246,21 +255,29 @@ impl Worker {
     #[inline]
     fn note_progress(&mut self, happened: bool) -> bool {
         if happened {
-            self.refusals = 0;
-            self.has_worked = true;
+            self.failed_arms = 0;
+            self.has_progressed = true;
         }
         happened
     }
 
-    fn report_notices(&mut self, handle: &mut dyn FnMut(Event<'_>)) {
-        while let Some(happening) = self.next_happening(handle) {
-            match happening {
-                Happening::Completed { token, result } => handle(Event::Completed {
-                    token,
-                    result: result.map(drop),
-                }),
-                Happening::Failed { endpoint, error } => handle(Event::Failed { endpoint, error }),
-                Happening::Streamed { .. } | Happening::Dialled { .. } => {}
+    /// Gives `handle` the queued events.
+    fn report_events(&mut self, handle: &mut dyn FnMut(Event<'_>)) {
+        while let Some(event) = self.next_event() {
+            match event {
+                WorkerEvent::Message(message) => handle(message.as_event()),
+                WorkerEvent::Completed(completion) => {
+                    let (token, result) = self.complete(completion);
+                    let result = result.map(|_outcome| ());
+                    handle(Event::Completed { token, result });
+                }
+                WorkerEvent::Failed(failure) => {
+                    if let Some((endpoint, error)) = self.mark_failed(failure) {
+                        handle(Event::Failed { endpoint, error });
+                    }
+                }
+                // Only an `AsyncWorker` has streams and listeners.
+                WorkerEvent::StreamReadable { .. } | WorkerEvent::ConnRequested { .. } => {}
             }
         }
     }
@@ -276,10 +293,10 @@ impl Worker {
     /// UCX's.
     pub fn arm(&mut self) -> Result<bool, Error> {
         sys::check_process()?;
-        if self.inbox.has_notices() {
+        if self.sink.has_events() {
             return Ok(false);
         }
-        if self.context.0.has_tcp && std::mem::take(&mut self.has_worked) {
+        if self.context.0.has_tcp && std::mem::take(&mut self.has_progressed) {
             sys::close_members_on_exec(self.fd);
         }
         // SAFETY: the worker is live, and its context has the wake-up feature.
@@ -296,14 +313,14 @@ impl Worker {
     ///
     /// UCX's.
     pub fn prepare_to_sleep(&mut self) -> Result<Arm, Error> {
-        self.refusals = if self.arm()? {
+        self.failed_arms = if self.arm()? {
             0
         } else {
-            self.refusals.saturating_add(1)
+            self.failed_arms.saturating_add(1)
         };
-        Ok(match self.refusals {
+        Ok(match self.failed_arms {
             0 => Arm::Sleep(None),
-            1..REFUSALS_BEFORE_STALL => Arm::Ready,
+            1..FAILED_ARMS_BEFORE_STALL => Arm::Ready,
             _ => Arm::Stalled,
         })
     }

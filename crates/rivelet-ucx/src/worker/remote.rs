@@ -9,19 +9,19 @@ use rivelet_core::{Buffer, Exposed};
 pub(crate) use ucx1_sys::ucp_atomic_op_t as Opcode;
 use ucx1_sys::{ucp_ep_h, ucp_op_attr_t, ucp_request_param_t, ucp_rkey_h};
 
-use super::completion::Verb;
-use super::held::Held;
-use super::{EndpointId, Key, Started, Worker};
+use super::buffers::RequestBuffers;
+use super::completion::RequestKind;
+use super::{EndpointId, Key, PostedRequest, Worker};
 use crate::context::Feature;
 use crate::error::set_up;
 use crate::{Error, ErrorHandling, MemoryKey, Version, sys};
 
-/// A peer's memory, as one endpoint reaches it.
+/// Names a remote key that has been unpacked on one endpoint.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KeyId(Key);
 
-/// Shared by the worker's table and the requests that use it, which all let go before the worker
-/// is destroyed.
+/// A remote key, `ucp_rkey_h`. The worker's table and the requests that use it share it, and all drop
+/// their references before the worker is destroyed.
 pub(super) struct UnpackedKey {
     raw: ucp_rkey_h,
     endpoint: EndpointId,
@@ -30,14 +30,14 @@ pub(super) struct UnpackedKey {
 
 impl Drop for UnpackedKey {
     fn drop(&mut self) {
-        if let Some(_running) = sys::hold_exit() {
+        if let Some(_exit_guard) = sys::block_exit() {
             // SAFETY: the worker is live, and no request is left that uses the key.
             unsafe { ucx1_sys::ucp_rkey_destroy(self.raw) };
         }
     }
 }
 
-/// An atomic operation, with its words laid out as [`Held::Atomic`] has them.
+/// An atomic operation, with its words laid out as [`RequestBuffers::Atomic`] has them.
 pub(crate) struct AtomicOp {
     pub(crate) opcode: Opcode,
     pub(crate) width: usize,
@@ -51,7 +51,8 @@ fn check_atomic(error_handling: ErrorHandling, address: u64, width: usize) -> Re
     if !address.is_multiple_of(width as u64) {
         return Err(Error::Misaligned { address, width });
     }
-    // The new protocols have none for this, and UCX would fail the whole endpoint.
+    // The protocols of UCX 1.16 and later have no atomics with peer error handling, and UCX would fail
+    // the whole endpoint.
     let version = Version::current();
     if error_handling == ErrorHandling::Peer && version.has_new_protocols() {
         return Err(Error::NoAtomics(version));
@@ -65,7 +66,7 @@ impl Worker {
         key.version.check_peer()?;
         let key = self.unpack_checked(endpoint, Rc::new(key.clone()))?;
         if let Some(endpoint) = self.endpoints.get_mut(endpoint.0) {
-            endpoint.reaches_memory = true;
+            endpoint.has_unpacked_key = true;
         }
         Ok(KeyId(self.keys.insert(key)))
     }
@@ -75,7 +76,7 @@ impl Worker {
         endpoint: EndpointId,
         packed: Rc<MemoryKey>,
     ) -> Result<Rc<UnpackedKey>, Error> {
-        let (peer, mut raw) = (self.live(endpoint)?.raw, null_mut());
+        let (peer, mut raw) = (self.live_endpoint(endpoint)?.raw, null_mut());
         // SAFETY: the endpoint is live, and the key passed its checksum and version check.
         set_up("unpack a key", || unsafe {
             sys::ucp_ep_rkey_unpack(peer, packed.as_raw().as_ptr().cast(), &mut raw)
@@ -98,26 +99,34 @@ impl Worker {
         (key, offset): (KeyId, usize),
         len: usize,
         token: u64,
-        verb: Verb,
-        held: Held,
-        call: impl FnOnce(&Held, &mut ucp_request_param_t, ucp_ep_h, u64, ucp_rkey_h) -> *mut c_void,
-    ) -> Result<Started, Error> {
+        kind: RequestKind,
+        buffers: RequestBuffers,
+        call: impl FnOnce(
+            &RequestBuffers,
+            &mut ucp_request_param_t,
+            ucp_ep_h,
+            u64,
+            ucp_rkey_h,
+        ) -> *mut c_void,
+    ) -> Result<PostedRequest, Error> {
         let mut key = self.keys.get(key.0).ok_or(Error::Stale("key"))?.clone();
         Error::check_range(offset, len, key.packed.size())?;
         let address = key.packed.address() + offset as u64;
-        let endpoint = self.live(key.endpoint)?;
-        if verb == Verb::Atomic {
+        let endpoint = self.live_endpoint(key.endpoint)?;
+        if kind == RequestKind::Atomic {
             check_atomic(endpoint.error_handling, address, len)?;
         }
-        if endpoint.outdates_keys {
+        if endpoint.needs_fresh_keys {
             key = self.unpack_checked(key.endpoint, key.packed.clone())?;
         }
         let endpoint = endpoint.raw;
-        let started = self.requests.post(token, verb, held, |held, params| {
-            call(held, params, endpoint, address, key.raw)
-        })?;
-        self.requests.keep_key(started, key);
-        Ok(started)
+        let posted = self
+            .requests
+            .post(token, kind, buffers, |buffers, params| {
+                call(buffers, params, endpoint, address, key.raw)
+            })?;
+        self.requests.keep_key(posted, key);
+        Ok(posted)
     }
 
     pub(crate) fn put(
@@ -125,15 +134,15 @@ impl Worker {
         at: (KeyId, usize),
         data: Buffer,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         self.access(
             at,
             data.len(),
             token,
-            Verb::Put,
-            Held::Data(data),
-            |held, params, endpoint, address, key| {
-                let (start, count) = held.describe(params);
+            RequestKind::Put,
+            RequestBuffers::Data(data),
+            |buffers, params, endpoint, address, key| {
+                let (start, count) = buffers.describe(params);
                 // SAFETY: the range is checked, and the slot owns the data and the key until the request ends.
                 unsafe { ucx1_sys::ucp_put_nbx(endpoint, start, count, address, key, params) }
             },
@@ -145,30 +154,30 @@ impl Worker {
         at: (KeyId, usize),
         target: Exposed,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         self.access(
             at,
             target.len(),
             token,
-            Verb::Get,
-            Held::scatter(vec![target]),
-            |held, params, endpoint, address, key| {
-                let (start, count) = held.describe(params);
+            RequestKind::Get,
+            RequestBuffers::scatter(vec![target]),
+            |buffers, params, endpoint, address, key| {
+                let (start, count) = buffers.describe(params);
                 // SAFETY: the range is checked, and the slot owns the target and the key until the request ends.
                 unsafe { ucx1_sys::ucp_get_nbx(endpoint, start, count, address, key, params) }
             },
         )
     }
 
-    /// It always fetches. UCX reports one that does not as done while it still needs the key.
+    /// Always fetches the old value. UCX completes a non-fetching atomic while it still needs the key.
     pub(crate) fn atomic(
         &mut self,
         at: (KeyId, usize),
         op: &AtomicOp,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         let request_size = self.context.0.request_size;
-        let held = Held::Atomic {
+        let buffers = RequestBuffers::Atomic {
             operand: op.operand,
             reply: Cell::new(op.swap),
             request: vec![Cell::new(0); request_size.div_ceil(size_of::<u64>())].into(),
@@ -177,14 +186,14 @@ impl Worker {
             at,
             op.width,
             token,
-            Verb::Atomic,
-            held,
-            |held, params, endpoint, address, key| {
-                let Held::Atomic {
+            RequestKind::Atomic,
+            buffers,
+            |buffers, params, endpoint, address, key| {
+                let RequestBuffers::Atomic {
                     operand,
                     reply,
                     request,
-                } = held
+                } = buffers
                 else {
                     unreachable!("it was posted as an atomic operation")
                 };
@@ -218,21 +227,25 @@ impl Worker {
         &mut self,
         endpoint: EndpointId,
         token: u64,
-    ) -> Result<Started, Error> {
-        let raw = self.live(endpoint)?.raw;
+    ) -> Result<PostedRequest, Error> {
+        let raw = self.live_endpoint(endpoint)?.raw;
         // SAFETY: the endpoint is live.
-        self.requests
-            .post(token, Verb::Flush, Held::Nothing, |_, params| unsafe {
-                ucx1_sys::ucp_ep_flush_nbx(raw, params)
-            })
+        self.requests.post(
+            token,
+            RequestKind::Flush,
+            RequestBuffers::Nothing,
+            |_, params| unsafe { ucx1_sys::ucp_ep_flush_nbx(raw, params) },
+        )
     }
 
-    pub(crate) fn flush(&mut self, token: u64) -> Result<Started, Error> {
+    pub(crate) fn flush(&mut self, token: u64) -> Result<PostedRequest, Error> {
         let raw = self.raw;
         // SAFETY: the worker is live.
-        self.requests
-            .post(token, Verb::Flush, Held::Nothing, |_, params| unsafe {
-                ucx1_sys::ucp_worker_flush_nbx(raw, params)
-            })
+        self.requests.post(
+            token,
+            RequestKind::Flush,
+            RequestBuffers::Nothing,
+            |_, params| unsafe { ucx1_sys::ucp_worker_flush_nbx(raw, params) },
+        )
     }
 }

@@ -1,4 +1,4 @@
-//! The buffers of requests that UCX has not finished with.
+//! The slots that own the buffers of requests in flight.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -9,9 +9,9 @@ use std::rc::Rc;
 use rivelet_core::Buffer;
 use ucx1_sys::{ucp_request_param_t, ucp_worker_h};
 
-use super::completion::{Origin, Outcome, Verb, calling_back};
-use super::held::Held;
-use super::inbox::Inbox;
+use super::buffers::RequestBuffers;
+use super::completion::{CallbackArg, Outcome, RequestKind, params_with_callback};
+use super::event_sink::EventSink;
 use super::remote::UnpackedKey;
 use crate::sys;
 use crate::{Error, Status};
@@ -25,19 +25,20 @@ pub enum Posted {
     Pending,
 }
 
-/// Like [`Posted`], with what the rest of the crate also needs.
+/// [`Posted`] with the values that its public variants cannot carry: the outcome of a request that
+/// completed at once, or the id with which to cancel one that is pending.
 #[derive(Clone, Copy)]
-pub(crate) enum Started {
+pub(crate) enum PostedRequest {
     Done(Outcome),
     Pending(RequestId),
 }
 
-impl From<Started> for Posted {
+impl From<PostedRequest> for Posted {
     #[inline]
-    fn from(started: Started) -> Self {
-        match started {
-            Started::Done(_) => Self::Done,
-            Started::Pending(_) => Self::Pending,
+    fn from(posted: PostedRequest) -> Self {
+        match posted {
+            PostedRequest::Done(_) => Self::Done,
+            PostedRequest::Pending(_) => Self::Pending,
         }
     }
 }
@@ -61,32 +62,34 @@ impl Parked {
 /// callback is given a pointer to it.
 struct Slot {
     /// What the callback reads. It is never changed.
-    origin: Origin,
+    callback_arg: CallbackArg,
+    /// UCX's request, while it is pending.
     request: Option<NonNull<c_void>>,
     token: u64,
-    verb: Verb,
-    held: Held,
+    kind: RequestKind,
+    buffers: RequestBuffers,
+    /// The remote key of a put, a get or an atomic operation.
     key: Option<Rc<UnpackedKey>>,
 }
 
 pub(super) struct Requests {
-    inbox: *const Inbox,
+    sink: *const EventSink,
     /// Whether a peer may be asked to write a receive buffer itself.
-    peers_write: bool,
+    peers_may_write: bool,
     /// Raw, because a `Box` would claim sole access while UCX holds pointers into it.
     slots: Vec<NonNull<Slot>>,
     free: Vec<usize>,
     /// The buffers of failed requests, oldest first. Failing does not end a peer's access to them,
     /// so only `trim_parked` and `take_parked` free them.
-    parked: mem::ManuallyDrop<VecDeque<Held>>,
+    parked: mem::ManuallyDrop<VecDeque<RequestBuffers>>,
     parked_size: usize,
 }
 
 impl Requests {
-    pub(super) fn new(inbox: *const Inbox, peers_write: bool) -> Self {
+    pub(super) fn new(sink: *const EventSink, peers_may_write: bool) -> Self {
         Self {
-            inbox,
-            peers_write,
+            sink,
+            peers_may_write,
             slots: Vec::new(),
             free: Vec::new(),
             parked: mem::ManuallyDrop::default(),
@@ -98,41 +101,41 @@ impl Requests {
         self.free.len() == self.slots.len()
     }
 
-    /// Starts a request. `call` gets `held` at its final address, and parameters that it may add to.
+    /// Starts a request. `call` gets `buffers` at its final address, and parameters that it may add to.
     #[inline]
     pub(super) fn post(
         &mut self,
         token: u64,
-        verb: Verb,
-        held: Held,
-        call: impl FnOnce(&Held, &mut ucp_request_param_t) -> *mut c_void,
-    ) -> Result<Started, Error> {
+        kind: RequestKind,
+        buffers: RequestBuffers,
+        call: impl FnOnce(&RequestBuffers, &mut ucp_request_param_t) -> *mut c_void,
+    ) -> Result<PostedRequest, Error> {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
         let slot = self.slots[index].as_ptr();
-        let mut params = calling_back(verb);
+        let mut params = params_with_callback(kind);
         // SAFETY: the slot was free, so nothing else refers to it. The callback, which may run
         // inside `call`, reads only the field that it is given.
         let status = unsafe {
             (*slot).token = token;
-            (*slot).verb = verb;
-            (*slot).held = held;
-            params.user_data = (&raw mut (*slot).origin).cast();
-            match sys::classify(call(&(*slot).held, &mut params)) {
+            (*slot).kind = kind;
+            (*slot).buffers = buffers;
+            params.user_data = (&raw mut (*slot).callback_arg).cast();
+            match sys::classify(call(&(*slot).buffers, &mut params)) {
                 Ok(Some(request)) => {
                     (*slot).request = Some(request);
-                    return Ok(Started::Pending(RequestId(index)));
+                    return Ok(PostedRequest::Pending(RequestId(index)));
                 }
                 Ok(None) => Status::OK,
                 Err(status) => status,
             }
         };
         let (_, result) = self.complete(index, status, Outcome::default());
-        result.map(Started::Done)
+        result.map(PostedRequest::Done)
     }
 
     /// Keeps `key` for as long as a request that has just started may use it.
-    pub(super) fn keep_key(&mut self, started: Started, key: Rc<UnpackedKey>) {
-        if let Started::Pending(RequestId(index)) = started {
+    pub(super) fn keep_key(&mut self, posted: PostedRequest, key: Rc<UnpackedKey>) {
+        if let PostedRequest::Pending(RequestId(index)) = posted {
             // SAFETY: the slot is live, and UCX has no pointer to this field.
             unsafe { (*self.slots[index].as_ptr()).key = Some(key) };
         }
@@ -142,11 +145,14 @@ impl Requests {
     fn grow(&mut self) -> usize {
         let index = self.slots.len();
         let slot = Slot {
-            origin: (self.inbox, index),
+            callback_arg: CallbackArg {
+                sink: self.sink,
+                slot: index,
+            },
             request: None,
             token: 0,
-            verb: Verb::Send,
-            held: Held::Nothing,
+            kind: RequestKind::Send,
+            buffers: RequestBuffers::Nothing,
             key: None,
         };
         self.slots.push(Box::leak(Box::new(slot)).into());
@@ -162,27 +168,30 @@ impl Requests {
     ) -> (u64, Result<Outcome, Error>) {
         // SAFETY: UCX has finished with the request, so nothing else refers to the slot.
         let slot = unsafe { self.slots[index].as_mut() };
-        let held = mem::take(&mut slot.held);
+        let buffers = mem::take(&mut slot.buffers);
         self.free.push(index);
-        if let Held::Atomic { reply, .. } = &held {
+        if let RequestBuffers::Atomic { reply, .. } = &buffers {
             outcome.word = reply.get();
         }
         let result = match status {
             Status::OK => Ok(outcome),
-            Status::TRUNCATED if slot.verb == Verb::ReceiveTagged => Err(Error::BufferSize {
-                buffer: held.size(),
-                data: outcome.len,
-            }),
-            _ => Err(status.into_error(slot.verb.doing())),
+            Status::TRUNCATED if slot.kind == RequestKind::ReceiveTagged => {
+                Err(Error::BufferSize {
+                    buffer: buffers.size(),
+                    data: outcome.len,
+                })
+            }
+            _ => Err(status.into_error(slot.kind.doing())),
         };
         if let Some(request) = slot.request.take() {
             // SAFETY: the request is complete, and this was the only pointer to it.
-            unsafe { free(request, slot.verb) };
+            unsafe { free(request, slot.kind) };
             slot.key = None;
-            // No peer is told of a buffer that is too short.
-            if !matches!(status, Status::OK | Status::TRUNCATED) && held.size() > 0 {
-                self.parked_size += held.size();
-                self.parked.push_back(held);
+            // A peer may still access the buffers of a failed request, so they are parked. Truncation is
+            // the exception: UCX never shows a peer a buffer that is too short.
+            if !matches!(status, Status::OK | Status::TRUNCATED) && buffers.size() > 0 {
+                self.parked_size += buffers.size();
+                self.parked.push_back(buffers);
             }
         }
         (slot.token, result)
@@ -198,14 +207,15 @@ impl Requests {
         // SAFETY: the slot and its request are live. A request that this call completes was never
         // matched, so neither UCX nor a peer has any more use for its buffers.
         unsafe {
-            let (Verb::ReceiveTagged, Some(request)) = ((*slot).verb, (*slot).request) else {
+            let (RequestKind::ReceiveTagged, Some(request)) = ((*slot).kind, (*slot).request)
+            else {
                 return;
             };
             let status = || sys::ucp_request_check_status(request.as_ptr());
             if status() == Status::IN_PROGRESS {
                 ucx1_sys::ucp_request_cancel(worker, request.as_ptr());
                 if status() == Status::CANCELED {
-                    (*slot).held = Held::Nothing;
+                    (*slot).buffers = RequestBuffers::Nothing;
                 }
             }
         }
@@ -218,21 +228,22 @@ impl Requests {
     /// Frees the buffers that were parked first, until at most `limit` bytes are left.
     pub(super) fn trim_parked(&mut self, limit: usize) {
         while self.parked_size > limit
-            && let Some(held) = self.parked.pop_front()
+            && let Some(buffers) = self.parked.pop_front()
         {
-            self.parked_size -= held.size();
-            drop(held.into_sent(self.peers_write));
+            self.parked_size -= buffers.size();
+            drop(buffers.into_send_buffers(self.peers_may_write));
         }
     }
 
-    /// Tells UCX to call back for no request that is left. Their buffers stay where they are.
+    /// Releases every unfinished request, so that UCX never calls back for it. The slots keep
+    /// their buffers.
     pub(super) fn abandon(&mut self) {
         for slot in self.slots.iter().map(|slot| slot.as_ptr()) {
             // SAFETY: the slot is live, and UCX has no pointer to these fields. Freeing an
             // unfinished request only cancels its callback, and the worker is not polled again.
             unsafe {
                 if let Some(request) = (*slot).request.take() {
-                    free(request, (*slot).verb);
+                    free(request, (*slot).kind);
                 }
                 (*slot).key = None;
             }
@@ -246,11 +257,11 @@ impl Requests {
         let unfinished = self
             .slots
             .drain(..)
-            .map(|slot| unsafe { Box::from_raw(slot.as_ptr()) }.held);
+            .map(|slot| unsafe { Box::from_raw(slot.as_ptr()) }.buffers);
         let all = mem::take(&mut *self.parked).into_iter().chain(unfinished);
-        Parked(Vec::from_iter(
-            all.flat_map(|held| held.into_sent(self.peers_write)),
-        ))
+        Parked(Vec::from_iter(all.flat_map(|buffers| {
+            buffers.into_send_buffers(self.peers_may_write)
+        })))
     }
 }
 
@@ -258,9 +269,9 @@ impl Requests {
 ///
 /// `request` must be live, and is not to be used again.
 #[inline]
-unsafe fn free(request: NonNull<c_void>, verb: Verb) {
-    // That of an atomic operation is in its slot's own memory.
-    if verb != Verb::Atomic {
+unsafe fn free(request: NonNull<c_void>, kind: RequestKind) {
+    // An atomic operation's request is in its slot's memory, and not from UCX's pool.
+    if kind != RequestKind::Atomic {
         // SAFETY: the caller's promise.
         unsafe { ucx1_sys::ucp_request_free(request.as_ptr()) };
     }

@@ -34,7 +34,7 @@ pub(super) struct Listening {
     pub(super) fd: RawFd,
     pub(super) address: SocketAddr,
     /// Names the socket's inode, which tells it from an earlier one that had the same descriptor.
-    link: PathBuf,
+    inode: PathBuf,
 }
 
 /// Every TCP socket on which this process listens. UCX does not tell which is a listener's.
@@ -45,14 +45,14 @@ pub(super) fn all_listening() -> impl Iterator<Item = Listening> {
         Some(Listening {
             fd,
             address: listens_on(fd)?,
-            link: fs::read_link(entry.path()).ok()?,
+            inode: fs::read_link(entry.path()).ok()?,
         })
     })
 }
 
 fn listens_on(fd: RawFd) -> Option<SocketAddr> {
-    // SAFETY: both calls write only to the room that they are given. They change nothing about a
-    // descriptor, so it does no harm that most are other people's, and may be closed by now.
+    // SAFETY: both calls write only to the buffers that they are given. They change nothing about a
+    // descriptor, so it does no harm that most belong to other code, and may be closed by now.
     unsafe {
         let (mut is_listening, mut len) = (0i32, size_of::<i32>() as libc::socklen_t);
         libc::getsockopt(

@@ -1,4 +1,4 @@
-//! Handles that cannot be mistaken for one another.
+//! A slab with generational keys, so that a stale handle, or one of another worker, finds nothing.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -20,6 +20,7 @@ impl Key {
 }
 
 pub(crate) struct Table<T> {
+    /// Each value, after the serial number of its key.
     entries: Slab<(u64, T)>,
     next_serial: u64,
 }
@@ -27,7 +28,7 @@ pub(crate) struct Table<T> {
 impl<T> Default for Table<T> {
     fn default() -> Self {
         static TABLES: AtomicU64 = AtomicU64::new(0);
-        // Each table counts from its own distant point, so that inserting shares no cache line.
+        // Each table has its own range of serial numbers, so inserting needs no shared counter.
         Self {
             entries: Slab::new(),
             next_serial: TABLES.fetch_add(1, Relaxed).reverse_bits(),
@@ -46,10 +47,8 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn get(&self, key: Key) -> Option<&T> {
-        self.entries
-            .get(key.index)
-            .filter(|entry| entry.0 == key.serial)
-            .map(|entry| &entry.1)
+        let (serial, value) = self.entries.get(key.index)?;
+        (*serial == key.serial).then_some(value)
     }
 
     pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {

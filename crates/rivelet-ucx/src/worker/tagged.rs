@@ -6,9 +6,9 @@ use std::ptr::NonNull;
 use rivelet_core::{Buffer, Exposed};
 use ucx1_sys::ucp_tag_recv_info_t;
 
-use super::completion::Verb;
-use super::held::Held;
-use super::{EndpointId, Key, Outcome, RequestId, Started, Worker};
+use super::buffers::RequestBuffers;
+use super::completion::RequestKind;
+use super::{EndpointId, Key, Outcome, PostedRequest, RequestId, Worker};
 use crate::Error;
 use crate::context::Feature;
 use crate::sys::Params;
@@ -17,9 +17,16 @@ use crate::sys::Params;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MatchId(pub(super) Key);
 
+/// Whether a probe removes the message that it finds from UCX's queue.
+#[derive(Clone, Copy, PartialEq)]
+enum Probe {
+    Peek,
+    Remove,
+}
+
 impl Worker {
     /// The token of requests whose completion nobody waits for.
-    const UNWATCHED: u64 = u64::MAX;
+    const IGNORED_TOKEN: u64 = u64::MAX;
 
     pub(crate) fn send_tagged(
         &mut self,
@@ -27,15 +34,19 @@ impl Worker {
         tag: u64,
         parts: impl IntoIterator<Item = Buffer>,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         self.context.require(Feature::Tags)?;
-        let raw = self.live(endpoint)?.raw;
-        self.requests
-            .post(token, Verb::Send, Held::gather(parts), |held, params| {
-                let (start, count) = held.describe(params);
+        let raw = self.live_endpoint(endpoint)?.raw;
+        self.requests.post(
+            token,
+            RequestKind::Send,
+            RequestBuffers::gather(parts),
+            |buffers, params| {
+                let (start, count) = buffers.describe(params);
                 // SAFETY: the endpoint is live, and the slot owns the data until the request ends.
                 unsafe { ucx1_sys::ucp_tag_send_nbx(raw, start, count, tag, params) }
-            })
+            },
+        )
     }
 
     pub(crate) fn receive_tagged(
@@ -44,15 +55,15 @@ impl Worker {
         mask: u64,
         targets: Vec<Exposed>,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         self.context.require(Feature::Tags)?;
         let worker = self.raw;
         self.requests.post(
             token,
-            Verb::ReceiveTagged,
-            Held::scatter(targets),
-            |held, params| {
-                let (start, count) = held.describe(params);
+            RequestKind::ReceiveTagged,
+            RequestBuffers::scatter(targets),
+            |buffers, params| {
+                let (start, count) = buffers.describe(params);
                 // SAFETY: the worker is live, and the slot owns the targets until the request ends.
                 unsafe { ucx1_sys::ucp_tag_recv_nbx(worker, start, count, tag, mask, params) }
             },
@@ -61,7 +72,7 @@ impl Worker {
 
     /// Describes the first message that has arrived and matches.
     pub(crate) fn peek_tagged(&mut self, tag: u64, mask: u64) -> Result<Option<Outcome>, Error> {
-        Ok(self.probe(tag, mask, false)?.map(|(found, _)| found))
+        Ok(self.probe(tag, mask, Probe::Peek)?.map(|(found, _)| found))
     }
 
     /// Like [`Self::peek_tagged`], and takes the message out of UCX's queue.
@@ -70,21 +81,22 @@ impl Worker {
         tag: u64,
         mask: u64,
     ) -> Result<Option<(Outcome, MatchId)>, Error> {
-        let taken = self.probe(tag, mask, true)?;
-        Ok(taken.map(|(found, message)| (found, MatchId(self.matches.insert(message)))))
+        let taken = self.probe(tag, mask, Probe::Remove)?;
+        Ok(taken.map(|(found, message)| (found, MatchId(self.claimed.insert(message)))))
     }
 
     fn probe(
         &mut self,
         tag: u64,
         mask: u64,
-        take: bool,
+        probe: Probe,
     ) -> Result<Option<(Outcome, NonNull<c_void>)>, Error> {
         self.context.require(Feature::Tags)?;
+        let remove = probe == Probe::Remove;
         let mut info = ucp_tag_recv_info_t::empty();
         // SAFETY: the worker is live, and has the feature.
         let message =
-            unsafe { ucx1_sys::ucp_tag_probe_nb(self.raw, tag, mask, take.into(), &mut info) };
+            unsafe { ucx1_sys::ucp_tag_probe_nb(self.raw, tag, mask, remove.into(), &mut info) };
         Ok(NonNull::new(message.cast()).map(|message| (info.into(), message)))
     }
 
@@ -93,18 +105,18 @@ impl Worker {
         message: MatchId,
         targets: Vec<Exposed>,
         token: u64,
-    ) -> Result<Started, Error> {
+    ) -> Result<PostedRequest, Error> {
         let message = self
-            .matches
+            .claimed
             .remove(message.0)
             .ok_or(Error::Stale("tagged message"))?;
         let (worker, message) = (self.raw, message.as_ptr().cast());
         self.requests.post(
             token,
-            Verb::ReceiveTagged,
-            Held::scatter(targets),
-            |held, params| {
-                let (start, count) = held.describe(params);
+            RequestKind::ReceiveTagged,
+            RequestBuffers::scatter(targets),
+            |buffers, params| {
+                let (start, count) = buffers.describe(params);
                 // SAFETY: the message is used once, and the slot owns the targets until the request ends.
                 unsafe { ucx1_sys::ucp_tag_msg_recv_nbx(worker, start, count, message, params) }
             },
@@ -113,8 +125,9 @@ impl Worker {
 
     /// Drops a message's data, and lets its sender finish.
     pub(crate) fn discard(&mut self, message: MatchId) {
-        // The only way to be rid of a message is to receive it, and here truncation is the aim.
-        let _ = self.receive_match(message, Vec::new(), Self::UNWATCHED);
+        // UCX frees a message only when it is received, so receive it into no buffer and ignore the
+        // truncation.
+        let _ = self.receive_match(message, Vec::new(), Self::IGNORED_TOKEN);
     }
 
     /// Ends a tagged receive that no message has matched. It does nothing to any other request.

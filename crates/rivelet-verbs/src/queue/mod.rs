@@ -210,7 +210,9 @@ impl CompletionQueue {
     /// [`Error::Invalid`] if it is closed, or is another queue's.
     #[inline]
     pub fn pair(&mut self, id: PairId) -> Result<QueuePair<'_>, Error> {
-        self.process.check()?;
+        self.process
+            .check()
+            .map_err(rivelet_core::drive::Unusable::from)?;
         let slot = id.slot as usize;
         match self.pairs.get(slot) {
             Some(pair) if pair.id == id => Ok(QueuePair { queue: self, slot }),
@@ -340,7 +342,8 @@ impl CompletionQueue {
     fn watch(&mut self, slot: usize, connection: Id) -> Result<(), Error> {
         self.add_descriptor(connection.as_fd(), slot as u64)?;
         let pair = &mut self.pairs[slot];
-        (pair.connection, pair.is_ready) = (Some(connection), true);
+        pair.connection = Some(connection);
+        pair.is_ready = true;
         Ok(())
     }
 

@@ -4,10 +4,11 @@ use std::fmt;
 
 use rdma_mummy_sys::ibv_wr_opcode;
 
-use super::sends::Unfinished;
+use super::sends::{Signaled, Unfinished};
 use super::state::Pair;
 use super::windows::Grant;
 use super::{CompletionQueue, Side};
+use crate::memory::DeviceUse;
 use crate::{Access, Buffers, Error, Failure, Fault, Registered, RemoteAddress, RemoteKey, Work};
 
 /// A queue pair, borrowed from its [`CompletionQueue`].
@@ -150,7 +151,7 @@ impl QueuePair<'_> {
         let (pair, domain) = (&mut self.queue.pairs[self.slot], &self.queue.domain);
         let mut check = || {
             pair.check_ready()?;
-            memory.check(domain, access.changes_memory())?;
+            memory.check(domain, DeviceUse::for_peer(access))?;
             if memory.is_empty() || pair.options.queue_key.is_some() {
                 return Err(Error::Invalid(
                     "a grant needs a reliable connection and at least one byte",
@@ -163,10 +164,13 @@ impl QueuePair<'_> {
             return Err(Failure::new(error, memory));
         }
         let bind = pair.windows.begin(Grant { token, memory }, access);
-        let request = pair
-            .sends
-            .push(pair.work_id(Side::Send), Unfinished::Bind, true);
-        (request.opcode, request.bind_mw_tso_union.bind_mw) = (ibv_wr_opcode::IBV_WR_BIND_MW, bind);
+        let request = pair.sends.push(
+            pair.work_id(Side::Send),
+            Unfinished::Bind,
+            Signaled::WhenDue,
+        );
+        request.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
+        request.bind_mw_tso_union.bind_mw = bind;
         Ok(RemoteAddress {
             key: RemoteKey(bind.rkey),
             address: bind.bind_info.addr,
@@ -182,9 +186,11 @@ impl QueuePair<'_> {
         let pair = &mut self.queue.pairs[self.slot];
         pair.sends.check_room()?;
         if let Some(window) = pair.windows.close(key) {
-            let request =
-                pair.sends
-                    .push(pair.work_id(Side::Send), Unfinished::Revoke(window), false);
+            let request = pair.sends.push(
+                pair.work_id(Side::Send),
+                Unfinished::Revoke(window),
+                Signaled::Always,
+            );
             request.opcode = ibv_wr_opcode::IBV_WR_LOCAL_INV;
             request.imm_data_invalidated_rkey_union.invalidated_rkey = key.0;
         }

@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::WorkId;
 use crate::error::in_range;
+use crate::memory::DeviceUse;
 use crate::sys::{is_destroyed, zeroed};
 use crate::{Buffers, Domain, Error, Failure};
 
@@ -57,7 +58,7 @@ impl Receives {
         buffers: Buffers,
         token: u64,
     ) -> Result<(), Failure<Buffers>> {
-        match buffers.check(domain, true, self.max_scatter) {
+        match buffers.check(domain, DeviceUse::Write, self.max_scatter) {
             Err(error) => return Err(Failure::new(error, buffers)),
             Ok(_) if self.room() == 0 => {
                 return Err(Failure::new(Error::Full("receive queue"), buffers));

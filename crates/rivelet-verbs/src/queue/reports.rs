@@ -56,12 +56,15 @@ impl CompletionQueue {
             let fault = Fault::from_status(entry.status, entry.vendor_err);
             // A flush can be reported before the failure that caused it.
             if fault != Fault::Flushed && pair.fault.is_none_or(|known| known == Fault::Flushed) {
-                (pair.fault, pair.culprit) = (Some(fault), Some(id));
+                pair.fault = Some(fault);
+                pair.culprit = Some(id);
             }
             pair.fault.get_or_insert(fault);
             self.has_faults = true;
             // The pair's own memory stays until it has been destroyed.
-            if let Some(receive) = (id.side == Side::Shared).then(shared).flatten() {
+            if id.side == Side::Shared
+                && let Some(receive) = shared()
+            {
                 let completion =
                     Completion::new(pair.id, Kind::Receive, receive.token, receive.buffers);
                 self.ready.push_back(Completion {

@@ -8,6 +8,7 @@ use rdma_mummy_sys::{
 };
 
 use super::WorkId;
+use crate::memory::DeviceUse;
 use crate::sys::zeroed;
 use crate::work::Action;
 use crate::{AddressHandle, Buffers, Domain, Error, Kind, Payload, RemoteAddress, Work};
@@ -26,6 +27,14 @@ pub(super) enum Unfinished {
     Bind,
     /// Of the window with this index.
     Revoke(usize),
+}
+
+/// Whether a request asks the device for a completion of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Signaled {
+    Always,
+    /// Only if a quarter of the queue has gone without one.
+    WhenDue,
 }
 
 pub(super) struct Sends {
@@ -82,12 +91,11 @@ impl Sends {
     ) -> Result<(Kind, usize), Error> {
         let Payload { inline, buffers } = &work.payload;
         let kind = work.action.kind();
-        let len = inline.len()
-            + buffers.check(
-                domain,
-                matches!(kind, Kind::Read | Kind::Atomic),
-                self.max_scatter,
-            )?;
+        let device_use = match kind {
+            Kind::Read | Kind::Atomic => DeviceUse::Write,
+            _ => DeviceUse::Read,
+        };
+        let len = inline.len() + buffers.check(domain, device_use, self.max_scatter)?;
         let invalid = |text| Err(Error::Invalid(text));
         match &work.action {
             _ if inline.len() > self.max_inline => {
@@ -137,6 +145,11 @@ impl Sends {
             Action::SendTo { handle, .. } => Some(handle.clone()),
             _ => None,
         };
+        let signaled = if is_quiet {
+            Signaled::WhenDue
+        } else {
+            Signaled::Always
+        };
         let request = self.push(
             id,
             Unfinished::Work {
@@ -146,7 +159,7 @@ impl Sends {
                 buffers,
                 _handle,
             },
-            is_quiet,
+            signaled,
         );
         request.num_sge = num_sge;
         request.send_flags |= flags;
@@ -159,14 +172,14 @@ impl Sends {
         &mut self,
         id: WorkId,
         what: Unfinished,
-        is_quiet: bool,
+        signaled: Signaled,
     ) -> &mut ibv_send_wr {
         let number = self.oldest.wrapping_add(self.unfinished.len() as u32);
         self.unfinished.push_back(what);
         let request = self.staged.push_mut(zeroed());
         request.wr_id = WorkId { number, ..id }.pack();
         self.quiet += 1;
-        if !is_quiet || self.quiet >= self.depth / 4 {
+        if signaled == Signaled::Always || self.quiet >= self.depth / 4 {
             request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
             self.quiet = 0;
         }

@@ -184,11 +184,9 @@ impl Pair {
     }
 
     fn finish_grant(&mut self, window: usize, out: &mut VecDeque<Completion>) {
-        out.extend(
-            self.windows
-                .end(window)
-                .map(|grant| self.completion_of(grant)),
-        );
+        if let Some(grant) = self.windows.end(window) {
+            out.push_back(self.completion_of(grant));
+        }
     }
 
     fn completion_of(&self, grant: Grant) -> Completion {
@@ -244,7 +242,9 @@ impl Pair {
         if is_gone {
             return grants;
         }
-        std::iter::from_fn(|| self.sends.finish_oldest()).for_each(std::mem::forget);
+        while let Some(unfinished) = self.sends.finish_oldest() {
+            std::mem::forget(unfinished);
+        }
         std::mem::forget((grants, self.receives.flush()));
         Vec::new()
     }

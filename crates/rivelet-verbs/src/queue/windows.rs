@@ -100,18 +100,15 @@ impl Windows {
 
     /// Destroys the windows, and returns their grants. One that the device keeps is leaked.
     pub(super) fn destroy(&mut self) -> Vec<Grant> {
-        let destroy = |window: Window| {
+        let mut grants = Vec::new();
+        for window in std::mem::replace(self, Self::new(0)).all {
             // SAFETY: it is destroyed once, and the queue pair does no more work.
             if is_destroyed(unsafe { ibv_dealloc_mw(window.raw.as_ptr()) }) {
-                return window.grant;
+                grants.extend(window.grant);
+            } else {
+                std::mem::forget(window.grant);
             }
-            std::mem::forget(window.grant);
-            None
-        };
-        std::mem::replace(self, Self::new(0))
-            .all
-            .into_iter()
-            .filter_map(destroy)
-            .collect()
+        }
+        grants
     }
 }

@@ -7,9 +7,11 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rivelet_verbs::{Access, AsyncQueue, Kind, PairOptions, Region, Work};
+use rivelet_verbs::{
+    Access, AsyncQueue, CompletionQueue, Domain, Kind, PairOptions, Region, Work, pinned_bytes,
+};
 
-use crate::fixture::{connected_on, device};
+use crate::fixture::{connected_on, device, shell};
 
 const LEN: usize = 96 << 10;
 const POISON: u8 = 0xdd;
@@ -160,4 +162,42 @@ fn work_goes_on_after_its_future_is_dropped() {
         assert!(peer.expect(Kind::Receive).buffers[0].bytes().unwrap() == vec![round; LEN]);
     }
     crate::fixture::eventually(|| (graveyard.lock().unwrap().len() == 20).then_some(()));
+}
+
+#[test]
+fn unpinning_waits_for_the_unlock_unless_peers_have_rights() {
+    // Other tests' threads change the count of pinned bytes.
+    if std::env::var_os("IS_ALONE").is_none() {
+        let program = std::env::current_exe().unwrap();
+        let report = shell(&format!("IS_ALONE=1 {program:?} unpinning_waits"));
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    /// Records how much was pinned when it was freed.
+    struct Counted(Vec<u8>, Arc<Mutex<Option<u64>>>);
+
+    impl AsMut<[u8]> for Counted {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+
+    impl Drop for Counted {
+        fn drop(&mut self) {
+            *self.1.lock().unwrap() = Some(pinned_bytes());
+        }
+    }
+
+    let queue = CompletionQueue::new(&Domain::new(&device()).unwrap(), 16).unwrap();
+    let driven = AsyncQueue::new(queue).unwrap();
+    let (domain, pinned_at_free) = (Domain::new(&device()).unwrap(), Arc::default());
+    let memory = Region::new(Counted(vec![0; LEN], Arc::clone(&pinned_at_free)));
+    let registered = domain.register(memory).unwrap();
+    let registered_bytes = pinned_bytes();
+    let open = domain.open(vec![0; LEN], Access::WRITE).unwrap();
+    let under_lock = |_: &mut CompletionQueue| {
+        drop((domain, registered, open));
+        assert_eq!(pinned_bytes(), registered_bytes);
+    };
+    driven.with(under_lock).unwrap();
+    assert_eq!(*pinned_at_free.lock().unwrap(), Some(0));
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rivelet_verbs::{
-    Access, CompletionQueue, DeviceEvent, Domain, Error, Fault, Frozen, Kind, Memory, PairOptions,
-    RemoteAddress, Work,
+    Access, AsyncQueue, CompletionQueue, DeviceEvent, Domain, Error, Fault, Frozen, Kind, Memory,
+    PairOptions, RemoteAddress, Work, pinned_bytes,
 };
 
 use crate::fixture::{PATIENCE, Side, connected, connected_on, device, moved, pattern, shell};
@@ -216,6 +216,28 @@ fn low_locked_memory_limit_is_named_and_cached_memory_leaves_room() {
         Vec::from_iter((0..20).map_while(|_| domain.register_cached(whole.slice(..100_000)).ok()));
     assert!((3..=5).contains(&parts.len()), "{}", parts.len());
     domain.register(vec![0; 400_000]).unwrap();
+}
+
+#[test]
+fn dropped_registration_counts_for_nothing_at_the_limit() {
+    if std::env::var_os("IS_LIMITED").is_none() {
+        let (program, test) = (std::env::current_exe().unwrap(), "dropped_registration");
+        let report = shell(&format!(
+            "ulimit -l 1024; IS_LIMITED=1 unshare --map-root-user {program:?} {test}"
+        ));
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    let domain = Domain::new(&device()).unwrap();
+    let driven = AsyncQueue::new(CompletionQueue::new(&domain, 16).unwrap()).unwrap();
+    // The limit has room for one of these.
+    let register = || domain.register(vec![0; 600_000]).unwrap();
+    let under_lock = |_: &mut CompletionQueue| {
+        drop(register());
+        drop(register());
+        std::thread::scope(|scope| drop(scope.spawn(register).join().unwrap()));
+    };
+    driven.with(under_lock).unwrap();
+    assert_eq!(pinned_bytes(), 0);
 }
 
 mod only_in_lab {

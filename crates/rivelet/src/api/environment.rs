@@ -3,9 +3,10 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 
+use rivelet_proto::{Error, ErrorKind};
+
 use super::builder::Builder;
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::path::Transport;
+use crate::link::registry::Transport;
 
 fn size(text: &str) -> Result<usize, parse_size::Error> {
     let size = parse_size::Config::new().with_binary().parse_size(text)?;
@@ -93,9 +94,9 @@ impl Builder {
             (None, None) => Ok(self),
             (Some(secret), None) => {
                 let builder = self.secret(secret.as_encoded_bytes());
-                match &builder.0.secret {
-                    Ok(_) => Ok(builder),
-                    Err(error) => Err(error.context("cannot use RIVELET_SECRET")),
+                match &builder.secret {
+                    Some(Err(error)) => Err(error.context("cannot use RIVELET_SECRET")),
+                    _ => Ok(builder),
                 }
             }
             (None, Some(file)) => self
@@ -134,15 +135,21 @@ mod tests {
             ("RIVELET_DEVICE", "mlx5_0\n"),
             ("RIVELET_MAX_SPANS", ""),
         ];
-        let settings = with(&variables).unwrap().0;
-        assert_eq!(settings.transports, [Transport::Tcp, Transport::Ucx]);
+        let settings = with(&variables).unwrap();
+        assert_eq!(settings.links.transports, [Transport::Tcp, Transport::Ucx]);
         assert_eq!(
-            (settings.limits.max_message, settings.limits.window_bytes),
+            (
+                settings.config.limits.max_message,
+                settings.config.limits.window_bytes
+            ),
             (16 << 20, 4096)
         );
-        assert_eq!(settings.liveness, Duration::from_secs(120));
+        assert_eq!(settings.config.liveness_timeout, Duration::from_secs(120));
         assert_eq!(
-            (settings.fabric.device.as_deref(), settings.max_spans),
+            (
+                settings.links.device.as_deref(),
+                settings.transfer_limits.max_spans
+            ),
             (Some("mlx5_0"), 1 << 20)
         );
     }

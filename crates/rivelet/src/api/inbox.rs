@@ -1,28 +1,16 @@
 //! Receiving from many connections at once.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use rivelet_core::drive::{Handle, Operation, Signal, Wait};
-use rivelet_core::fork::Inherited;
+use parking_lot::Mutex;
+use rivelet_blob::Incarnation;
+use rivelet_core::drive::{Handle, Operation, Signal, Unusable, Wait};
+use rivelet_proto::{Error, ErrorKind, Message};
 
 use super::connection::Connection;
-use super::endpoint::Endpoint;
-use super::engine::{Driver, Engine};
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::message::Message;
-
-pub(super) type Arrival = (Connection, Result<Option<Message>, Error>);
-
-impl Endpoint {
-    /// An empty inbox for this endpoint's connections.
-    pub fn inbox(&self) -> Inbox {
-        Inbox(Arc::new(Inner {
-            key: self.0.driver.with(Engine::add_inbox).unwrap_or_default(),
-            endpoint: self.clone(),
-        }))
-    }
-}
+use crate::engine::{Arrival, Driver, Engine, InboxId, MemberId, Received};
 
 /// Receives from many connections in one task. Those that have messages take turns, one message
 /// each, and an idle one costs nothing.
@@ -33,34 +21,51 @@ impl Endpoint {
 pub struct Inbox(Arc<Inner>);
 
 struct Inner {
-    endpoint: Endpoint,
-    key: usize,
+    driver: Driver,
+    endpoint: Incarnation,
+    id: Result<InboxId, Unusable>,
+    /// It is locked only under the endpoint's lock, where no handle may be dropped.
+    members: Mutex<BTreeMap<MemberId, Connection>>,
 }
 
 impl Inbox {
+    pub(super) fn new(driver: Driver, endpoint: Incarnation) -> Self {
+        Self(Arc::new(Inner {
+            id: driver.with(|engine| engine.inboxes().add()),
+            driver,
+            endpoint,
+            members: Mutex::default(),
+        }))
+    }
+
     /// Adds a connection.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Invalid`] if it is another endpoint's, or is in an inbox already.
     pub fn add(&self, connection: &Connection) -> Result<(), Error> {
-        let driver = self.0.driver();
-        if *driver != connection.0.driver {
-            return Err(Error::new(
-                ErrorKind::Invalid,
-                "the connection belongs to another endpoint than the inbox",
-            ));
+        if self.0.driver() != connection.0.driver() {
+            let text = "the connection belongs to another endpoint than the inbox";
+            return Err(Error::new(ErrorKind::Invalid, text));
         }
-        driver.with(|engine| engine.join_inbox(self.0.key, connection))?
+        let inbox = self.0.id.clone()?;
+        connection.0.with(|state, shared| {
+            let member = state.join_inbox(shared, inbox)?;
+            self.0.members.lock().insert(member, connection.clone());
+            Ok(())
+        })?
     }
 
     /// Takes a connection out, with the messages that it still has. Returns whether it was in.
     pub fn remove(&self, connection: &Connection) -> bool {
-        let driver = self.0.driver();
-        *driver == connection.0.driver
-            && driver
-                .with(|engine| engine.leave_inbox(self.0.key, connection.0.key))
-                .is_ok_and(|member| member.is_some())
+        let (Ok(inbox), true) = (&self.0.id, self.0.driver() == connection.0.driver()) else {
+            return false;
+        };
+        let removed = connection.0.with(|state, shared| {
+            let member = state.leave_inbox(shared, *inbox)?;
+            self.0.members.lock().remove(&member)
+        });
+        matches!(removed, Ok(Some(_)))
     }
 
     /// The connection whose turn it is, with what [`Connection::recv`] gives on it. After a clean
@@ -75,19 +80,21 @@ impl Inbox {
 
 impl AsRef<Driver> for Inner {
     fn as_ref(&self) -> &Driver {
-        &self.endpoint.0.driver
+        &self.driver
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        drop(self.as_ref().with(|engine| engine.remove_inbox(self.key)));
+        if let Ok(id) = self.id {
+            self.driver.with_if_usable(|engine| engine.remove_inbox(id));
+        }
     }
 }
 
 impl fmt::Debug for Inbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Inbox(of {:?})", self.0.endpoint)
+        write!(f, "Inbox(of Endpoint({}))", self.0.endpoint)
     }
 }
 
@@ -101,7 +108,7 @@ struct ReceivingAny;
 impl Operation for ReceivingAny {
     type Source = Engine;
     type Handle = Arc<Inner>;
-    type Output = Option<Arrival>;
+    type Output = Option<(Connection, Received)>;
 
     #[inline]
     fn takes_turns(&self) -> bool {
@@ -109,14 +116,22 @@ impl Operation for ReceivingAny {
     }
 
     fn attempt(&mut self, inbox: &Arc<Inner>, engine: &mut Engine) -> Option<Self::Output> {
-        engine.recv_any(inbox.key)
+        let Arrival::From(member, received) = engine.recv_any(*inbox.id.as_ref().ok()?)? else {
+            return Some(None);
+        };
+        let mut members = inbox.members.lock();
+        let from = match received {
+            Ok(Some(_)) => members.get(&member).cloned(),
+            _ => members.remove(&member),
+        };
+        Some(Some((from.expect("every member has a handle"), received)))
     }
 
     fn signal<'a>(&self, inbox: &Arc<Inner>, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(engine.inbox_signal(inbox.key))
+        Some(engine.inboxes().arrived(*inbox.id.as_ref().ok()?))
     }
 
-    fn fail(&mut self, _: Inherited) -> Self::Output {
+    fn fail(&mut self, _: Unusable) -> Self::Output {
         None
     }
 }

@@ -2,58 +2,14 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use rivelet_blob::{Incarnation, LeaseId, LeaseToken};
-use rivelet_core::drive::{Operation, Signal, Wait};
-use rivelet_core::fork::Inherited;
+use rivelet_core::drive::{Operation, Signal, Unusable, Wait};
+use rivelet_proto::leases::Status;
+use rivelet_proto::segments::{TransferMemory, fits};
+use rivelet_proto::{Error, ErrorKind, Failure, LeaseEnd};
 
-use super::connection::Connection;
 use super::deadline_after;
-use super::endpoint::Endpoint;
-use super::engine::{Driver, Engine};
-use super::memory::{Memory, MemoryMut, Restore, hold, hold_mut};
-use crate::proto::error::{Error, ErrorKind, Failure};
-use crate::proto::leases::{LeaseEnd, Verdict};
-use crate::proto::run::{Held, fits};
-
-impl Endpoint {
-    /// Lets any peer that shows the lease's token read `memory`.
-    ///
-    /// # Errors
-    ///
-    /// Gives the memory back at [`max_leases`](crate::Builder::max_leases), or once the endpoint
-    /// has shut down.
-    pub fn lend<M: Memory>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
-        Lease::new(&self.0.driver, hold(memory), None)
-    }
-
-    /// Lets any peer that shows the lease's token read and write `memory`.
-    ///
-    /// # Errors
-    ///
-    /// As [`Self::lend`].
-    pub fn lend_mut<M: MemoryMut>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
-        Lease::new(&self.0.driver, hold_mut(memory), None)
-    }
-}
-
-impl Connection {
-    /// Lets this peer alone read `memory`, on this connection or a later one, until it releases it.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::lend`].
-    pub fn lend<M: Memory>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
-        Lease::new(&self.0.driver, hold(memory), Some(self.peer_id()))
-    }
-
-    /// Like [`Self::lend`], and the peer may also write.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::lend`].
-    pub fn lend_mut<M: MemoryMut>(&self, memory: M) -> Result<Lease<M>, Failure<M>> {
-        Lease::new(&self.0.driver, hold_mut(memory), Some(self.peer_id()))
-    }
-}
+use super::memory::{Memory, Restore};
+use crate::engine::{Driver, Engine};
 
 /// Memory that peers can reach with a token, until the lease ends.
 ///
@@ -65,13 +21,20 @@ pub struct Lease<M> {
 }
 
 impl<M: Memory> Lease<M> {
-    fn new(
+    pub(super) fn new(
         driver: &Driver,
-        (memory, restore): (Held, Restore<M>),
+        (memory, restore): (TransferMemory, Restore<M>),
         borrower: Option<Incarnation>,
     ) -> Result<Self, Failure<M>> {
+        let (size, is_writable) = (memory.len(), matches!(memory, TransferMemory::Writable(_)));
         let mut memory = Some(memory);
-        let lent = driver.with(|engine| engine.lend(&mut memory, borrower));
+        let lent = driver.with(|engine| {
+            let token = engine.new_token(size)?.with_writable(is_writable);
+            if let Some(memory) = memory.take() {
+                engine.leases_mut().insert(token.id(), memory, borrower);
+            }
+            Ok(token)
+        });
         match lent.unwrap_or_else(|error| Err(error.into())) {
             Ok(token) => Ok(Self {
                 driver: driver.clone(),
@@ -92,15 +55,17 @@ impl<M: Memory> Lease<M> {
     ///
     /// # Errors
     ///
-    /// [`LeaseEnded`](crate::ErrorKind::LeaseEnded) if it is too late.
+    /// [`LeaseEnded`](ErrorKind::LeaseEnded) if it is too late.
     pub fn expire_after(&self, lifetime: Duration) -> Result<(), Error> {
-        let live = self
-            .driver
-            .with(|engine| engine.set_expiry(self.token.id(), deadline_after(lifetime)))?;
+        let live = self.driver.with(|engine| {
+            engine
+                .leases_mut()
+                .set_expiry(self.token.id(), deadline_after(lifetime))
+        })?;
         if live {
             Ok(())
         } else {
-            Verdict::ENDED.into_result()
+            Status::ENDED.into_result()
         }
     }
 
@@ -114,19 +79,24 @@ impl<M: Memory> Lease<M> {
     ///
     /// # Errors
     ///
-    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) if the lease has too few bytes.
+    /// [`OutOfRange`](ErrorKind::OutOfRange) if the lease has too few bytes.
     pub fn copy_out(&self, offset: u64, mut target: &mut [u8]) -> Result<(), Error> {
         let len = target.len() as u64;
         if !fits(offset, len, self.token.size()) {
-            return Verdict::OUT_OF_RANGE.into_result();
+            return Status::OUT_OF_RANGE.into_result();
         }
         let (frozen, exposed) =
-            self.driver
-                .peek(|engine| match engine.leases().memory(self.token.id()) {
-                    Some(Held::ReadOnly(run)) => (run.cover(offset, len).collect(), Vec::new()),
-                    Some(Held::Writable(run)) => (Vec::new(), run.cover(offset, len).collect()),
+            self.driver.peek(
+                |engine| match engine.leases().table().memory(self.token.id()) {
+                    Some(TransferMemory::ReadOnly(segments)) => {
+                        (segments.cover(offset, len).collect(), Vec::new())
+                    }
+                    Some(TransferMemory::Writable(segments)) => {
+                        (Vec::new(), segments.cover(offset, len).collect())
+                    }
                     None => unreachable!("a lease keeps its memory while it has a handle"),
-                })?;
+                },
+            )?;
         let mut next = |len| {
             target
                 .split_off_mut(..len)
@@ -145,7 +115,8 @@ impl<M: Memory> Lease<M> {
     ///
     /// The lease ends at this call. Dropping the future drops the lease.
     pub fn reclaim(self, timeout: Duration) -> Reclaim<M> {
-        self.driver.tidy(|engine| engine.withdraw(self.token.id()));
+        self.driver
+            .with_if_usable(|engine| engine.leases_mut().withdraw(self.token.id()));
         Reclaim(Wait::new(
             self.driver.clone(),
             Reclaiming {
@@ -159,7 +130,8 @@ impl<M: Memory> Lease<M> {
 
 impl<M> Drop for Lease<M> {
     fn drop(&mut self) {
-        self.driver.tidy(|engine| engine.disown(self.token.id()));
+        self.driver
+            .with_if_usable(|engine| engine.leases_mut().disown(self.token.id()));
     }
 }
 
@@ -187,14 +159,14 @@ impl Operation for Ending {
     type Output = LeaseEnd;
 
     fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<LeaseEnd> {
-        engine.leases().end_of(self.0)
+        engine.leases().table().end_of(self.0)
     }
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        engine.lease_changed(self.0)
+        engine.leases_mut().changed(self.0)
     }
 
-    fn fail(&mut self, _: Inherited) -> Self::Output {
+    fn fail(&mut self, _: Unusable) -> Self::Output {
         LeaseEnd::Withdrawn
     }
 }
@@ -212,7 +184,7 @@ impl<M: Memory> Operation for Reclaiming<M> {
     type Output = Result<M, Failure<Lease<M>>>;
 
     fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<Self::Output> {
-        let Some(memory) = engine.reclaim(self.id, self.deadline) else {
+        let Some(memory) = engine.leases_mut().reclaim(self.id, self.deadline) else {
             let error = || {
                 Error::new(
                     ErrorKind::TimedOut,
@@ -232,10 +204,10 @@ impl<M: Memory> Operation for Reclaiming<M> {
     }
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        engine.lease_changed(self.id)
+        engine.leases_mut().changed(self.id)
     }
 
-    fn fail(&mut self, error: Inherited) -> Self::Output {
+    fn fail(&mut self, error: Unusable) -> Self::Output {
         Err(Failure::new(error.into(), self.lease.take()))
     }
 }

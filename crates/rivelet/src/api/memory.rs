@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use rivelet_core::{Buffer, Frozen, Piece};
 
-use crate::proto::run::{Held, Run};
+use rivelet_proto::segments::{Segments, TransferMemory};
 
 /// Memory that peers can read: a [`Piece`], a [`Frozen`], a `Vec` of either, a `Vec<u8>`, a
 /// [`Bytes`] or a [`Buffer`]. A peer sees a list as one run of bytes.
@@ -16,28 +16,32 @@ impl<M: sealed::Readable + Send + Unpin + 'static> Memory for M {}
 impl<M: Memory + sealed::Writable> MemoryMut for M {}
 
 /// Gets memory back in its original type, unless something else still has a view of it.
-pub(super) type Restore<M> = fn(Held) -> Option<M>;
+pub(super) type Restore<M> = fn(TransferMemory) -> Option<M>;
 
-pub(super) fn hold<M: Memory>(memory: M) -> (Held, Restore<M>) {
+pub(super) fn hold<M: Memory>(memory: M) -> (TransferMemory, Restore<M>) {
     let restore = |held| match held {
-        Held::ReadOnly(run) => M::from_views(run.into_pieces()),
-        Held::Writable(_) => None,
+        TransferMemory::ReadOnly(segments) => M::from_views(segments.into_pieces()),
+        TransferMemory::Writable(_) => None,
     };
-    (Held::ReadOnly(Run::new(memory.into_views())), restore)
+    (
+        TransferMemory::ReadOnly(Segments::new(memory.into_views())),
+        restore,
+    )
 }
 
-pub(super) fn hold_mut<M: MemoryMut>(memory: M) -> (Held, Restore<M>) {
+pub(super) fn hold_mut<M: MemoryMut>(memory: M) -> (TransferMemory, Restore<M>) {
     let restore = |held| match held {
-        Held::Writable(run) => M::from_pieces(
-            run.into_pieces()
+        TransferMemory::Writable(segments) => M::from_pieces(
+            segments
+                .into_pieces()
                 .into_iter()
                 .map(|view| view.seal().ok())
                 .collect::<Option<_>>()?,
         ),
-        Held::ReadOnly(_) => None,
+        TransferMemory::ReadOnly(_) => None,
     };
     (
-        Held::Writable(Run::new(
+        TransferMemory::Writable(Segments::new(
             memory
                 .into_pieces()
                 .into_iter()

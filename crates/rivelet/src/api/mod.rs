@@ -1,29 +1,20 @@
 //! Handles and futures, over the engine that an endpoint keeps behind its lock.
 
-mod batches;
+mod advertise;
 pub(crate) mod builder;
-pub(crate) mod byte_stream;
-pub(crate) mod closing;
-pub(crate) mod connect;
 pub(crate) mod connection;
 pub(crate) mod endpoint;
-mod engine;
 mod environment;
-mod halves;
 pub(crate) mod inbox;
+pub(crate) mod io;
 pub(crate) mod lease;
 pub(crate) mod listener;
 pub(crate) mod memory;
-pub(crate) mod message_stream;
-pub(crate) mod messages;
+pub(crate) mod ops;
 mod secret;
-pub(crate) mod stats;
 pub(crate) mod target;
-pub(crate) mod transfer;
 
 use std::time::{Duration, Instant};
-
-pub use self::engine::ShutdownReport;
 
 /// Long enough to mean never, and short enough to add to any `Instant`.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);

@@ -1,39 +1,84 @@
-//! Giving an endpoint its shared secret.
+//! A shared secret, as people give it.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use super::builder::Builder;
-use crate::proto::error::Error;
-use crate::proto::handshake::Secret;
+use rivelet_proto::Error;
+use rivelet_proto::handshake::Secret;
 
-impl Builder {
-    /// Makes both sides of every connection prove that they have this secret, before either sets a
-    /// fabric up. A peer with another or with none fails with
-    /// [`Unauthenticated`](crate::ErrorKind::Unauthenticated). The secret never travels or shows in a log.
-    ///
-    /// It encrypts nothing. Use a long random one, since guesses can be tested against a recorded
-    /// handshake. A byte-order mark, and line ends at its end, are no part of it. [`Self::build`]
-    /// refuses one that is empty or over 4,096 bytes.
-    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
-        self.0.secret = Secret::new(secret.as_ref()).map(Some);
-        self
+/// Text loses what an editor or a shell adds: its encoding, and line ends at its end. Anything else is
+/// binary and kept whole, since decoding it would lose some of it.
+fn key(given: &[u8]) -> Cow<'_, [u8]> {
+    match encoding_rs::UTF_8.decode(given) {
+        (text, _, false) => Cow::Owned(text.trim_end_matches(['\r', '\n']).into()),
+        (_, _, true) => Cow::Borrowed(given),
+    }
+}
+
+pub(super) fn parse(given: &[u8]) -> Result<Secret, Error> {
+    // One that is too long as it is given may have been cut short.
+    if given.len() > Secret::MAX {
+        return Secret::new(given);
+    }
+    Secret::new(&key(given))
+}
+
+pub(super) fn read(path: &Path) -> Result<Secret, Error> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(Secret::MAX as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| Error::io(format_args!("read the secret file {path:?}"), error))?;
+    parse(&bytes).map_err(|error| error.context(format_args!("cannot use the file {path:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(to_bytes).collect()
     }
 
-    /// Like [`Self::secret`], with the contents of a file, which is read now.
-    ///
-    /// # Errors
-    ///
-    /// The file cannot be read, or is empty or too long.
-    pub fn secret_file(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
-        File::open(path)
-            .and_then(|file| file.take(Secret::MAX as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| Error::io(format_args!("read the secret file {path:?}"), error))?;
-        let secret = Secret::new(&bytes)
-            .map_err(|error| error.context(format_args!("cannot use the file {path:?}")))?;
-        self.0.secret = Ok(Some(secret));
-        Ok(self)
+    #[test]
+    fn what_an_editor_adds_is_no_part_of_a_secret() {
+        let marked = "\u{feff}pässword\r\n";
+        for saved in [
+            "pässword\n".into(),
+            "pässword\r\n\r\n".into(),
+            marked.into(),
+            utf16(marked, u16::to_le_bytes),
+            utf16(marked, u16::to_be_bytes),
+        ] {
+            assert_eq!(key(&saved), "pässword".as_bytes());
+        }
+        assert_eq!(key(b" pass word "), &b" pass word "[..]);
+    }
+
+    #[test]
+    fn binary_secret_is_kept_whole() {
+        let secrets: [&[u8]; 4] = [
+            b"\x80\x81key\n",
+            b"\xef\xbb\xbf\xff\x01",
+            // UTF-16's mark, and then an odd length or a lone surrogate.
+            b"\xff\xfeabc",
+            b"\xff\xfe\x00\xd8ab",
+        ];
+        for secret in secrets {
+            assert_eq!(key(secret), secret);
+        }
+    }
+
+    #[test]
+    fn secret_that_is_only_what_an_editor_adds_is_empty() {
+        for blank in [
+            "\r\n".into(),
+            "\u{feff}".into(),
+            utf16("\u{feff}\n", u16::to_le_bytes),
+        ] {
+            let error = parse(&blank).unwrap_err();
+            assert_eq!(error.to_string(), "the secret is empty");
+        }
     }
 }

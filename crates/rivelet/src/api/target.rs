@@ -1,10 +1,10 @@
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use rivelet_blob::{Address, DialPoint, DialProtocol, Incarnation};
+use rivelet_proto::Error;
 
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::path::{NOT_ALLOWED, Transport};
+use crate::link::providers::Providers;
 
 /// Where to connect: `host:port`, a socket address, an [`Address`] or the text of one.
 ///
@@ -18,28 +18,12 @@ pub(super) struct Points {
     pub(super) expected: Option<Incarnation>,
 }
 
-pub(super) type Destination = (DialProtocol, SocketAddr);
-
-/// The protocols to dial with, in order. TCP carries the handshake unless only RUDP is named.
-pub(super) fn dial_protocols(transports: &[Transport]) -> Vec<DialProtocol> {
-    let named = Vec::from_iter(transports.iter().filter_map(|transport| match transport {
-        Transport::Tcp => Some(DialProtocol::Tcp),
-        Transport::Rudp => Some(DialProtocol::Rudp),
-        _ => None,
-    }));
-    if named.is_empty() {
-        vec![DialProtocol::Tcp]
-    } else {
-        named
-    }
-}
-
 impl Points {
-    /// The points to try, in the order of `protocols`. An address says which each of its points
-    /// takes, and a plain host and port may take any.
-    pub(super) fn for_protocols(self, protocols: &[DialProtocol]) -> Result<Self, Error> {
+    /// The points to try, in the order of the protocols that `providers` dial with. An address says
+    /// which protocol each of its points takes, and a plain host and port may take any.
+    pub(super) fn usable_by(self, providers: &Providers) -> Result<Self, Error> {
         let mut points = Vec::new();
-        for &protocol in protocols {
+        for protocol in providers.dial_protocols() {
             let usable = self
                 .points
                 .iter()
@@ -47,16 +31,8 @@ impl Points {
             points.extend(usable.map(|point| point.clone().with_protocol(protocol)));
         }
         if points.is_empty() {
-            let ours = if protocols == [DialProtocol::Rudp] {
-                Transport::Rudp
-            } else {
-                Transport::Tcp
-            };
-            let text = format!(
-                "cannot connect to {}: {ours} skipped by the peer: {NOT_ALLOWED}",
-                self.name()
-            );
-            return Err(Error::new(ErrorKind::NoRoute, text));
+            let error = providers.no_common_protocol();
+            return Err(error.context(format_args!("cannot connect to {}", self.name())));
         }
         Ok(Self { points, ..self })
     }
@@ -71,7 +47,7 @@ impl Points {
     }
 
     /// The destinations that need no lookup, and the points that do, grouped by name and port.
-    pub(super) fn split(&self) -> (Vec<Destination>, Vec<Vec<DialPoint>>) {
+    pub(super) fn split(&self) -> (Vec<(DialProtocol, SocketAddr)>, Vec<Vec<DialPoint>>) {
         let (mut destinations, mut names) = (Vec::new(), Vec::<Vec<DialPoint>>::new());
         for point in &self.points {
             let is_same =
@@ -91,26 +67,6 @@ impl Points {
 pub(super) fn numeric(point: &DialPoint) -> Option<SocketAddr> {
     let host = point.host().parse::<IpAddr>().ok()?;
     Some(SocketAddr::new(host, point.port()))
-}
-
-/// Looks up the name of a group from [`Points::split`], which may block.
-pub(super) fn resolve_group(group: &[DialPoint]) -> Result<Vec<Destination>, Error> {
-    let addresses = resolve(&group[0])?;
-    let with_protocol = |point: &DialPoint| {
-        let protocol = point.protocol();
-        addresses.iter().map(move |&address| (protocol, address))
-    };
-    Ok(group.iter().flat_map(with_protocol).collect())
-}
-
-pub(super) fn resolve(point: &DialPoint) -> Result<Vec<SocketAddr>, Error> {
-    let found = (point.host(), point.port()).to_socket_addrs();
-    found.map(Vec::from_iter).map_err(|error| {
-        Error::new(
-            ErrorKind::Unreachable,
-            format!("the name {} is unknown: {error}", point.host()),
-        )
-    })
 }
 
 impl FromStr for Target {

@@ -1,33 +1,47 @@
-//! The fabrics, each behind one small interface, and what joins them to the protocol.
+//! The links, and the traits through which the engine knows them.
+//!
+//! A connection begins on a [`SocketLink`], its *control link*, which carries the handshake. That may
+//! set up a [`FabricLink`] to carry the session. Each kind of link has a provider that makes it, and
+//! the [`registry`] lists the providers.
 
+mod inline_body;
+pub(crate) mod os;
+pub(crate) mod path;
 pub(crate) mod poller;
-pub(crate) mod remains;
-pub(crate) mod routes;
-pub(crate) mod rudp;
-pub(crate) mod setup;
+pub(crate) mod providers;
+pub(crate) mod rate_limiter;
+pub(crate) mod registry;
+mod rudp;
+pub(crate) mod set;
+#[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
 pub(crate) mod tcp;
 #[cfg(feature = "ucx")]
 mod ucx;
+#[cfg(feature = "__testing")]
+mod unix;
 #[cfg(feature = "verbs")]
-mod verbs;
-pub(crate) mod wire;
+#[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
+pub(crate) mod verbs;
 
-use std::net::SocketAddr;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
-use std::{fmt, io};
+use std::time::Duration;
 
-use rustix::io::Errno;
+use rivelet_blob::DialProtocol;
+use rivelet_core::drive::Arm;
+use rivelet_proto::Error;
+use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, OfferedBody, OutgoingBody};
 
-use self::rudp::RudpLink;
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::path::Transport;
-use crate::proto::port::{Body, Cargo, Inbound, Shape, Ticket};
+use self::poller::Token;
+use self::registry::Transport;
 
-/// The least that a fabric must do: deliver each frame once, in any order, or fail.
+/// Delivers each frame once, or fails.
 ///
-/// A link is a plain state object with no thread, lock or future. No method blocks.
+/// A link is a plain state object with no thread or future. These methods run under the endpoint's
+/// lock, so none may block.
 pub(crate) trait Link: Send {
-    fn shape(&self) -> Shape;
+    fn profile(&self) -> LinkProfile;
 
     /// Whether a frame would leave promptly. While it would not, messages are packed more densely.
     fn has_room(&self) -> bool;
@@ -38,72 +52,106 @@ pub(crate) trait Link: Send {
         false
     }
 
-    /// Takes a frame, even without room. Returns the cargo's ticket if that is already complete.
-    fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error>;
-
-    /// Does a bounded amount of work, and returns whether that was any.
+    /// Sends a frame, and returns the id of its body if the link has already finished with that.
     ///
-    /// Where looking is cheap, it looks up to `tries` times for something to do.
-    fn poll(&mut self, inbound: &mut dyn Inbound, tries: u32) -> Result<bool, Error>;
+    /// A session sends only while there is room. A handshake's frames and the last notice, which are
+    /// few and have no body, must be taken even without.
+    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error>;
 
-    /// Prepares for a sleep on its descriptor.
-    fn arm(&mut self) -> Result<Armed, Error>;
+    /// Does a bounded amount of work, and returns whether there was any.
+    fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error>;
+
+    /// Prepares for a sleep. After [`Arm::Sleep`], the poller reports any work that comes before its time.
+    fn arm(&mut self) -> Result<Arm, Error>;
+
+    fn stats(&self) -> LinkStats {
+        LinkStats::default()
+    }
 }
 
-/// What an armed link waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Armed {
-    Readable,
-    ReadableOrWritable,
-    /// Its work cannot proceed, and its descriptor will not say when it can.
-    Stalled,
-    /// It has work now.
-    Ready,
+/// How hard a link should look for work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// The poller was asked and did not report the link, so a system call would find nothing.
+    Unreported,
+    /// The poller reported the link, or its timer is due.
+    Reported,
+    /// The poller was not asked. Look once.
+    Once,
+    /// Nothing else is active. Where looking is cheap, look for a moment.
+    Spin,
 }
 
-/// A link on a socket, which can carry a handshake. Polling it costs a system call.
-pub(crate) trait Dialled: Link {
+impl Effort {
+    /// How often to look where that costs no system call.
+    #[cfg_attr(
+        not(feature = "verbs"),
+        expect(dead_code, reason = "no fabric is built")
+    )]
+    fn tries(self) -> u32 {
+        if self == Self::Spin { 64 } else { 1 }
+    }
+}
+
+/// What only some links know.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LinkStats {
+    pub(crate) resent_bytes: u64,
+    pub(crate) rtt: Option<Duration>,
+}
+
+/// A link that is dialled or accepted, and can carry a handshake. Polling it costs a system call.
+pub(crate) trait SocketLink: Link {
     fn transport(&self) -> Transport;
 
-    /// Its socket, unless that is shared with other links.
-    fn fd(&self) -> Option<BorrowedFd<'_>>;
+    /// Has the poller report the link as `token` from now on, or not at all.
+    fn watch(&mut self, token: Option<Token>) -> Result<(), Error>;
 
-    /// A link on a shared socket is handed its datagrams, and has timers that someone must run.
-    fn as_rudp(&mut self) -> Option<&mut RudpLink> {
-        None
-    }
+    /// Whether dropping the link frees a file descriptor.
+    fn owns_descriptor(&self) -> bool;
 
-    /// This side's address, then the peer's.
-    fn addresses(&self) -> (SocketAddr, SocketAddr);
+    fn local_addr(&self) -> SocketAddr;
+
+    fn peer_addr(&self) -> SocketAddr;
 
     /// Whether the peer has sent anything at all.
     fn has_heard(&self) -> bool;
 
-    /// Frees what a burst of traffic made it allocate, unless its own timers see to that.
+    /// The handshake has succeeded, so limits that are meant for strangers no longer apply.
+    fn established(&mut self) {}
+
+    /// Says whether an answer is awaited. A link that learns of a peer's death only by sending to it
+    /// should then send keep-alives.
+    fn set_expecting(&mut self, _is_expecting: bool) {}
+
+    /// Frees what a burst of traffic made it allocate.
     fn shrink(&mut self) {}
 
-    /// Lets go of all memory that it was given, and from now on discards what arrives.
-    fn let_go(&mut self);
+    /// Drops its views of all memory that it was given, and from now on discards what arrives.
+    fn release_buffers(&mut self);
 
     /// Tells the peer, after every frame, that nothing more will come.
     fn finish(&mut self);
 }
 
 /// A link that a handshake sets up. Polling it costs no system call.
-pub(crate) trait Routed: Link {
+pub(crate) trait FabricLink: Link {
+    /// It is readable when an armed link has work. Nobody asks before [`Self::join`].
     fn fd(&self) -> BorrowedFd<'_>;
 
-    /// Connects to the half that the peer described.
+    /// Connects to the half that the peer described. It runs without the lock, and may be slow.
     fn join(&mut self, params: &[u8]) -> Result<(), Error>;
 
-    fn is_on_shared_memory(&self) -> bool {
+    /// Whether the peer is known to be on this host.
+    fn is_local(&self) -> bool {
         false
     }
 
     /// What it runs on, for people.
     fn details(&self) -> Vec<String>;
 
-    /// Ends the link. Returns any memory that a live peer could still touch.
+    /// Ends the link, and returns any memory that a live peer could still touch. It runs without the
+    /// lock, and may be slow.
     fn destroy(self: Box<Self>) -> Option<Parked>;
 }
 
@@ -113,54 +161,96 @@ pub(crate) struct Parked {
     pub(crate) _memory: Box<dyn Send>,
 }
 
-/// Polls a link that carries no session, and returns what arrived and whether anything happened.
-fn poll_frames(link: &mut dyn Link) -> (Vec<Vec<u8>>, Result<bool, Error>) {
+/// A bound socket, at which links arrive.
+pub(crate) trait Acceptor: Send {
+    /// Has the poller report arrivals as `token` from now on, or not at all.
+    fn watch(&mut self, token: Option<Token>) -> Result<(), Error>;
+
+    /// How many links to accept for one report.
+    fn batch_size(&self) -> usize;
+
+    /// Fails with `WouldBlock` if none has arrived.
+    fn accept(&mut self) -> io::Result<Box<dyn SocketLink>>;
+}
+
+/// Makes an endpoint's socket links of one kind. Its methods run under the lock.
+pub(crate) trait SocketProvider: Send + Sync {
+    /// What an address calls it.
+    fn protocol(&self) -> DialProtocol;
+
+    /// Begins to connect. Until that succeeds the link has no room.
+    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn SocketLink>, Error>;
+
+    /// Also returns the address that was bound.
+    fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Acceptor>, SocketAddr)>;
+
+    fn count(&self, _counters: &mut ProviderCounters) {}
+}
+
+/// Makes an endpoint's fabric links of one kind.
+pub(crate) trait FabricProvider: Send + Sync {
+    /// The names of its routes, best first, or why this host has none. It runs without the lock,
+    /// perhaps in a forked child, so it may read files and must take no lock.
+    fn routes(&self) -> Result<&'static [&'static str], String>;
+
+    /// Makes this side's half of a route, and describes it for the peer. `local` is the control
+    /// link's address. It runs without the lock, and may be slow.
+    fn open(&self, route: &str, local: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error>;
+
+    fn count(&self, _counters: &mut ProviderCounters) {}
+}
+
+/// What providers add to an endpoint's statistics.
+#[derive(Default)]
+pub(crate) struct ProviderCounters {
+    pub(crate) pinned_bytes: u64,
+    pub(crate) dropped_datagrams: u64,
+}
+
+/// The settings of an endpoint that providers are made with.
+#[derive(Clone, Debug)]
+pub(crate) struct LinkSettings {
+    pub(crate) transports: Vec<Transport>,
+    pub(crate) device: Option<String>,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) traffic_class: Option<u8>,
+    pub(crate) service_level: Option<u8>,
+}
+
+impl Default for LinkSettings {
+    fn default() -> Self {
+        Self {
+            transports: Transport::AUTO.to_vec(),
+            device: None,
+            gid_index: None,
+            traffic_class: None,
+            service_level: None,
+        }
+    }
+}
+
+/// What one poll of a link that carries no session found.
+pub(crate) struct Polled {
+    pub(crate) frames: Vec<Vec<u8>>,
+    /// Whether the link had work, or how it failed after those frames.
+    pub(crate) result: Result<bool, Error>,
+}
+
+pub(crate) fn poll_frames(link: &mut dyn Link) -> Polled {
     struct Frames(Vec<Vec<u8>>);
 
     impl Inbound for Frames {
         /// What follows this frame may belong to a session, so a stream leaves it unread.
-        fn frame(&mut self, frame: &[u8], _body: Option<Body>) -> bool {
+        fn frame(&mut self, frame: &[u8], _body: Option<OfferedBody>) -> bool {
             self.0.push(frame.to_vec());
             false
         }
     }
 
     let mut frames = Frames(Vec::new());
-    let result = link.poll(&mut frames, 1);
-    (frames.0, result)
-}
-
-pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(
-        Errno::from_io_error(error),
-        Some(Errno::MFILE | Errno::NFILE)
-    )
-}
-
-/// The error for a call that makes a descriptor.
-pub(crate) fn io_error(doing: impl fmt::Display, error: impl Into<io::Error>) -> Error {
-    match error.into() {
-        error if Errno::from_io_error(&error) == Some(Errno::MFILE) => Error::new(
-            ErrorKind::Io,
-            format!("cannot {doing}: {error}; raise the limit with `ulimit -n`"),
-        ),
-        error => Error::io(doing, error),
+    let result = link.poll(&mut frames, Effort::Reported);
+    Polled {
+        frames: frames.0,
+        result,
     }
-}
-
-/// The error for a dial that failed.
-pub(crate) fn unreachable_error(error: &io::Error) -> Error {
-    match error.kind() {
-        _ if let Some(errno @ (Errno::MFILE | Errno::NFILE)) = Errno::from_io_error(error) => {
-            io_error("open a socket", errno)
-        }
-        io::ErrorKind::ConnectionRefused => Error::port_closed(),
-        _ => Error::new(ErrorKind::Unreachable, error.to_string()),
-    }
-}
-
-/// An IPv4 peer of a dual-stack socket, as people know it.
-fn canonical(mut address: SocketAddr) -> SocketAddr {
-    address.set_ip(address.ip().to_canonical());
-    address
 }

@@ -7,135 +7,182 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 
+use parking_lot::Mutex;
 use rivelet_core::Buffer;
 use rivelet_core::drive::Arm;
+use rivelet_core::sysfs::RdmaDevice;
+use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, MAX_BODY, OfferedBody, OutgoingBody};
+use rivelet_proto::{Error, ErrorKind};
 use rivelet_ucx::{
     Context, EndpointId, Event, Lane, Offer, Posted, Protocol, Status, Worker, WorkerAddress,
 };
-use rustix::fs::statvfs;
 use slab::Slab;
 
-use super::routes::{FabricSettings, interface_of, rdma_ports};
-use super::{Armed, Link, Parked, Routed};
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::port::{Body, Cargo, Inbound, MAX_BODY, Shape, Ticket};
+use super::poller::Poller;
+use super::registry::{Provider, Transport};
+use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked};
+
+const ROUTE: &str = "ucx";
+const ROUTE_ON_TCP: &str = "ucx-tcp";
 
 const MESSAGE_ID: u16 = 0;
-/// The token of a frame with no body. All others are tickets.
+/// The token of a frame with no body. Every other token is a body's id.
 const FRAME: u64 = u64::MAX;
 /// Longer frames never go at once from borrowed bytes, so trying would be wasted.
 const MAX_BORROWED: usize = 256;
 const MAX_QUEUED: usize = 2;
-const CRAMPED: u64 = 2 << 20;
-/// UCX's name for that device.
-const SHARED_MEMORY: &str = "memory";
 
-impl From<rivelet_ucx::Error> for Error {
-    #[cold]
-    fn from(error: rivelet_ucx::Error) -> Self {
-        let peer_is_gone = matches!(
-            error.status(),
-            Some(Status::CONNECTION_RESET | Status::ENDPOINT_TIMEOUT)
-        );
-        Self::new(
-            if peer_is_gone {
-                ErrorKind::Disconnected
-            } else {
-                ErrorKind::Fabric
-            },
-            error.to_string(),
-        )
-    }
+#[cold]
+fn link_error(error: impl Into<rivelet_ucx::Error>) -> Error {
+    let error = error.into();
+    let kind = match error.status() {
+        Some(Status::CONNECTION_RESET | Status::ENDPOINT_TIMEOUT) => ErrorKind::Disconnected,
+        _ => ErrorKind::Fabric,
+    };
+    Error::new(kind, error.to_string())
+}
+
+pub(super) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
+    Provider::Fabric(Box::new(UcxProvider {
+        settings: settings.clone(),
+        contexts: Mutex::default(),
+    }))
 }
 
 /// Which of UCX's transports a link may use.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Reach {
+enum Reach {
     SharedMemory,
     SharedMemoryOrRdma,
     Tcp,
 }
 
-/// An endpoint's contexts, made on first need. One that can use TCP is tied to an interface. One
-/// that UCX 1.22 makes while `/dev/shm` is full never has shared memory, so it serves only then.
-#[derive(Default)]
-pub(super) struct Contexts(HashMap<(Reach, Option<String>, bool), Context>);
+/// Links share a context if they agree in all of this.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ContextKey {
+    reach: Reach,
+    /// The one network interface that UCX's TCP transport may listen on.
+    interface: Option<String>,
+    /// A context that UCX 1.22 makes while `/dev/shm` is full never has shared memory, so it is not
+    /// used once there is room again.
+    is_shared_memory_low: bool,
+}
 
-impl Contexts {
-    /// Makes this side's half of a link, for a peer that was dialled from or at `local`.
-    pub(super) fn open(
-        &mut self,
-        reach: Reach,
-        local: IpAddr,
-        settings: &FabricSettings,
-    ) -> Result<(Box<dyn Routed>, Vec<u8>), Error> {
+struct UcxProvider {
+    settings: LinkSettings,
+    /// Each is made on first need.
+    contexts: Mutex<HashMap<ContextKey, Context>>,
+}
+
+impl UcxProvider {
+    fn context_key(&self, route: &str, local: IpAddr) -> Result<ContextKey, Error> {
+        // On an RDMA device UCX pins far more than an ordinary user may, and one port that it cannot
+        // use costs it shared memory too. So verbs has the device where it can.
+        let reach = match route {
+            ROUTE_ON_TCP => Reach::Tcp,
+            _ if self.settings.transports.contains(&Transport::Verbs) => Reach::SharedMemory,
+            _ => Reach::SharedMemoryOrRdma,
+        };
         // UCX's TCP transport would listen on every interface, and the environment can switch it on.
         let may_use_tcp = reach == Reach::Tcp || std::env::var_os("UCX_TLS").is_some();
-        let interface = (may_use_tcp
-            && (settings.device.is_none() || reach == Reach::SharedMemory))
-            .then(|| interface_of(local))
-            .transpose()?;
-        let is_cramped = statvfs("/dev/shm").is_ok_and(|shm| shm.f_bavail * shm.f_frsize < CRAMPED);
-        let key = (reach, interface, is_cramped);
-        if !self.0.contains_key(&key) {
-            self.0.insert(
-                key.clone(),
-                make_context(reach, key.1.as_deref(), settings)?,
-            );
+        let is_device_named = self.settings.device.is_some() && reach != Reach::SharedMemory;
+        let interface = if may_use_tcp && !is_device_named {
+            Some(interface_of(local)?)
+        } else {
+            None
+        };
+        Ok(ContextKey {
+            reach,
+            interface,
+            is_shared_memory_low: rivelet_ucx::is_shared_memory_low(),
+        })
+    }
+
+    fn make_context(&self, key: &ContextKey) -> Result<Context, Error> {
+        let (settings, interface) = (&self.settings, key.interface.as_deref());
+        let mut builder = Context::builder();
+        match (key.reach, settings.device.as_deref().or(interface)) {
+            (Reach::SharedMemory, _) => {
+                builder = builder.shared_memory();
+                if let Some(interface) = interface {
+                    builder = builder.set("NET_DEVICES", interface);
+                }
+            }
+            (Reach::Tcp, Some(name)) => builder = builder.tcp(name),
+            (Reach::SharedMemoryOrRdma, Some(name)) => {
+                // Naming any device hides the RDMA ports that are not named with it.
+                let mut devices = RdmaDevice::all();
+                devices.retain(|device| interface.is_some() || device.name() == name);
+                let mut names = Vec::from_iter(devices.iter().flat_map(RdmaDevice::ports));
+                if interface.is_some() || names.is_empty() {
+                    names.push(name.to_owned());
+                }
+                builder = builder.set("NET_DEVICES", &names.join(","));
+            }
+            (_, None) => {}
         }
-        let worker = Worker::new(&self.0[&key], MESSAGE_ID..=MESSAGE_ID)?;
-        let params = worker.address()?.to_bytes();
-        Ok((
-            Box::new(UcxLink {
-                worker,
-                endpoint: None,
-                offers: Slab::new(),
-                queued: 0,
-                is_on_shared_memory: false,
-            }),
-            params,
-        ))
+        if key.reach == Reach::SharedMemoryOrRdma {
+            for (name, value) in [
+                ("GID_INDEX", settings.gid_index),
+                ("IB_TRAFFIC_CLASS", settings.traffic_class),
+                ("IB_SL", settings.service_level),
+            ] {
+                if let Some(value) = value {
+                    builder = builder.set(name, &value.to_string());
+                }
+            }
+        }
+        builder.build().map_err(link_error)
     }
 }
 
-fn make_context(
-    reach: Reach,
-    interface: Option<&str>,
-    settings: &FabricSettings,
-) -> Result<Context, Error> {
-    let (mut builder, on_tcp) = (Context::builder(), reach == Reach::Tcp);
-    if reach == Reach::SharedMemory {
-        builder = builder.shared_memory();
-        if let Some(interface) = interface {
-            builder = builder.set("NET_DEVICES", interface);
-        }
-        return Ok(builder.build()?);
+impl FabricProvider for UcxProvider {
+    /// UCX's own TCP transport is slower than a plain socket, so it is only for those who allow nothing else.
+    fn routes(&self) -> Result<&'static [&'static str], String> {
+        Ok(match self.settings.transports.len() {
+            1 => &[ROUTE, ROUTE_ON_TCP],
+            _ => &[ROUTE],
+        })
     }
-    match (settings.device.as_deref().or(interface), on_tcp) {
-        (Some(interface), true) => builder = builder.tcp(interface),
-        (Some(name), false) => {
-            // Naming any device hides the RDMA ports that are not named with it.
-            let wanted =
-                |port: &String| interface.is_some() || port.split(':').next() == Some(name);
-            let mut names = Vec::from_iter(rdma_ports().into_iter().filter(wanted));
-            if interface.is_some() || names.is_empty() {
-                names.push(name.to_owned());
-            }
-            builder = builder.set("NET_DEVICES", &names.join(","));
+
+    /// The parameters are the network namespace as a little-endian `u64`, and the worker's address.
+    fn open(&self, route: &str, local: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+        let (key, mut contexts) = (self.context_key(route, local)?, self.contexts.lock());
+        if !contexts.contains_key(&key) {
+            contexts.insert(key.clone(), self.make_context(&key)?);
         }
-        (None, _) => {}
+        let worker = Worker::new(&contexts[&key], MESSAGE_ID..=MESSAGE_ID).map_err(link_error)?;
+        let mut params = network_namespace().to_le_bytes().to_vec();
+        params.extend(worker.address().map_err(link_error)?.to_bytes());
+        let link = UcxLink {
+            worker,
+            endpoint: None,
+            offers: Slab::new(),
+            queued: 0,
+            is_on_shared_memory: false,
+        };
+        Ok((Box::new(link), params))
     }
-    for (key, value) in [
-        ("GID_INDEX", settings.gid_index),
-        ("IB_TRAFFIC_CLASS", settings.traffic_class),
-        ("IB_SL", settings.service_level),
-    ] {
-        if let Some(value) = value.filter(|_| !on_tcp) {
-            builder = builder.set(key, &value.to_string());
+}
+
+/// The inode of this thread's network namespace, or 0 if that is unknown.
+fn network_namespace() -> u64 {
+    std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |it| it.ino())
+}
+
+/// The name of the network interface that has `address`.
+fn interface_of(address: IpAddr) -> Result<String, Error> {
+    let interfaces = if_addrs::get_if_addrs()
+        .map_err(|error| Error::io("list the network interfaces", error))?;
+    for interface in interfaces {
+        if interface.ip() == address || (interface.is_loopback() && address.is_loopback()) {
+            return Ok(interface.name);
         }
     }
-    Ok(builder.build()?)
+    let text = format!("no network interface has the address {address}");
+    Err(Error::new(ErrorKind::NoRoute, text))
 }
 
 struct UcxLink {
@@ -160,9 +207,10 @@ impl UcxLink {
             let offer = self.offers.remove(placement.body);
             match placement.target {
                 None => self.worker.decline(offer),
-                Some((ticket, targets)) => {
-                    if self.worker.receive(offer, targets, ticket.0 as u64)? == Posted::Done {
-                        inbound.completed(ticket);
+                Some((id, targets)) => {
+                    let posted = self.worker.receive(offer, targets, id.0 as u64);
+                    if posted.map_err(link_error)? == Posted::Done {
+                        inbound.completed(id);
                     }
                 }
             }
@@ -172,8 +220,8 @@ impl UcxLink {
 }
 
 impl Link for UcxLink {
-    fn shape(&self) -> Shape {
-        Shape {
+    fn profile(&self) -> LinkProfile {
+        LinkProfile {
             min_body: 16 << 10,
             max_body: MAX_BODY,
             is_ordered: false,
@@ -189,41 +237,49 @@ impl Link for UcxLink {
         self.is_on_shared_memory && self.queued == 0
     }
 
-    fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {
+    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
         let endpoint = self.endpoint.expect("a link is joined before it is used");
-        if let Some(Cargo { ticket, bytes }) = cargo {
-            let posted = self.worker.send(
-                endpoint,
-                MESSAGE_ID,
-                frame.into(),
-                bytes.try_into()?,
-                Protocol::Rendezvous,
-                ticket.0 as u64,
-            )?;
-            return Ok((posted == Posted::Done).then_some(ticket));
+        if let Some(OutgoingBody { id, bytes }) = body {
+            let posted = self
+                .worker
+                .send(
+                    endpoint,
+                    MESSAGE_ID,
+                    frame.into(),
+                    bytes.try_into()?,
+                    Protocol::Rendezvous,
+                    id.0 as u64,
+                )
+                .map_err(link_error)?;
+            return Ok((posted == Posted::Done).then_some(id));
         }
-        if frame.len() > MAX_BORROWED || !self.worker.try_send(endpoint, MESSAGE_ID, &[], frame)? {
-            let posted = self.worker.send(
-                endpoint,
-                MESSAGE_ID,
-                Buffer::new(),
-                frame.into(),
-                Protocol::Eager,
-                FRAME,
-            )?;
+        let is_sent = frame.len() <= MAX_BORROWED
+            && (self.worker.try_send(endpoint, MESSAGE_ID, &[], frame)).map_err(link_error)?;
+        if !is_sent {
+            let posted = self
+                .worker
+                .send(
+                    endpoint,
+                    MESSAGE_ID,
+                    Buffer::new(),
+                    frame.into(),
+                    Protocol::Eager,
+                    FRAME,
+                )
+                .map_err(link_error)?;
             self.queued += usize::from(posted == Posted::Pending);
         }
         Ok(None)
     }
 
-    fn poll(&mut self, inbound: &mut dyn Inbound, tries: u32) -> Result<bool, Error> {
+    fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
         let mut failure = None;
-        let progress = self.worker.spin(tries, |event| match event {
+        let progress = self.worker.spin(effort.tries(), |event| match event {
             Event::Message { data, .. } => _ = inbound.frame(data, None),
             Event::Offer { header, offer, .. } => {
                 inbound.frame(
                     header,
-                    Some(Body {
+                    Some(OfferedBody {
                         id: self.offers.insert(offer),
                         len: offer.size(),
                     }),
@@ -234,49 +290,58 @@ impl Link for UcxLink {
             }
             | Event::Failed { error, .. } => failure = Some(error),
             Event::Completed { token: FRAME, .. } => self.queued -= 1,
-            Event::Completed { token, .. } => inbound.completed(Ticket(token as usize)),
+            Event::Completed { token, .. } => inbound.completed(BodyId(token as usize)),
             _ => {}
         });
         if !progress {
             return Ok(false);
         }
         match failure {
-            Some(error) => Err(error.into()),
+            Some(error) => Err(link_error(error)),
             None if self.offers.is_empty() => Ok(true),
             None => self.fetch_bodies(inbound).map(|()| true),
         }
     }
 
-    fn arm(&mut self) -> Result<Armed, Error> {
-        Ok(match self.worker.prepare_to_sleep()? {
-            Arm::Sleep(_) => Armed::Readable,
-            Arm::Ready => Armed::Ready,
-            Arm::Stalled => Armed::Stalled,
-        })
+    fn arm(&mut self) -> Result<Arm, Error> {
+        self.worker.prepare_to_sleep().map_err(link_error)
     }
 }
 
-impl Routed for UcxLink {
+impl FabricLink for UcxLink {
     fn fd(&self) -> BorrowedFd<'_> {
         self.worker.as_fd()
     }
 
     fn join(&mut self, params: &[u8]) -> Result<(), Error> {
-        self.endpoint = Some(self.worker.connect(&WorkerAddress::from_bytes(params)?)?);
-        self.is_on_shared_memory = (self.lanes().iter()).any(|lane| lane.device() == SHARED_MEMORY);
+        let (namespace, address) = params
+            .split_first_chunk()
+            .ok_or_else(|| Error::violation("its UCX parameters are too short"))?;
+        let address = WorkerAddress::from_bytes(address)?;
+        self.endpoint = Some(self.worker.connect(&address).map_err(link_error)?);
+        self.is_on_shared_memory = self.lanes().iter().any(Lane::is_shared_memory);
+
+        // A peer on shared memory is woken through an abstract Unix socket, which does not reach into
+        // another network namespace. The probe cannot tell: it passes whenever both sides are awake.
+        let (ours, theirs) = (network_namespace(), u64::from_le_bytes(*namespace));
+        if self.is_on_shared_memory && ours != theirs && ours != 0 && theirs != 0 {
+            let text = "shared memory cannot wake a process in another network namespace";
+            return Err(Error::new(ErrorKind::NoRoute, text));
+        }
         Ok(())
     }
 
-    fn is_on_shared_memory(&self) -> bool {
+    fn is_local(&self) -> bool {
         self.is_on_shared_memory
     }
 
     fn details(&self) -> Vec<String> {
         let mut details = Vec::new();
         for lane in self.lanes() {
-            let detail = match lane.device() {
-                SHARED_MEMORY => lane.transport().to_owned(),
-                device => format!("{} on {device}", lane.transport()),
+            let detail = if lane.is_shared_memory() {
+                lane.transport().to_owned()
+            } else {
+                format!("{} on {}", lane.transport(), lane.device())
             };
             if !details.contains(&detail) {
                 details.push(detail);

@@ -112,6 +112,8 @@ fn torn_message_is_never_delivered_and_its_memory_is_freed(link: Link) {
                 Err(error) => error,
             };
             child.kill();
+            // It waits for the fabric to be destroyed, after which memory is either free or parked.
+            server.shutdown(PATIENCE).resolve();
             eventually(|| server.stats().parked_bytes == 0);
             // The pool has room for a second block, and makes one unless the first is free.
             let _again = far.buffer(LENT);

@@ -25,6 +25,8 @@ mod stats;
 mod steady;
 mod strangers;
 mod streams;
+#[cfg(feature = "__testing")]
+mod under_the_lock;
 
 use rivelet::Transport;
 
@@ -38,6 +40,8 @@ fn main() -> std::process::ExitCode {
             (Transport::Tcp, true, large_numbers::TESTS),
             (Transport::Ucx, cfg!(feature = "ucx"), &on_shared_memory),
             (Transport::Rudp, true, datagrams::TESTS),
+            #[cfg(feature = "__testing")]
+            (Transport::Unix, true, under_the_lock::TESTS),
         ],
         &executor::NAMES,
     )

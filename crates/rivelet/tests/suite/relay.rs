@@ -1,4 +1,4 @@
-//! Someone on the path of one dialled link, who records it and can hold the dialler's proof back.
+//! Someone on the path of one control link, who records it and can hold the dialler's proof back.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};

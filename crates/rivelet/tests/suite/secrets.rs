@@ -37,7 +37,7 @@ fn secret_from_a_file_matches_however_it_was_saved(link: Link) {
     for (start, end) in [("", ""), ("", "\n"), ("\u{feff}", "\r\n")] {
         fs::write(&file, format!("{start}{SECRET}{end}")).unwrap();
         let builder = link.builder().secret_file(&file).unwrap();
-        assert!(format!("{builder:?}").contains("secret: Ok(Some(<hidden>))"));
+        assert!(format!("{builder:?}").contains("secret: Some(Ok(<hidden>))"));
         let (near, far) = connect(&builder.build().unwrap(), &listener);
         assert_eq!(near.path().transport(), link.transport);
         assert_alive(&near, &far);

@@ -109,7 +109,7 @@ fn overlap(one: &Range<Time>, other: &Range<Time>) -> bool {
     one.start < other.end && other.start < one.end
 }
 
-/// Only the dialled link of these goes through the firewall.
+/// Only the control link of these goes through the firewall.
 fn is_fabric(link: &str) -> bool {
     matches!(link, "ucx" | "verbs")
 }
@@ -169,7 +169,7 @@ impl Judge<'_> {
         let Some((at, error)) = failures.min() else {
             return;
         };
-        // A fabric needs its dialled link only to open and to close.
+        // A fabric needs its control link only to open and to close.
         let needs_dialled = sides.len() < 2
             || ends().any(|(_, end)| end.closed_at.is_some())
             || (sides.iter()).any(|side| at < side.opened + self.liveness + self.slack);

@@ -24,7 +24,7 @@ const SLOTS: usize = 8;
 /// Receive offload can join datagrams up to the size of one IP packet.
 const SLOT_SIZE: usize = 1 << 16;
 
-pub(crate) struct UdpSocket {
+pub(super) struct UdpSocket {
     socket: ParentOnly<Socket>,
     state: UdpSocketState,
     local: SocketAddr,
@@ -34,24 +34,32 @@ pub(crate) struct UdpSocket {
 
 /// Room for one call's worth of datagrams.
 #[derive(Default)]
-pub(crate) struct Received {
+pub(super) struct Received {
     bytes: Vec<u8>,
     slots: [RecvMeta; SLOTS],
     count: usize,
 }
 
-pub(crate) struct Datagram<'a> {
-    pub(crate) from: SocketAddr,
-    pub(crate) to: Option<IpAddr>,
-    pub(crate) bytes: &'a [u8],
+pub(super) struct Datagram<'a> {
+    pub(super) from: SocketAddr,
+    pub(super) to: Option<IpAddr>,
+    pub(super) bytes: &'a [u8],
+}
+
+pub(super) enum ErrorEntry {
+    PortUnreachable {
+        peer: SocketAddr,
+        quoted: [u8; Header::LEN],
+    },
+    Other,
 }
 
 impl Received {
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.count == 0
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Datagram<'_>> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = Datagram<'_>> {
         self.slots[..self.count]
             .iter()
             .zip(self.bytes.chunks(SLOT_SIZE))
@@ -69,7 +77,7 @@ impl Received {
 }
 
 impl UdpSocket {
-    pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
+    pub(super) fn bind(address: SocketAddr) -> io::Result<Self> {
         let socket =
             ParentOnly::open(|| Socket::new(Domain::for_address(address), Type::DGRAM, None))?;
         if address.is_ipv6() {
@@ -90,7 +98,7 @@ impl UdpSocket {
     }
 
     /// The address that this host would send to `peer` from, with port 0. It sends nothing.
-    pub(crate) fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
+    pub(super) fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
         let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
         socket.connect(&peer.into())?;
         let mut source = socket
@@ -101,7 +109,7 @@ impl UdpSocket {
         Ok(source)
     }
 
-    pub(crate) fn local_addr(&self) -> SocketAddr {
+    pub(super) fn local_addr(&self) -> SocketAddr {
         self.local
     }
 
@@ -118,8 +126,8 @@ impl UdpSocket {
         }
     }
 
-    pub(super) fn route(&self, to: SocketAddr, from: IpAddr) -> impl Outlet {
-        Route {
+    pub(super) fn outlet(&self, to: SocketAddr, from: IpAddr) -> impl Outlet {
+        Flow {
             socket: self,
             to,
             from: self.local.ip().is_unspecified().then_some(from),
@@ -127,14 +135,14 @@ impl UdpSocket {
     }
 
     /// Answers a datagram that has no connection. If the answer is lost, its sender asks again.
-    pub(crate) fn answer(&self, datagram: &Datagram<'_>, answer: &[u8]) {
+    pub(super) fn answer(&self, datagram: &Datagram<'_>, answer: &[u8]) {
         let _ = self
-            .route(datagram.from, datagram.to.unwrap_or(self.local.ip()))
+            .outlet(datagram.from, datagram.to.unwrap_or(self.local.ip()))
             .send(answer, answer.len());
     }
 
     /// Returns whether more may be waiting.
-    pub(crate) fn receive(&self, into: &mut Received) -> bool {
+    pub(super) fn receive(&self, into: &mut Received) -> bool {
         if into.bytes.is_empty() {
             into.bytes = vec![0; SLOTS * SLOT_SIZE];
         }
@@ -149,9 +157,9 @@ impl UdpSocket {
         into.count == SLOTS
     }
 
-    /// Takes one entry of the error queue. For "port unreachable" it gives where the datagram was
-    /// going and its header. `quinn-udp` gives neither, and a shared socket needs both.
-    pub(crate) fn take_error(&self) -> Option<Option<(SocketAddr, [u8; Header::LEN])>> {
+    /// Takes one entry of the error queue. `quinn-udp` tells neither where the datagram was going nor
+    /// its header, and a shared socket needs both.
+    pub(super) fn take_error(&self) -> Option<ErrorEntry> {
         let (mut quoted, mut control) = ([0; Header::LEN], [0; 512]);
         let mut buffers = [IoSliceMut::new(&mut quoted)];
         let entry = recvmsg::<SockaddrStorage>(
@@ -181,7 +189,10 @@ impl UdpSocket {
                     .map(|&v4| SocketAddr::from(v4))
                     .or(address.as_sockaddr_in6().map(|&v6| v6.into()))
             });
-        Some(address.map(|address| (address, quoted)))
+        Some(match address {
+            Some(peer) => ErrorEntry::PortUnreachable { peer, quoted },
+            None => ErrorEntry::Other,
+        })
     }
 }
 
@@ -191,13 +202,14 @@ impl AsFd for UdpSocket {
     }
 }
 
-struct Route<'a> {
+/// The datagrams from one local address to one peer.
+struct Flow<'a> {
     socket: &'a UdpSocket,
     to: SocketAddr,
     from: Option<IpAddr>,
 }
 
-impl Outlet for Route<'_> {
+impl Outlet for Flow<'_> {
     fn max_segments(&self) -> usize {
         self.socket.max_segments.load(Ordering::Relaxed)
     }

@@ -3,38 +3,59 @@
 //! Each side first sends [`PREAMBLE`]. A frame is its length and its body's length as little-endian
 //! `u32`s, then the frame, then the body.
 
-mod reader;
+pub(crate) mod reader;
 mod writer;
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 
+use rivelet_blob::DialProtocol;
+use rivelet_core::drive::Arm;
 use rivelet_core::fork::ParentOnly;
+use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
-use self::reader::Reader;
+use self::reader::{ReadError, Reader};
 use self::writer::Writer;
-use super::{Armed, Dialled, Link, canonical, unreachable_error};
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::path::Transport;
-use crate::proto::port::{Cargo, Inbound, Shape, Ticket};
+use super::os::{canonical, unreachable_error};
+use super::poller::{Interest, Poller, Token, Watched};
+use super::registry::{Provider, Transport};
+use super::{Acceptor, Effort, Link, LinkSettings, SocketLink, SocketProvider};
 
 const PREAMBLE: &[u8; 8] = b"RIVELET\n";
 const PREFIX: usize = 8;
 /// The most that waits unsent in the kernel, where a small message cannot overtake it.
 const MAX_UNSENT: u32 = 128 << 10;
+const ACCEPTS_PER_POLL: usize = 16;
+
+pub(super) fn provider(_: &LinkSettings, poller: &Poller) -> Provider {
+    Provider::Socket(Box::new(TcpProvider(poller.clone())))
+}
+
+struct TcpProvider(Poller);
 
 fn stream_socket(address: SocketAddr) -> io::Result<ParentOnly<Socket>> {
     let domain = Domain::for_address(address);
     ParentOnly::open(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
 }
 
-pub(crate) struct TcpPort(ParentOnly<Socket>);
+impl SocketProvider for TcpProvider {
+    fn protocol(&self) -> DialProtocol {
+        DialProtocol::Tcp
+    }
 
-impl TcpPort {
-    pub(crate) fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
+    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn SocketLink>, Error> {
+        let link = stream_socket(peer).and_then(|socket| match socket.connect(&peer.into()) {
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+            _ => TcpLink::new(Watched::new(socket, &self.0), peer),
+        });
+        Ok(Box::new(link.map_err(|error| unreachable_error(&error))?))
+    }
+
+    fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Acceptor>, SocketAddr)> {
         let socket = stream_socket(address)?;
         socket.set_reuse_address(true)?;
         if address.is_ipv6() {
@@ -43,10 +64,22 @@ impl TcpPort {
         socket.bind(&address.into())?;
         socket.listen(4096)?;
         let bound = socket.local_addr()?.as_socket().unwrap_or(address);
-        Ok((Self(socket), bound))
+        Ok((Box::new(TcpAcceptor(Watched::new(socket, &self.0))), bound))
+    }
+}
+
+struct TcpAcceptor(Watched<ParentOnly<Socket>>);
+
+impl Acceptor for TcpAcceptor {
+    fn watch(&mut self, token: Option<Token>) -> Result<(), Error> {
+        self.0.set_token(token)
     }
 
-    pub(crate) fn accept(&self) -> io::Result<TcpLink> {
+    fn batch_size(&self) -> usize {
+        ACCEPTS_PER_POLL
+    }
+
+    fn accept(&mut self) -> io::Result<Box<dyn SocketLink>> {
         let mut peer = None;
         let socket = ParentOnly::open(|| {
             let (socket, address) = self.0.accept()?;
@@ -54,51 +87,32 @@ impl TcpPort {
             io::Result::Ok(socket)
         })?;
         socket.set_nonblocking(true)?;
-        TcpLink::new(socket, peer.ok_or(io::ErrorKind::InvalidData)?)
+        let peer = peer.ok_or(io::ErrorKind::InvalidData)?;
+        let socket = Watched::new(socket, self.0.poller());
+        Ok(Box::new(TcpLink::new(socket, peer)?))
     }
 }
 
-impl AsFd for TcpPort {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-pub(crate) struct TcpLink {
-    socket: ParentOnly<Socket>,
-    addresses: (SocketAddr, SocketAddr),
+struct TcpLink {
+    socket: Watched<ParentOnly<Socket>>,
+    local: SocketAddr,
+    peer: SocketAddr,
     reader: Reader,
     writer: Writer,
 }
 
 impl TcpLink {
-    /// Begins to connect. Until that succeeds the link simply has no room.
-    pub(crate) fn connect(peer: SocketAddr) -> io::Result<Self> {
-        let socket = stream_socket(peer)?;
-        match socket.connect(&peer.into()) {
-            Err(error)
-                if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
-            {
-                Err(error)
-            }
-            _ => Self::new(socket, peer),
-        }
-    }
-
-    fn new(socket: ParentOnly<Socket>, peer: SocketAddr) -> io::Result<Self> {
+    fn new(socket: Watched<ParentOnly<Socket>>, peer: SocketAddr) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
         // After a failure nothing else would end a connection to a host that has gone.
         socket.set_keepalive(true)?;
-        let local = socket
-            .local_addr()?
-            .as_socket()
-            .ok_or(io::ErrorKind::InvalidData)?;
-        let [local, peer] = [local, peer].map(canonical);
+        let local = socket.local_addr()?.as_socket();
         Ok(Self {
             socket,
-            addresses: (local, peer),
-            reader: Reader::new(),
+            local: canonical(local.ok_or(io::ErrorKind::InvalidData)?),
+            peer: canonical(peer),
+            reader: Reader::default(),
             writer: Writer::new(),
         })
     }
@@ -124,8 +138,8 @@ impl TcpLink {
 }
 
 impl Link for TcpLink {
-    fn shape(&self) -> Shape {
-        Shape {
+    fn profile(&self) -> LinkProfile {
+        LinkProfile {
             min_body: 4096,
             max_body: 512 << 10,
             is_ordered: true,
@@ -142,53 +156,63 @@ impl Link for TcpLink {
         if !self.writer.is_idle() || self.socket.set_tcp_notsent_lowat(1).is_err() {
             return false;
         }
-        let mut socket = [PollFd::new(&self.socket, PollFlags::OUT)];
+        let mut socket = [PollFd::new(&*self.socket, PollFlags::OUT)];
         let polled = rustix::event::poll(&mut socket, Some(&Timespec::default()));
         let restored = self.socket.set_tcp_notsent_lowat(MAX_UNSENT);
         polled.is_ok() && restored.is_ok() && socket[0].revents() == PollFlags::OUT
     }
 
-    fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {
-        self.writer.send(&self.socket, frame, cargo)
+    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
+        self.writer.send(&self.socket, frame, body)
     }
 
-    fn poll(&mut self, inbound: &mut dyn Inbound, _tries: u32) -> Result<bool, Error> {
+    fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
+        if effort == Effort::Unreported && self.writer.is_idle() && !self.reader.is_paused() {
+            return Ok(false);
+        }
         let wrote = self.writer.flush(&self.socket, inbound)?;
+        let read = self.reader.read(&self.socket, inbound);
         // A failed write is reported only after all that the peer sent, which may say why.
-        match (
-            self.reader.read(&self.socket, inbound)?,
-            self.writer.failure(),
-        ) {
-            (Ok(false) | Err(_), Some(error)) => Err(self.explain(error)),
-            (Err(error), None) => Err(self.explain(&error)),
+        match (read, self.writer.failure()) {
+            (Err(ReadError::Stream(error)), _) => Err(error),
+            (Ok(false) | Err(ReadError::Socket(_)), Some(error)) => Err(self.explain(error)),
+            (Err(ReadError::Socket(error)), None) => Err(self.explain(&error)),
             (Ok(read), _) => Ok(read || wrote),
         }
     }
 
-    fn arm(&mut self) -> Result<Armed, Error> {
-        Ok(
-            if self.reader.is_paused() || self.writer.failure().is_some() {
-                Armed::Ready
-            } else if self.writer.is_idle() {
-                Armed::Readable
-            } else {
-                Armed::ReadableOrWritable
-            },
-        )
+    fn arm(&mut self) -> Result<Arm, Error> {
+        if self.reader.is_paused() || self.writer.failure().is_some() {
+            return Ok(Arm::Ready);
+        }
+        self.socket.set_interest(if self.writer.is_idle() {
+            Interest::Read
+        } else {
+            Interest::ReadOrWrite
+        })?;
+        Ok(Arm::Sleep(None))
     }
 }
 
-impl Dialled for TcpLink {
+impl SocketLink for TcpLink {
     fn transport(&self) -> Transport {
         Transport::Tcp
     }
 
-    fn fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.socket.as_fd())
+    fn watch(&mut self, token: Option<Token>) -> Result<(), Error> {
+        self.socket.set_token(token)
     }
 
-    fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        self.addresses
+    fn owns_descriptor(&self) -> bool {
+        true
+    }
+
+    fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    fn peer_addr(&self) -> SocketAddr {
+        self.peer
     }
 
     fn has_heard(&self) -> bool {
@@ -199,7 +223,7 @@ impl Dialled for TcpLink {
         self.writer.shrink();
     }
 
-    fn let_go(&mut self) {
+    fn release_buffers(&mut self) {
         self.reader.discard_all();
         self.writer.copy_body();
     }

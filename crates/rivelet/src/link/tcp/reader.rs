@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::io;
 
 use rivelet_core::Exposed;
+use rivelet_proto::link_io::{BodyId, Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
+use rivelet_proto::{Error, ErrorKind};
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
 use super::{PREAMBLE, PREFIX};
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::port::{Body, Inbound, MAX_BODY, MAX_FRAME, Ticket};
 
 const BUFFER: usize = 2 * MAX_FRAME;
 const READS_PER_POLL: usize = 8;
@@ -17,10 +17,11 @@ const READS_PER_POLL: usize = 8;
 const AFTER_BODY: usize = 512;
 
 /// The part of a body that has not arrived.
+#[derive(Debug)]
 struct Incoming {
     left: usize,
     /// Nothing, for a body that is discarded.
-    ticket: Option<Ticket>,
+    id: Option<BodyId>,
     targets: VecDeque<Exposed>,
     /// How much of the first target is filled.
     filled: usize,
@@ -40,7 +41,24 @@ impl Incoming {
     }
 }
 
-pub(super) struct Reader {
+/// Why a stream cannot be read.
+#[derive(Debug)]
+pub enum ReadError {
+    /// What arrived is at fault.
+    Stream(Error),
+    /// The socket has ended or failed.
+    Socket(io::Error),
+}
+
+impl From<Error> for ReadError {
+    fn from(error: Error) -> Self {
+        Self::Stream(error)
+    }
+}
+
+/// The receiving half of the link.
+#[derive(Debug)]
+pub struct Reader {
     buffer: Box<[u8]>,
     /// The bytes of `buffer` that are read and not yet used.
     start: usize,
@@ -53,8 +71,8 @@ pub(super) struct Reader {
     paused: bool,
 }
 
-impl Reader {
-    pub(super) fn new() -> Self {
+impl Default for Reader {
+    fn default() -> Self {
         Self {
             buffer: vec![0; BUFFER].into(),
             start: 0,
@@ -66,7 +84,9 @@ impl Reader {
             paused: false,
         }
     }
+}
 
+impl Reader {
     pub(super) fn has_read(&self) -> bool {
         self.has_read
     }
@@ -83,21 +103,21 @@ impl Reader {
     pub(super) fn discard_all(&mut self) {
         self.body = Some(Incoming {
             left: usize::MAX,
-            ticket: None,
+            id: None,
             targets: VecDeque::new(),
             filled: 0,
         });
     }
 
-    /// The outer error is the peer's fault and the inner one the socket's.
-    pub(super) fn read(
-        &mut self,
-        socket: &Socket,
-        inbound: &mut dyn Inbound,
-    ) -> Result<io::Result<bool>, Error> {
+    /// Returns whether anything arrived.
+    ///
+    /// # Errors
+    ///
+    /// The stream is damaged, or has ended.
+    pub fn read(&mut self, socket: &Socket, inbound: &mut dyn Inbound) -> Result<bool, ReadError> {
         if std::mem::take(&mut self.paused) {
             self.use_buffer(inbound)?;
-            return Ok(Ok(true));
+            return Ok(true);
         }
         for round in 0..READS_PER_POLL {
             let filled_all = match self.read_once(socket) {
@@ -107,9 +127,9 @@ impl Reader {
                     if error.kind() == io::ErrorKind::WouldBlock
                         || (round > 0 && error.kind() == io::ErrorKind::UnexpectedEof) =>
                 {
-                    return Ok(Ok(round > 0));
+                    return Ok(round > 0);
                 }
-                Err(error) => return Ok(Err(error)),
+                Err(error) => return Err(ReadError::Socket(error)),
             };
             self.has_read = true;
             inbound.heard();
@@ -118,7 +138,7 @@ impl Reader {
                 break;
             }
         }
-        Ok(Ok(true))
+        Ok(true)
     }
 
     /// Returns whether the read got all that it asked for, so that more may be waiting.
@@ -174,13 +194,13 @@ impl Reader {
                 break;
             };
             self.start += PREFIX + frame_len;
-            self.paused = !inbound.frame(frame, (len > 0).then_some(Body { id: 0, len }));
+            self.paused = !inbound.frame(frame, (len > 0).then_some(OfferedBody { id: 0, len }));
             if len > 0 {
                 let placement = inbound.placement_in_order()?;
-                let (ticket, targets) = placement.target.unzip();
+                let (id, targets) = placement.target.unzip();
                 self.body = Some(Incoming {
                     left: len,
-                    ticket,
+                    id,
                     targets: targets.unwrap_or_default().into(),
                     filled: 0,
                 });
@@ -209,9 +229,9 @@ impl Reader {
             return Ok(false);
         };
         self.after_body = true;
-        done.ticket
-            .into_iter()
-            .for_each(|ticket| inbound.completed(ticket));
+        if let Some(id) = done.id {
+            inbound.completed(id);
+        }
         Ok(true)
     }
 
@@ -232,11 +252,9 @@ impl Reader {
                 ));
             }
             self.seen_preamble = seen.len() >= PREAMBLE.len();
-            self.start += if self.seen_preamble {
-                PREAMBLE.len()
-            } else {
-                0
-            };
+            if self.seen_preamble {
+                self.start += PREAMBLE.len();
+            }
         }
         Ok(self.seen_preamble)
     }

@@ -3,12 +3,12 @@
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
 
+use rivelet_proto::Error;
+use rivelet_proto::link_io::{BodyId, Inbound, OutgoingBody};
 use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::{PREAMBLE, PREFIX};
-use crate::proto::error::Error;
-use crate::proto::port::{Cargo, Inbound, Ticket};
 
 /// A peer that has gone must give an error, not a signal.
 const FLAGS: i32 = SendFlags::NOSIGNAL.bits() as i32;
@@ -18,7 +18,7 @@ const KEPT: usize = 256;
 pub(super) struct Writer {
     unsent: Vec<u8>,
     /// What is left of the body that follows `unsent`.
-    body: Option<Cargo>,
+    body: Option<OutgoingBody>,
     finishing: bool,
     has_written: bool,
     failure: Option<io::Error>,
@@ -52,17 +52,17 @@ impl Writer {
         &mut self,
         socket: &Socket,
         frame: &[u8],
-        cargo: Option<Cargo>,
-    ) -> Result<Option<Ticket>, Error> {
+        body: Option<OutgoingBody>,
+    ) -> Result<Option<BodyId>, Error> {
         debug_assert!(
             self.body.is_none(),
             "a session sends only when there is room"
         );
-        let body_len = cargo.as_ref().map_or(0, |cargo| cargo.bytes.len());
+        let body_len = body.as_ref().map_or(0, |body| body.bytes.len());
         let prefix: [u8; PREFIX] = (frame.len() as u64 | (body_len as u64) << 32).to_le_bytes();
         self.unsent.extend_from_slice(&prefix);
         self.unsent.extend_from_slice(frame);
-        self.body = cargo;
+        self.body = body;
         Ok(self.write(socket)?.1)
     }
 
@@ -76,19 +76,19 @@ impl Writer {
         if self.is_idle() {
             return Ok(false);
         }
-        let (wrote, ticket) = self.write(socket)?;
-        ticket
-            .into_iter()
-            .for_each(|ticket| inbound.completed(ticket));
+        let (wrote, id) = self.write(socket)?;
+        if let Some(id) = id {
+            inbound.completed(id);
+        }
         Ok(wrote)
     }
 
-    fn write(&mut self, socket: &Socket) -> Result<(bool, Option<Ticket>), Error> {
+    fn write(&mut self, socket: &Socket) -> Result<(bool, Option<BodyId>), Error> {
         let result = match &self.body {
             _ if self.failure.is_some() => return Ok((false, None)),
             None => socket.send_with_flags(&self.unsent, FLAGS),
-            Some(cargo) => socket.send_vectored_with_flags(
-                &[&self.unsent, cargo.bytes.bytes()?].map(IoSlice::new),
+            Some(body) => socket.send_vectored_with_flags(
+                &[&self.unsent, body.bytes.bytes()?].map(IoSlice::new),
                 FLAGS,
             ),
         };
@@ -103,14 +103,14 @@ impl Writer {
         self.has_written = true;
         let of_body = written.saturating_sub(self.unsent.len());
         self.unsent.drain(..written - of_body);
-        let done = self.body.take_if(|cargo| {
-            cargo.bytes = cargo.bytes.slice(of_body..);
-            cargo.bytes.is_empty()
+        let done = self.body.take_if(|body| {
+            body.bytes = body.bytes.slice(of_body..);
+            body.bytes.is_empty()
         });
         if self.finishing {
             self.finish(socket);
         }
-        Ok((true, done.map(|cargo| cargo.ticket)))
+        Ok((true, done.map(|body| body.id)))
     }
 
     pub(super) fn shrink(&mut self) {
@@ -119,9 +119,9 @@ impl Writer {
 
     /// Replaces the unsent part of a body with a copy, so that its owner can have it back.
     pub(super) fn copy_body(&mut self) {
-        if let Some(cargo) = self.body.take() {
+        if let Some(body) = self.body.take() {
             self.unsent
-                .extend_from_slice(cargo.bytes.bytes().unwrap_or_default());
+                .extend_from_slice(body.bytes.bytes().unwrap_or_default());
         }
     }
 

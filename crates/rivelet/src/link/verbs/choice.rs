@@ -2,51 +2,50 @@
 
 use std::net::IpAddr;
 
-use rivelet_verbs::{Device, Error as VerbsError, Gid, Port};
+use rivelet_proto::{Error, ErrorKind};
+use rivelet_verbs::{Device, Gid, Port};
 
-use crate::proto::error::{Error, ErrorKind};
+use super::link_error;
 
-/// Of the working ports that `name` allows, the one that has the dialled link's `local` address, or
-/// else the first. A name is that of a device, of a port or of a network interface.
+/// A name is that of a device, of a port or of a network interface.
+fn is_named(device: &Device, port: &Port, name: &str) -> bool {
+    name == device.name()
+        || name == port.name()
+        || port.gids().iter().any(|it| it.netdev_name() == Some(name))
+}
+
+/// Of the working ports that `name` allows, the one that has the control link's `local` address, or
+/// else the first.
 pub(super) fn choose(name: Option<&str>, local: IpAddr) -> Result<(Device, Port), Error> {
-    let names = Device::names()?;
-    let (mut working, mut fault) = (Vec::new(), None::<VerbsError>);
-    for device in names.iter().map(|name| Device::open(name)) {
-        match device.and_then(|device| Ok((device.ports()?, device))) {
-            Err(error) => _ = fault.get_or_insert(error),
-            Ok((ports, device)) => {
-                let is_named = |port: &Port, name: &str| {
-                    name == device.name()
-                        || name == port.name()
-                        || port
-                            .gids()
-                            .iter()
-                            .any(|entry| entry.netdev_name() == Some(name))
-                };
-                for port in ports
-                    .into_iter()
-                    .filter(|port| name.is_none_or(|name| is_named(port, name)))
-                {
-                    match port.check() {
-                        Ok(()) => working.push((device.clone(), port)),
-                        Err(error) => _ = fault.get_or_insert(error),
-                    }
-                }
+    let names = Device::names().map_err(link_error)?;
+    let (mut working, mut faults) = (Vec::new(), Vec::new());
+    for device_name in &names {
+        let opened = Device::open(device_name).and_then(|device| Ok((device.ports()?, device)));
+        let (mut ports, device) = match opened {
+            Ok(opened) => opened,
+            Err(error) => {
+                faults.push(error);
+                continue;
+            }
+        };
+        ports.retain(|port| name.is_none_or(|name| is_named(&device, port, name)));
+        for port in ports {
+            match port.check() {
+                Ok(()) => working.push((device.clone(), port)),
+                Err(error) => faults.push(error),
             }
         }
     }
-    let lacks_address = |(_, port): &(Device, Port)| {
-        port.gids()
-            .iter()
-            .all(|entry| entry.gid() != Gid::from(local))
-    };
-    working.into_iter().min_by_key(lacks_address).ok_or_else(|| {
-        fault.map_or_else(
-            || {
-                let (name, present) = (name.unwrap_or_default(), names.join(", "));
-                Error::new(ErrorKind::NoRoute, format!("no RDMA device, port or interface is called {name:?}; this machine has {present}"))
-            },
-            Error::from,
-        )
-    })
+    let lacks_address =
+        |(_, port): &(Device, Port)| port.gids().iter().all(|it| it.gid() != Gid::from(local));
+    if let Some(best) = working.into_iter().min_by_key(lacks_address) {
+        return Ok(best);
+    }
+    if let Some(fault) = faults.into_iter().next() {
+        return Err(link_error(fault));
+    }
+    let (name, present) = (name.unwrap_or_default(), names.join(", "));
+    let text =
+        format!("no RDMA device, port or interface is called {name:?}; this machine has {present}");
+    Err(Error::new(ErrorKind::NoRoute, text))
 }

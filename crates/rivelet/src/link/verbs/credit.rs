@@ -1,6 +1,6 @@
 //! Who may send: each packet takes a receive, which the peer must have posted and granted.
 
-use crate::proto::error::Error;
+use rivelet_proto::Error;
 
 /// The receives that each side keeps posted. A side begins with this much credit.
 pub(super) const RECEIVES: u8 = 32;

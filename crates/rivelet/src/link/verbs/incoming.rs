@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 
 use rivelet_core::Exposed;
+use rivelet_proto::Error;
+use rivelet_proto::link_io::{BodyId, MAX_BODY, OfferedBody, Placement};
 use rivelet_verbs::{Registered, RemoteAddress, Work};
 use slab::Slab;
 
-use super::packet::{BodyId, Packet};
+use super::link_error;
+use super::packet::{OfferId, Packet};
+use super::pinning::Pinning;
 use super::rings::Rings;
-use crate::proto::error::Error;
-use crate::proto::port::{Body, MAX_BODY, Placement, Ticket};
 
 /// The most that a peer can make us hold. It is far above what an honest one can.
 const MAX_OFFERS: usize = 256;
@@ -19,16 +21,24 @@ const MIN_READ: usize = 2048;
 const NOT_LAST: u64 = u64::MAX;
 
 struct Offer {
-    body: BodyId,
+    body: OfferId,
     len: usize,
     window: Option<RemoteAddress>,
     /// Set once it has been placed.
-    ticket: Option<Ticket>,
+    id: Option<BodyId>,
+}
+
+/// An offer that has been placed, and whose targets are being pinned.
+struct Placed {
+    key: usize,
+    targets: Vec<Exposed>,
+    pinning: Pinning,
 }
 
 #[derive(Default)]
 pub(super) struct Incoming {
     offers: Slab<Offer>,
+    placed: VecDeque<Placed>,
     /// Reads that wait for room in the send queue, with their tokens.
     reads: VecDeque<(Registered, RemoteAddress, u64)>,
     /// Offers that were asked for, in the order in which their chunks come, and what is unfilled of each.
@@ -39,20 +49,20 @@ pub(super) struct Incoming {
 impl Incoming {
     pub(super) fn handle_offer(
         &mut self,
-        body: BodyId,
+        body: OfferId,
         len: u32,
         window: Option<RemoteAddress>,
-    ) -> Result<Body, Error> {
+    ) -> Result<OfferedBody, Error> {
         let len = len as usize;
         if !(1..=MAX_BODY).contains(&len) || self.offers.len() + self.answers.len() >= MAX_OFFERS {
             return Err(Error::violation("it offered more than is allowed"));
         }
-        Ok(Body {
+        Ok(OfferedBody {
             id: self.offers.insert(Offer {
                 body,
                 len,
                 window,
-                ticket: None,
+                id: None,
             }),
             len,
         })
@@ -64,33 +74,51 @@ impl Incoming {
     }
 
     pub(super) fn place(&mut self, Placement { body: key, target }: Placement, rings: &Rings) {
-        let Some((ticket, targets)) = target else {
+        let Some((id, targets)) = target else {
             return self
                 .answers
                 .push_back(Packet::Done(self.offers.remove(key).body));
         };
         let offer = &mut self.offers[key];
-        offer.ticket = Some(ticket);
-        let before = self.reads.len();
-        let mut pin = |mut from: RemoteAddress| {
-            for target in &targets {
-                self.reads.push_back((
-                    rings.queue.domain().register_cached(target.clone()).ok()?,
-                    from,
-                    NOT_LAST,
-                ));
+        offer.id = Some(id);
+        let is_worth_reading = targets.len() <= offer.len.div_ceil(MIN_READ);
+        let pinning = if offer.window.is_some() && is_worth_reading {
+            let views = targets.iter().cloned().map(Into::into);
+            Pinning::start(rings.queue.domain(), views.collect())
+        } else {
+            Pinning::Failed
+        };
+        self.placed.push_back(Placed {
+            key,
+            targets,
+            pinning,
+        });
+    }
+
+    /// That of the oldest body that waits for one.
+    pub(super) fn pinning(&self) -> Option<&Pinning> {
+        self.placed.front().map(|placed| &placed.pinning)
+    }
+
+    pub(super) fn into_pinning(self) -> impl Iterator<Item = Pinning> {
+        self.placed.into_iter().map(|placed| placed.pinning)
+    }
+
+    /// Queues the reads of bodies whose targets are pinned, and asks for chunks where that failed.
+    pub(super) fn use_pinned(&mut self) {
+        while let Some(placed) = self.placed.pop_front_if(|it| it.pinning.is_done()) {
+            let (key, offer) = (placed.key, &self.offers[placed.key]);
+            let (Some(pinned), Some(mut from)) = (placed.pinning.wait(), offer.window) else {
+                self.answers.push_back(Packet::Ask(offer.body));
+                self.asked.push_back((key, placed.targets.into()));
+                continue;
+            };
+            for (index, (view, target)) in pinned.into_iter().zip(&placed.targets).enumerate() {
+                let is_last = index + 1 == placed.targets.len();
+                let token = if is_last { key as u64 } else { NOT_LAST };
+                self.reads.push_back((view, from, token));
                 from = from.offset(target.len() as u64);
             }
-            self.reads.back_mut()?.2 = key as u64;
-            Some(())
-        };
-        let window = offer
-            .window
-            .filter(|_| targets.len() <= offer.len.div_ceil(MIN_READ));
-        if window.and_then(&mut pin).is_none() {
-            self.reads.truncate(before);
-            self.answers.push_back(Packet::Ask(offer.body));
-            self.asked.push_back((key, targets.into()));
         }
     }
 
@@ -98,28 +126,31 @@ impl Incoming {
         while rings.requests() > 0
             && let Some((target, from, token)) = self.reads.pop_front()
         {
-            rings.pair().stage(
-                Work::read(target, from)
-                    .token(token)
-                    .quiet(token == NOT_LAST),
-            )?;
+            rings
+                .pair()
+                .stage(
+                    Work::read(target, from)
+                        .token(token)
+                        .quiet(token == NOT_LAST),
+                )
+                .map_err(link_error)?;
         }
         Ok(())
     }
 
-    /// Returns the ticket of a body that is now whole. Reads end in order.
-    pub(super) fn handle_read(&mut self, token: u64) -> Option<Ticket> {
+    /// Returns the id of a body that is now whole. Reads end in order.
+    pub(super) fn handle_read(&mut self, token: u64) -> Option<BodyId> {
         let offer = self.offers.try_remove(token.try_into().ok()?)?;
         self.answers.push_back(Packet::Done(offer.body));
-        offer.ticket
+        offer.id
     }
 
-    /// Returns the ticket of a body that is now whole.
+    /// Returns the id of a body that is now whole.
     pub(super) fn handle_chunk(
         &mut self,
-        body: BodyId,
+        body: OfferId,
         mut bytes: &[u8],
-    ) -> Result<Option<Ticket>, Error> {
+    ) -> Result<Option<BodyId>, Error> {
         let unasked = || Error::violation("it sent a chunk that was not asked for");
         let (key, unfilled) = self
             .asked
@@ -140,6 +171,6 @@ impl Incoming {
         }
         let offer = self.offers.remove(*key);
         self.asked.pop_front();
-        Ok(offer.ticket)
+        Ok(offer.id)
     }
 }

@@ -7,91 +7,122 @@ mod choice;
 mod credit;
 mod incoming;
 mod outgoing;
-mod packet;
+pub(crate) mod packet;
+mod pinning;
 mod rings;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rivelet_verbs::{
-    Completion, Domain, Failure, Fault, Kind, PairAddress, PairOptions, Registered,
-};
+use rivelet_core::drive::Arm;
+use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, MAX_BODY, OutgoingBody};
+use rivelet_proto::{Error, ErrorKind};
+use rivelet_verbs::{Completion, Domain, Fault, Kind, PairAddress, PairOptions, Registered};
 
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 use self::packet::Packet;
+use self::pinning::Pinning;
 use self::rings::Rings;
-use super::routes::FabricSettings;
-use super::{Armed, Link, Parked, Routed};
-use crate::proto::error::{Error, ErrorKind};
-use crate::proto::port::{Cargo, Inbound, MAX_BODY, Shape, Ticket};
+use super::poller::Poller;
+use super::registry::{Provider, require_rdma_device};
+use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, ProviderCounters};
 
-/// The most completions in one poll.
-const BUDGET: usize = 64;
+const COMPLETIONS_PER_POLL: usize = 64;
 
-impl From<rivelet_verbs::Error> for Error {
-    #[cold]
-    fn from(error: rivelet_verbs::Error) -> Self {
-        let kind = match error {
-            rivelet_verbs::Error::Stopped(Fault::RetriesExhausted) => ErrorKind::Disconnected,
-            _ => ErrorKind::Fabric,
-        };
-        Self::new(kind, error.to_string())
-    }
-}
-
-impl<T> From<Failure<T>> for Error {
-    fn from(failure: Failure<T>) -> Self {
-        rivelet_verbs::Error::from(failure).into()
-    }
-}
-
-/// Makes this side's half of a link, for a peer that was dialled from or at `local`.
-pub(super) fn open(
-    local: IpAddr,
-    settings: &FabricSettings,
-) -> Result<(Box<dyn Routed>, Vec<u8>), Error> {
-    let (device, port) = choice::choose(settings.device.as_deref(), local)?;
-    let options = PairOptions::reliable()
-        .port(port.number())
-        .service_level(settings.service_level.unwrap_or_default())
-        .traffic_class(settings.traffic_class.unwrap_or_default());
-    let options = settings
-        .gid_index
-        .map_or(options, |index| options.gid_index(index.into()));
-    let mut rings = Rings::new(&Domain::shared(&device)?, options)?;
-    let params = rings.pair().address()?.to_bytes();
-    let link = VerbsLink {
-        rings,
-        incoming: Incoming::default(),
-        outgoing: Outgoing::default(),
-        backlog: VecDeque::new(),
-        is_chunks_turn: false,
-        details: vec![port.name()],
+#[cold]
+fn link_error(error: impl Into<rivelet_verbs::Error>) -> Error {
+    let error = error.into();
+    let kind = match error {
+        rivelet_verbs::Error::Stopped(Fault::RetriesExhausted) => ErrorKind::Disconnected,
+        _ => ErrorKind::Fabric,
     };
-    Ok((Box::new(link), params))
+    Error::new(kind, error.to_string())
+}
+
+pub(super) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
+    Provider::Fabric(Box::new(VerbsProvider(settings.clone())))
+}
+
+struct VerbsProvider(LinkSettings);
+
+impl FabricProvider for VerbsProvider {
+    fn routes(&self) -> Result<&'static [&'static str], String> {
+        require_rdma_device()?;
+        Ok(&["verbs"])
+    }
+
+    fn open(&self, _: &str, local: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+        let settings = &self.0;
+        let (device, port) = choice::choose(settings.device.as_deref(), local)?;
+        let mut options = PairOptions::reliable()
+            .port(port.number())
+            .service_level(settings.service_level.unwrap_or_default())
+            .traffic_class(settings.traffic_class.unwrap_or_default());
+        if let Some(index) = settings.gid_index {
+            options = options.gid_index(index.into());
+        }
+        let domain = Domain::shared(&device).map_err(link_error)?;
+        let mut rings = Rings::new(&domain, options).map_err(link_error)?;
+        let params = rings.pair().address().map_err(link_error)?.to_bytes();
+        let link = VerbsLink {
+            rings,
+            incoming: Incoming::default(),
+            outgoing: Outgoing::default(),
+            backlog: VecDeque::new(),
+            is_chunks_turn: false,
+            details: vec![port.name()],
+        };
+        Ok((Box::new(link), params))
+    }
+
+    fn count(&self, counters: &mut ProviderCounters) {
+        counters.pinned_bytes += rivelet_verbs::pinned_bytes();
+    }
+}
+
+/// A frame that waits for room, or for its body to be pinned.
+struct Unsent {
+    frame: Vec<u8>,
+    body: Option<(OutgoingBody, Pinning)>,
 }
 
 struct VerbsLink {
     rings: Rings,
     incoming: Incoming,
     outgoing: Outgoing,
-    /// Frames that were sent without room.
-    backlog: VecDeque<(Vec<u8>, Option<Cargo>)>,
+    backlog: VecDeque<Unsent>,
     /// Whether a frame has gone since the last chunk. Chunks otherwise leave room for one.
     is_chunks_turn: bool,
     details: Vec<String>,
 }
 
 impl VerbsLink {
-    #[inline]
-    fn stage_frame(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<(), Error> {
-        self.is_chunks_turn = true;
-        match cargo {
-            None => self.rings.stage(Packet::Frame, frame),
-            Some(cargo) => self.outgoing.offer(frame, cargo, &mut self.rings),
+    /// Stages the backlog in order, as far as there is room and its bodies are pinned.
+    fn stage_backlog(&mut self) -> Result<(), Error> {
+        while self.rings.packets() > 0
+            && let Some(Unsent { frame, body }) = self.backlog.pop_front_if(|unsent| {
+                (unsent.body.as_ref()).is_none_or(|(_, pinning)| pinning.is_done())
+            })
+        {
+            self.is_chunks_turn = true;
+            match body {
+                None => self.rings.stage(Packet::Frame, &frame)?,
+                Some((body, pinning)) => {
+                    let pinned = pinning.wait().and_then(|mut views| views.pop());
+                    self.outgoing.offer(&frame, body, pinned, &mut self.rings)?;
+                }
+            }
         }
+        Ok(())
+    }
+
+    /// The registrations that are under way, or done and not yet used.
+    fn pinnings(&self) -> impl Iterator<Item = &Pinning> {
+        let next = self.backlog.front().filter(|_| self.rings.packets() > 0);
+        let outgoing = next.and_then(|unsent| Some(&unsent.body.as_ref()?.1));
+        outgoing.into_iter().chain(self.incoming.pinning())
     }
 
     /// Returns whether the next completion is wanted now.
@@ -111,17 +142,16 @@ impl VerbsLink {
         } = completion;
         if let Err(fault) = result {
             let cause = self.rings.pair().fault().unwrap_or(fault);
-            return Err(rivelet_verbs::Error::from(cause).into());
+            return Err(link_error(cause));
         }
         match (kind, buffers.pop()) {
             (Kind::Send, buffer) => self.rings.handle_sent(buffer),
             (Kind::Receive, Some(buffer)) => return self.handle_packet(buffer, len, inbound),
             (Kind::Read, target) => {
                 drop(target);
-                self.incoming
-                    .handle_read(token)
-                    .into_iter()
-                    .for_each(|ticket| inbound.completed(ticket));
+                if let Some(id) = self.incoming.handle_read(token) {
+                    inbound.completed(id);
+                }
             }
             (Kind::Grant, _) => self.outgoing.handle_closed(token as usize),
             _ => return Err(Error::violation("it wrote to this side's memory")),
@@ -154,10 +184,9 @@ impl VerbsLink {
             Packet::Ask(body) => self.outgoing.handle_answer(body, true)?,
             Packet::Chunk(body) => {
                 inbound.heard();
-                self.incoming
-                    .handle_chunk(body, rest)?
-                    .into_iter()
-                    .for_each(|ticket| inbound.completed(ticket));
+                if let Some(id) = self.incoming.handle_chunk(body, rest)? {
+                    inbound.completed(id);
+                }
             }
         }
         // A chain posts its receives before its sends, and so before the credit for them. A pair
@@ -175,6 +204,7 @@ impl VerbsLink {
         while let Some(placement) = inbound.next_placement() {
             self.incoming.place(placement, &self.rings);
         }
+        self.incoming.use_pinned();
         self.outgoing.stage_revocations(&mut self.rings)?;
         self.incoming.stage_reads(&mut self.rings)?;
         while self.rings.packets() > 0
@@ -187,10 +217,9 @@ impl VerbsLink {
         {
             self.is_chunks_turn = false;
         }
-        self.outgoing
-            .finished
-            .drain(..)
-            .for_each(|ticket| inbound.completed(ticket));
+        for id in self.outgoing.finished.drain(..) {
+            inbound.completed(id);
+        }
         Ok(())
     }
 
@@ -203,8 +232,8 @@ impl VerbsLink {
 }
 
 impl Link for VerbsLink {
-    fn shape(&self) -> Shape {
-        Shape {
+    fn profile(&self) -> LinkProfile {
+        LinkProfile {
             min_body: 32 << 10,
             max_body: MAX_BODY,
             is_ordered: true,
@@ -215,25 +244,38 @@ impl Link for VerbsLink {
         self.backlog.is_empty() && self.rings.packets() > 0
     }
 
-    fn send(&mut self, frame: &[u8], cargo: Option<Cargo>) -> Result<Option<Ticket>, Error> {
-        if self.has_room() {
-            self.stage_frame(frame, cargo)?;
-            self.rings.submit();
+    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
+        if body.is_none() && self.has_room() {
+            self.is_chunks_turn = true;
+            self.rings.stage(Packet::Frame, frame)?;
         } else {
-            self.backlog.push_back((frame.to_vec(), cargo));
+            let domain = self.rings.queue.domain();
+            let body = body.map(|body| {
+                let pinning = if domain.limits().has_windows {
+                    Pinning::start(domain, vec![body.bytes.clone().into()])
+                } else {
+                    Pinning::Failed
+                };
+                (body, pinning)
+            });
+            let frame = frame.to_vec();
+            self.backlog.push_back(Unsent { frame, body });
+            self.stage_backlog()?;
         }
+        self.rings.submit();
         Ok(None)
     }
 
-    fn poll(&mut self, inbound: &mut dyn Inbound, tries: u32) -> Result<bool, Error> {
-        let Some(first) = (0..tries).find_map(|_| self.rings.queue.poll()) else {
+    fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
+        let mut next = (0..effort.tries()).find_map(|_| self.rings.queue.poll());
+        if next.is_none() && !self.pinnings().any(Pinning::is_done) {
             return Ok(false);
-        };
-        let mut wants_more = self.handle_completion(first, inbound)?;
-        for _ in 1..BUDGET {
-            match wants_more.then(|| self.rings.queue.poll_ready()).flatten() {
-                Some(completion) => wants_more = self.handle_completion(completion, inbound)?,
-                None => break,
+        }
+        let mut count = 1;
+        while let Some(completion) = next.take() {
+            if self.handle_completion(completion, inbound)? && count < COMPLETIONS_PER_POLL {
+                next = self.rings.queue.poll_ready();
+                count += 1;
             }
         }
         self.rings.submit();
@@ -243,11 +285,7 @@ impl Link for VerbsLink {
         if self.has_bodies() {
             self.move_bodies(inbound)?;
         }
-        while self.rings.packets() > 0
-            && let Some((frame, cargo)) = self.backlog.pop_front()
-        {
-            self.stage_frame(&frame, cargo)?;
-        }
+        self.stage_backlog()?;
         if self.rings.credit.must_return() && self.rings.local_room() > 0 {
             self.rings.stage(Packet::Credit, &[])?;
         }
@@ -255,29 +293,28 @@ impl Link for VerbsLink {
         Ok(true)
     }
 
-    fn arm(&mut self) -> Result<Armed, Error> {
-        Ok(if self.rings.queue.arm() {
-            Armed::Readable
-        } else {
-            Armed::Ready
+    fn arm(&mut self) -> Result<Arm, Error> {
+        let is_pinned = self.pinnings().next().map(Pinning::is_done);
+        Ok(match is_pinned {
+            Some(true) => Arm::Ready,
+            Some(false) => Arm::Stalled,
+            None if self.rings.queue.arm() => Arm::Sleep(None),
+            None => Arm::Ready,
         })
     }
 }
 
-impl Routed for VerbsLink {
+impl FabricLink for VerbsLink {
     fn fd(&self) -> BorrowedFd<'_> {
         self.rings.queue.as_fd()
     }
 
     fn join(&mut self, params: &[u8]) -> Result<(), Error> {
-        let path = self
-            .rings
-            .pair()
-            .connect(&PairAddress::from_bytes(params)?)?;
-        self.details.extend(
-            path.gid()
-                .map(|entry| format!("{} GID {}", entry.gid_type(), entry.index())),
-        );
+        let peer = PairAddress::from_bytes(params).map_err(link_error)?;
+        let path = self.rings.pair().connect(&peer).map_err(link_error)?;
+        if let Some(entry) = path.gid() {
+            (self.details).push(format!("{} GID {}", entry.gid_type(), entry.index()));
+        }
         self.details.push(format!("MTU {}", path.mtu()));
         Ok(())
     }
@@ -286,8 +323,13 @@ impl Routed for VerbsLink {
         self.details.clone()
     }
 
-    /// Destroying the queue pair closes its windows, so the peer can touch nothing.
+    /// Destroying the queue pair closes its windows, so the peer can touch nothing. A registration
+    /// that is under way has views of memory that its owner is about to get back.
     fn destroy(self: Box<Self>) -> Option<Parked> {
+        let outgoing = self.backlog.into_iter().filter_map(|unsent| unsent.body);
+        for pinning in (outgoing.map(|(_, pinning)| pinning)).chain(self.incoming.into_pinning()) {
+            pinning.wait();
+        }
         None
     }
 }

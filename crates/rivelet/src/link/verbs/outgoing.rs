@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 
 use rivelet_core::Frozen;
-use rivelet_verbs::{Access, RemoteKey};
+use rivelet_proto::Error;
+use rivelet_proto::link_io::{BodyId, OutgoingBody};
+use rivelet_verbs::{Access, Registered, RemoteKey};
 use slab::Slab;
 
-use super::packet::{BodyId, MAX_CHUNK, Packet};
+use super::link_error;
+use super::packet::{MAX_CHUNK, OfferId, Packet};
 use super::rings::Rings;
-use crate::proto::error::Error;
-use crate::proto::port::{Cargo, Ticket};
 
 struct Offered {
-    ticket: Ticket,
+    id: BodyId,
     /// What has not been sent in chunks.
     bytes: Frozen,
     /// Its window, until the device has closed that.
@@ -33,37 +34,33 @@ pub(super) struct Outgoing {
     bodies: Slab<Offered>,
     /// Those whose windows are to be closed, and those that go in chunks.
     revoking: VecDeque<RemoteKey>,
-    asked: VecDeque<BodyId>,
+    asked: VecDeque<OfferId>,
     /// Those of which no view is left.
-    pub(super) finished: Vec<Ticket>,
+    pub(super) finished: Vec<BodyId>,
 }
 
 impl Outgoing {
-    /// Opens a window on the body, if it can be pinned, and stages the frame. There must be room.
+    /// Opens a window on the body, if it is pinned, and stages the frame. There must be room.
     pub(super) fn offer(
         &mut self,
         frame: &[u8],
-        Cargo { ticket, bytes }: Cargo,
+        OutgoingBody { id, bytes }: OutgoingBody,
+        pinned: Option<Registered>,
         rings: &mut Rings,
     ) -> Result<(), Error> {
-        let (body, domain) = (self.bodies.vacant_key(), rings.queue.domain());
-        let pinned = domain
-            .limits()
-            .has_windows
-            .then(|| domain.register_cached(bytes.clone()).ok());
-        let window = pinned
-            .flatten()
-            .and_then(|memory| rings.pair().grant(memory, Access::READ, body as u64).ok());
+        let body = self.bodies.vacant_key();
+        let window =
+            pinned.and_then(|memory| rings.pair().grant(memory, Access::READ, body as u64).ok());
         rings.stage(
             Packet::Offer {
-                body: body as BodyId,
+                body: body as OfferId,
                 len: bytes.len() as u32,
                 window,
             },
             frame,
         )?;
         self.bodies.insert(Offered {
-            ticket,
+            id,
             bytes,
             key: window.map(|at| at.key),
             stage: Stage::Unanswered,
@@ -72,7 +69,7 @@ impl Outgoing {
     }
 
     /// The peer has read the body, or `asks` for it in chunks. Either way its window closes.
-    pub(super) fn handle_answer(&mut self, body: BodyId, asks: bool) -> Result<(), Error> {
+    pub(super) fn handle_answer(&mut self, body: OfferId, asks: bool) -> Result<(), Error> {
         let offered = self
             .bodies
             .get_mut(body.into())
@@ -82,16 +79,16 @@ impl Outgoing {
         offered.stage = if asks { Stage::Asked } else { Stage::Done };
         self.asked.extend(asks.then_some(body));
         self.revoking.extend(offered.key);
-        self.settle(body.into());
+        self.finish_if_done(body.into());
         Ok(())
     }
 
     pub(super) fn handle_closed(&mut self, body: usize) {
         self.bodies[body].key = None;
-        self.settle(body);
+        self.finish_if_done(body);
     }
 
-    fn settle(&mut self, body: usize) {
+    fn finish_if_done(&mut self, body: usize) {
         if matches!(
             self.bodies[body],
             Offered {
@@ -100,7 +97,7 @@ impl Outgoing {
                 ..
             }
         ) {
-            self.finished.push(self.bodies.remove(body).ticket);
+            self.finished.push(self.bodies.remove(body).id);
         }
     }
 
@@ -113,7 +110,7 @@ impl Outgoing {
         while rings.requests() > 0
             && let Some(key) = self.revoking.pop_front()
         {
-            rings.pair().revoke(key)?;
+            rings.pair().revoke(key).map_err(link_error)?;
         }
         Ok(())
     }
@@ -130,7 +127,7 @@ impl Outgoing {
         if offered.bytes.is_empty() {
             offered.stage = Stage::Done;
             self.asked.pop_front();
-            self.settle(body.into());
+            self.finish_if_done(body.into());
         }
         Ok(true)
     }

@@ -2,39 +2,45 @@
 
 use rivelet_verbs::{RemoteAddress, RemoteKey};
 
-use crate::proto::port::MAX_FRAME;
+use rivelet_proto::link_io::MAX_FRAME;
 
 /// The bytes before a plain frame: the kind, and the credits.
 const HEAD: usize = 2;
 /// A frame that has a body is shorter by more than its longer head, so this is the longest.
 pub(super) const MAX_PACKET: usize = HEAD + MAX_FRAME;
-pub(super) const MAX_CHUNK: usize = MAX_FRAME - size_of::<BodyId>();
+pub(super) const MAX_CHUNK: usize = MAX_FRAME - size_of::<OfferId>();
 const MAX_HEAD: usize = HEAD + 18;
 
 /// The sender's name for a body that it has offered.
-pub(super) type BodyId = u16;
+pub(super) type OfferId = u16;
 
+/// The kind of a packet, with the fields of its head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Packet {
+pub enum Packet {
     /// A frame follows.
     Frame,
     /// It only returns credit.
     Credit,
     /// A frame follows, whose body can be read at `window`, or else must be asked for.
     Offer {
-        body: BodyId,
+        /// What answers will call the body.
+        body: OfferId,
+        /// The body's size.
         len: u32,
+        /// Where the sender has opened it for reading.
         window: Option<RemoteAddress>,
     },
     /// The receiver has read the body, or does not want it.
-    Done(BodyId),
+    Done(OfferId),
     /// The receiver wants the body in chunks.
-    Ask(BodyId),
+    Ask(OfferId),
     /// The next bytes of a body follow.
-    Chunk(BodyId),
+    Chunk(OfferId),
 }
 
-pub(super) struct Head {
+/// The bytes with which a packet begins.
+#[derive(Debug)]
+pub struct Head {
     bytes: [u8; MAX_HEAD],
     len: usize,
 }
@@ -47,15 +53,17 @@ impl Head {
         self
     }
 
+    /// As they are sent.
     #[inline]
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
 }
 
 impl Packet {
+    /// Its head, which gives the peer `credits`.
     #[inline]
-    pub(super) fn head(self, credits: u8) -> Head {
+    pub fn head(self, credits: u8) -> Head {
         let mut head = Head {
             bytes: [0; MAX_HEAD],
             len: 0,
@@ -81,13 +89,13 @@ impl Packet {
 
     /// Takes the head off `input`, and returns it with the credits that it gives.
     #[inline]
-    pub(super) fn read(input: &mut &[u8]) -> Option<(Self, u8)> {
+    pub fn read(input: &mut &[u8]) -> Option<(Self, u8)> {
         fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
             input.split_off(..N)?.try_into().ok()
         }
 
         let [kind, credits] = take(input)?;
-        let mut body = || take(input).map(BodyId::from_le_bytes);
+        let mut body = || take(input).map(OfferId::from_le_bytes);
         let packet = match kind {
             0 => Self::Frame,
             1 => Self::Credit,

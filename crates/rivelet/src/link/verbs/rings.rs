@@ -1,11 +1,12 @@
 //! The queue pair, and the buffers that packets pass through.
 
 use rivelet_core::Region;
+use rivelet_proto::Error;
 use rivelet_verbs::{CompletionQueue, Domain, PairId, PairOptions, QueuePair, Registered, Work};
 
 use super::credit::{Credit, RECEIVES};
+use super::link_error;
 use super::packet::{MAX_PACKET, Packet};
-use crate::proto::error::Error;
 
 const SEND_DEPTH: u32 = 256;
 const SEND_BUFFERS: usize = 16;
@@ -33,7 +34,7 @@ pub(super) struct Rings {
 
 impl Rings {
     /// Posts every receive, which is what the peer's first credit stands for.
-    pub(super) fn new(domain: &Domain, options: PairOptions) -> Result<Self, Error> {
+    pub(super) fn new(domain: &Domain, options: PairOptions) -> Result<Self, rivelet_verbs::Error> {
         let mut queue = CompletionQueue::new(domain, SEND_DEPTH + u32::from(RECEIVES))?;
         let id = queue.create_pair(
             options
@@ -115,7 +116,7 @@ impl Rings {
             )
         };
         let mut pair = self.pair();
-        pair.stage(work)?;
+        pair.stage(work).map_err(link_error)?;
         self.room = pair.send_room();
         Ok(())
     }

@@ -1,0 +1,11 @@
+/// Why a lease ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LeaseEnd {
+    /// The one peer that it was lent to released it.
+    Released,
+    /// Its lifetime ran out.
+    Expired,
+    /// Its owner dropped or reclaimed it, or shut the endpoint down.
+    Withdrawn,
+}

@@ -1,0 +1,85 @@
+//! What passes between the protocol and a link.
+//!
+//! A link carries *frames* of at most [`MAX_FRAME`] bytes, which it copies. A frame may have a
+//! *body*, which it moves from the sender's memory to the receiver's with no copy of its own.
+
+use rivelet_core::{Exposed, Frozen, NotHostMemory};
+
+use super::error::Error;
+
+pub const MAX_FRAME: usize = 8192;
+/// A frame that has a body is shorter, so that a fabric has room to describe the body beside it.
+pub const MAX_FRAME_WITH_BODY: usize = 2048;
+pub const MAX_BODY: usize = 1 << 20;
+
+/// The sizes at which a link works best, and what it promises.
+#[derive(Clone, Copy, Debug)]
+pub struct LinkProfile {
+    /// Shorter runs of bytes are copied into frames.
+    pub min_body: usize,
+    /// At most [`MAX_BODY`]. It bounds how long other traffic waits behind a transfer.
+    pub max_body: usize,
+    /// Whether frames arrive in the order of sending, so that none need be held for an earlier one.
+    pub is_ordered: bool,
+}
+
+/// The protocol's name for a body on its way in or out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BodyId(pub usize);
+
+/// A body to send with a frame.
+pub struct OutgoingBody {
+    pub id: BodyId,
+    pub bytes: Frozen,
+}
+
+/// A body that a link has been offered, and not yet fetched.
+#[derive(Clone, Copy, Debug)]
+pub struct OfferedBody {
+    /// The link's name for it.
+    pub id: usize,
+    pub len: usize,
+}
+
+/// Where a body goes.
+pub struct Placement {
+    /// The link's name for it, from [`OfferedBody::id`].
+    pub body: usize,
+    /// Memory that adds up to the body's length, or `None` to discard the body.
+    pub target: Option<(BodyId, Vec<Exposed>)>,
+}
+
+/// What a link reports to when it is polled.
+pub trait Inbound {
+    /// A frame arrived. A link that can should report no more in this poll after `false`.
+    fn frame(&mut self, frame: &[u8], body: Option<OfferedBody>) -> bool;
+
+    /// The next body to fetch. On a link that is ordered, each is placed as soon as its frame arrives.
+    fn next_placement(&mut self) -> Option<Placement> {
+        None
+    }
+
+    /// Where the body of the last frame goes, for a link on which a body follows its frame.
+    fn placement_in_order(&mut self) -> Result<Placement, Error> {
+        self.next_placement()
+            .ok_or_else(|| Error::violation("it sent a body out of turn"))
+    }
+
+    /// A body was sent or placed, and the link has dropped its views of the memory.
+    fn completed(&mut self, _id: BodyId) {}
+
+    /// Part of something arrived, so the peer lives.
+    fn heard(&mut self) {}
+}
+
+/// Copies `bytes` to `targets`, which add up to their length, and lets go of each.
+pub fn scatter(
+    mut bytes: &[u8],
+    targets: impl IntoIterator<Item = Exposed>,
+) -> Result<(), NotHostMemory> {
+    for target in targets {
+        target.copy_in(0, &bytes[..target.len()])?;
+        bytes = &bytes[target.len()..];
+    }
+    Ok(())
+}

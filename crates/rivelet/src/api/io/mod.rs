@@ -1,0 +1,5 @@
+//! A connection behind the traits of the async ecosystem.
+
+pub(crate) mod byte_stream;
+pub(crate) mod message_stream;
+mod stream_state;

@@ -1,0 +1,266 @@
+//! Reaching memory that a peer has lent.
+
+use std::collections::VecDeque;
+
+use rivelet_blob::LeaseToken;
+use rivelet_core::drive::{Operation, Signal, Unusable, Wait};
+use rivelet_core::{Buffer, Pool};
+use rivelet_proto::leases::Status;
+use rivelet_proto::segments::{Segments, TransferMemory, fits};
+use rivelet_proto::session::{TransferId, TransferRequest};
+use rivelet_proto::{Error, ErrorKind, Failure, Span};
+
+use crate::api::memory::{Memory, Restore};
+use crate::engine::{ConnectionId, Driver, Engine};
+
+/// An endpoint's settings of the same names.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::api) struct TransferLimits {
+    pub(in crate::api) max_spans: usize,
+    pub(in crate::api) max_pull: usize,
+}
+
+rivelet_core::future! {
+    /// The future of [`pull`](crate::Endpoint::pull).
+    Pull(Transferring<Plain<Buffer>>) -> Result<Buffer, Error>
+}
+
+impl Pull {
+    pub(in crate::api) fn start(
+        driver: &Driver,
+        limits: TransferLimits,
+        token: &LeaseToken,
+        pool: &Pool,
+    ) -> Self {
+        let state = match allocate(token.size(), limits.max_pull, pool) {
+            Ok(memory) => {
+                let whole = [Span::new(0, 0, token.size())].into_iter();
+                State::start(driver, limits, token, memory, whole)
+            }
+            Err(error) => State::Refused(error, None),
+        };
+        let finish = into_buffer;
+        Self(Wait::new(driver.clone(), Transferring { state, finish }))
+    }
+}
+
+fn allocate(size: u64, limit: usize, pool: &Pool) -> Result<TransferMemory, Error> {
+    if size > limit as u64 {
+        let text = format!(
+            "a lease of {size} bytes is over the limit of {limit} for `pull`; use `pull_into`, or raise `max_pull`"
+        );
+        return Err(Error::new(ErrorKind::TooLarge, text));
+    }
+    let target = pool.take_uncleared(size as usize)?;
+    Ok(TransferMemory::Writable(Segments::new(vec![target])))
+}
+
+/// A failed pull drops its buffer unseen, for that may hold the pool's old bytes.
+fn into_buffer(result: Result<(), Error>, memory: Option<TransferMemory>) -> Result<Buffer, Error> {
+    result?;
+    let Some(TransferMemory::Writable(segments)) = memory else {
+        unreachable!("a pull holds writable memory")
+    };
+    let sealed = segments.into_pieces().remove(0).seal();
+    Ok(sealed.map_err(|_| still_in_use())?.freeze().try_into()?)
+}
+
+rivelet_core::future! {
+    /// The future of [`pull_into`](crate::Endpoint::pull_into) and [`push_from`](crate::Endpoint::push_from).
+    Transfer<M: Memory>(Transferring<GiveBack<M>>) -> Result<M, Failure<M>>
+}
+
+impl<M: Memory> Transfer<M> {
+    pub(in crate::api) fn start(
+        driver: &Driver,
+        limits: TransferLimits,
+        token: &LeaseToken,
+        (memory, restore): (TransferMemory, Restore<M>),
+        spans: impl IntoIterator<Item: Into<Span>>,
+    ) -> Self {
+        let spans = spans.into_iter().map(Into::into);
+        let state = State::start(driver, limits, token, memory, spans);
+        let finish = GiveBack(restore);
+        Self(Wait::new(driver.clone(), Transferring { state, finish }))
+    }
+}
+
+rivelet_core::future! {
+    /// The future of [`release`](crate::Endpoint::release).
+    Release(Transferring<Plain<()>>) -> Result<(), Error>
+}
+
+impl Release {
+    pub(in crate::api) fn start(driver: &Driver, token: &LeaseToken) -> Self {
+        let state = State::request(driver, token, None, VecDeque::new());
+        let finish = |result, _| result;
+        Self(Wait::new(driver.clone(), Transferring { state, finish }))
+    }
+}
+
+enum State {
+    Refused(Error, Option<TransferMemory>),
+    Started(ConnectionId, TransferId),
+}
+
+impl State {
+    fn start(
+        driver: &Driver,
+        limits: TransferLimits,
+        token: &LeaseToken,
+        memory: TransferMemory,
+        spans: impl Iterator<Item = Span>,
+    ) -> Self {
+        match check_spans(token, &memory, spans, limits.max_spans) {
+            Ok(spans) => Self::request(driver, token, Some(memory), spans),
+            Err(error) => Self::Refused(error, Some(memory)),
+        }
+    }
+
+    fn request(
+        driver: &Driver,
+        token: &LeaseToken,
+        mut memory: Option<TransferMemory>,
+        spans: VecDeque<Span>,
+    ) -> Self {
+        let started = driver.with(|engine| {
+            let id = engine.connection_to(token.owner())?;
+            let request = TransferRequest {
+                lease: token.id(),
+                memory: memory.take(),
+                spans,
+            };
+            let (connection, shared) = engine.connection(id);
+            Ok(Self::Started(
+                id,
+                connection.start_transfer(shared, request),
+            ))
+        });
+        match started {
+            Ok(Ok(started)) => started,
+            Ok(Err(error)) => Self::Refused(error, memory),
+            Err(unusable) => Self::Refused(unusable.into(), memory),
+        }
+    }
+}
+
+/// The owner checks too, but only a check before the first request keeps a bad push from being half
+/// written.
+fn check_spans(
+    token: &LeaseToken,
+    memory: &TransferMemory,
+    spans: impl Iterator<Item = Span>,
+    limit: usize,
+) -> Result<VecDeque<Span>, Error> {
+    if matches!(memory, TransferMemory::ReadOnly(_)) && !token.is_writable() {
+        Status::READ_ONLY.into_result()?;
+    }
+    let mut checked = VecDeque::new();
+    for (index, span) in spans.enumerate() {
+        if index >= limit {
+            let text = format!("a transfer is limited to {limit} spans");
+            return Err(Error::new(ErrorKind::TooLarge, text));
+        }
+        let (remote, local, len) = span.parts();
+        for (what, offset, size) in [
+            ("lease", remote, token.size()),
+            ("local memory", local, memory.len()),
+        ] {
+            if !fits(offset, len, size) {
+                let text = format!(
+                    "span {index}, of {len} bytes at {offset}, lies outside the {what}, which has {size}"
+                );
+                return Err(Error::new(ErrorKind::OutOfRange, text));
+            }
+        }
+        if len > 0 {
+            checked.push_back(span);
+        }
+    }
+    Ok(checked)
+}
+
+fn still_in_use() -> Error {
+    Error::new(
+        ErrorKind::Disconnected,
+        "the connection ended while the peer could still touch the memory",
+    )
+}
+
+/// Makes a future's output from a transfer's result and memory.
+trait Finish: Unpin {
+    type Output;
+
+    fn finish(&self, result: Result<(), Error>, memory: Option<TransferMemory>) -> Self::Output;
+}
+
+type Plain<T> = fn(Result<(), Error>, Option<TransferMemory>) -> Result<T, Error>;
+
+impl<T> Finish for Plain<T> {
+    type Output = Result<T, Error>;
+
+    fn finish(&self, result: Result<(), Error>, memory: Option<TransferMemory>) -> Self::Output {
+        self(result, memory)
+    }
+}
+
+struct GiveBack<M>(Restore<M>);
+
+impl<M> Finish for GiveBack<M> {
+    type Output = Result<M, Failure<M>>;
+
+    fn finish(&self, result: Result<(), Error>, memory: Option<TransferMemory>) -> Self::Output {
+        match (result, memory.and_then(self.0)) {
+            (Ok(()), Some(memory)) => Ok(memory),
+            (result, memory) => Err(Failure::new(
+                result.err().unwrap_or_else(still_in_use),
+                memory,
+            )),
+        }
+    }
+}
+
+struct Transferring<F> {
+    state: State,
+    finish: F,
+}
+
+impl<F: Finish> Operation for Transferring<F> {
+    type Source = Engine;
+    type Handle = Driver;
+    type Output = F::Output;
+    const STARTS_AT_ONCE: bool = true;
+
+    fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<F::Output> {
+        let (result, memory) = match &mut self.state {
+            State::Refused(error, memory) => (Err(error.clone()), memory.take()),
+            State::Started(connection, id) => {
+                let (connection, shared) = engine.connection(*connection);
+                connection.take_transfer(shared, *id)?
+            }
+        };
+        Some(self.finish.finish(result, memory))
+    }
+
+    fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {
+        let State::Started(connection, id) = self.state else {
+            return None;
+        };
+        Some(engine.connection(connection).0.transfer_finished(id))
+    }
+
+    fn cancel(&mut self, _: &Driver, engine: &mut Engine) {
+        if let State::Started(connection, id) = self.state {
+            let (connection, shared) = engine.connection(connection);
+            connection.cancel_transfer(shared, id);
+        }
+    }
+
+    fn fail(&mut self, error: Unusable) -> Self::Output {
+        let memory = match &mut self.state {
+            State::Refused(_, memory) => memory.take(),
+            State::Started(..) => None,
+        };
+        self.finish.finish(Err(error.into()), memory)
+    }
+}

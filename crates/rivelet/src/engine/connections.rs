@@ -1,0 +1,259 @@
+//! The table of open connections, and what is done to many of them at once.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rivelet_blob::Incarnation;
+use rivelet_core::Pool;
+use rivelet_core::drive::Arm;
+use rivelet_proto::budget::{Budget, SessionKey};
+use rivelet_proto::handshake::Agreement;
+use rivelet_proto::session::{Resources, Session, Stage};
+use rivelet_proto::{Error, ErrorKind, Traffic};
+
+use super::config::Config;
+use super::connection::{ConnectionId, ConnectionInfo, OpenConnection, Received};
+use super::draining::Destroyed;
+use super::inboxes::{InboxId, MemberId};
+use super::owner::Owner;
+use super::shared::Shared;
+use super::stats::EndpointStats;
+use super::table::{Id, Table};
+use crate::link::Effort;
+use crate::link::path::Path;
+use crate::link::providers::Providers;
+use crate::link::set::LinkSet;
+
+/// A connection that has no work for between one and two of these is armed.
+const IDLE_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What an inbox has for its next `recv`.
+pub(crate) enum Arrival {
+    /// After an end or a failure, the member has left the inbox.
+    From(MemberId, Received),
+    /// The inbox is empty, and the endpoint has shut down.
+    Never,
+}
+
+pub(super) struct Connections {
+    table: Table<OpenConnection>,
+    providers: Arc<Providers>,
+    pool: Pool,
+    budget: Budget,
+    /// Heartbeats are counted from this time, so that those of many sessions leave together.
+    epoch: Instant,
+    next_idle_check: Instant,
+    /// What the connections that have been removed carried.
+    retired: Traffic,
+    fallbacks: u64,
+}
+
+impl Connections {
+    pub(super) fn new(config: &Config, providers: Arc<Providers>, pool: Pool) -> Self {
+        Self {
+            table: Table::default(),
+            providers,
+            pool,
+            budget: Budget::new(config.receive_budget(), config.limits.max_message),
+            epoch: Instant::now(),
+            next_idle_check: Instant::now(),
+            retired: Traffic::default(),
+            fallbacks: 0,
+        }
+    }
+
+    /// The caller must [release](OpenConnection::release) the connection, or hand it to someone who will.
+    pub(super) fn open(
+        &mut self,
+        shared: &mut Shared,
+        mut links: LinkSet,
+        agreement: Agreement,
+    ) -> Arc<ConnectionInfo> {
+        let id = self.table.next_id();
+        let resources = Resources {
+            pool: self.pool.clone(),
+            budget: self.budget.clone(),
+            key: SessionKey(id.to_bits()),
+        };
+        let (peer, negotiated) = (agreement.peer, agreement.negotiated);
+        let mut session =
+            Session::new(Instant::now(), peer, negotiated, links.profile(), resources)
+                .beating_from(self.epoch);
+        links.control_mut().established();
+        if let Err(error) = links.set_owner(Owner::Open(id).key()) {
+            session.fail(error);
+        }
+
+        let path = Path::new(agreement.transport, links.details(), agreement.skipped);
+        let peer_addr = links.control().peer_addr();
+        rivelet_core::log!(DEBUG, "connected with {peer_addr} over {path}");
+        self.providers.warn_of_fallback(&path);
+        let fallbacks = self.providers.count_fallbacks(&path);
+        self.fallbacks += u64::from(fallbacks > 0);
+        let info = Arc::new(ConnectionInfo {
+            id,
+            peer,
+            hello: agreement.hello,
+            local_addr: links.control().local_addr(),
+            peer_addr,
+            limits: negotiated.limits,
+            path,
+            fallbacks,
+            pool: self.pool.clone(),
+        });
+        (self.table).insert(OpenConnection::new(session, links, info.clone(), shared));
+        info
+    }
+
+    /// The connection must be held, or have a transfer that has not been taken.
+    #[inline]
+    pub(super) fn get_mut(&mut self, id: ConnectionId) -> &mut OpenConnection {
+        &mut self.table[id]
+    }
+
+    /// The newest connection to `peer` that can start a transfer.
+    pub(super) fn to_peer(
+        &self,
+        shared: &mut Shared,
+        peer: Incarnation,
+    ) -> Result<ConnectionId, Error> {
+        let is_usable = |id| self.table[id].session().check_before(Stage::Closed).is_ok();
+        shared.directory.newest_usable(peer, is_usable).ok_or_else(|| {
+            let text = format!(
+                "there is no live connection to the token's owner, {peer}: connect to it first, or it has restarted"
+            );
+            Error::new(ErrorKind::NotConnected, text)
+        })
+    }
+
+    /// Receives from the member of `inbox` whose turn it is.
+    pub(super) fn recv_any(&mut self, shared: &mut Shared, inbox: InboxId) -> Option<Arrival> {
+        while let Some((member, id)) = shared.inboxes.next_ready(inbox) {
+            let connection = &mut self.table[id];
+            let Some(received) = connection.recv(shared) else {
+                continue;
+            };
+            if let Ok(Some(_)) = received {
+                connection.mark_ready(shared);
+            } else {
+                connection.leave_inbox(shared, inbox);
+            }
+            return Some(Arrival::From(member, received));
+        }
+        let is_over = shared.shutdown.has_begun() && !shared.inboxes.has_members(inbox);
+        is_over.then_some(Arrival::Never)
+    }
+
+    pub(super) fn remove_inbox(&mut self, shared: &mut Shared, inbox: InboxId) {
+        for id in shared.inboxes.remove(inbox) {
+            self.table[id].leave_inbox(shared, inbox);
+        }
+    }
+
+    /// Changes every session.
+    pub(super) fn with_each_session(&mut self, shared: &mut Shared, change: impl Fn(&mut Session)) {
+        for connection in self.table.values_mut() {
+            connection.with_session(shared, &change);
+        }
+    }
+
+    /// Calls `visit` for each active connection, which it may take out of the set.
+    #[inline]
+    fn for_each_active(
+        &mut self,
+        shared: &mut Shared,
+        mut visit: impl FnMut(&mut OpenConnection, &mut Shared),
+    ) {
+        for place in (0..shared.active.len()).rev() {
+            if let Some(id) = shared.active.get(place) {
+                visit(&mut self.table[id], shared);
+            }
+        }
+    }
+
+    pub(super) fn poll_active(&mut self, shared: &mut Shared, effort: Effort) -> bool {
+        let mut progress = false;
+        self.for_each_active(shared, |connection, shared| {
+            progress |= connection.poll_active(shared, effort);
+        });
+        progress
+    }
+
+    /// Arms every active connection. Those that have work stay active.
+    pub(super) fn arm(&mut self, shared: &mut Shared) -> Arm {
+        let mut arm = Arm::Sleep(None);
+        self.for_each_active(shared, |connection, shared| {
+            arm = arm.and(connection.arm(shared));
+        });
+        arm
+    }
+
+    pub(super) fn handle_ready(&mut self, shared: &mut Shared, id: ConnectionId, slot: u8) {
+        if let Some(connection) = self.table.get_mut(id) {
+            connection.handle_ready(shared, slot);
+        }
+    }
+
+    pub(super) fn handle_destroyed(&mut self, shared: &mut Shared, destroyed: Destroyed) {
+        shared.draining.handle_destroyed();
+        self.table[destroyed.connection].handle_link_destroyed(shared, destroyed);
+    }
+
+    /// Arms the connections that have gone idle, and runs the timers that are due. Returns whether
+    /// any led to more than a heartbeat.
+    pub(super) fn handle_timeout(&mut self, shared: &mut Shared, now: Instant) -> bool {
+        if now >= self.next_idle_check {
+            self.next_idle_check = now + IDLE_INTERVAL;
+            self.for_each_active(shared, OpenConnection::arm_if_idle);
+        }
+        let mut progress = false;
+        while let Some(id) = shared.timers.pop_due(now) {
+            progress |= self.table[id].handle_timeout(shared, now);
+        }
+        progress
+    }
+
+    #[inline]
+    pub(super) fn has_budget_work(&self) -> bool {
+        self.budget.has_woken()
+    }
+
+    /// Lets each session that the budget has woken ask again, or give something back.
+    #[cold]
+    pub(super) fn serve_budget(&mut self, shared: &mut Shared) {
+        let now = Instant::now();
+        while let Some(SessionKey(bits)) = self.budget.poll_woken() {
+            if let Some(connection) = self.table.get_mut(Id::from_bits(bits)) {
+                connection.with_session(shared, |session| session.handle_budget(now));
+            }
+        }
+    }
+
+    pub(super) fn remove_unused(&mut self, shared: &mut Shared) {
+        while let Some(id) = shared.unused.pop() {
+            if let Some(connection) = self.table.remove(id) {
+                self.retired.accumulate(connection.retire(shared));
+            }
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub(super) fn is_any_transferring(&self, shared: &Shared) -> bool {
+        let mut active = (0..).map_while(|place| shared.active.get(place));
+        active.any(|id| self.table[id].is_transferring())
+    }
+
+    /// Fills in the counters that connections keep.
+    pub(super) fn count(&mut self, stats: &mut EndpointStats) {
+        stats.traffic = self.retired;
+        for connection in self.table.values_mut() {
+            stats.traffic.accumulate(connection.traffic());
+        }
+        stats.fallbacks = self.fallbacks;
+        stats.receive_budget_bytes = self.budget.in_use();
+        stats.pool_bytes = self.pool.size();
+    }
+}

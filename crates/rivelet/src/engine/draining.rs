@@ -1,0 +1,205 @@
+//! What is left of a connection or a handshake, until the peer has ended its side too.
+//!
+//! A fabric is destroyed first, without the lock. Then the control link is finished, and kept for a
+//! while so that its last bytes arrive. If the fabric left memory that the peer could still touch, the
+//! link is kept until the peer ends it, which is the proof that the memory is safe to free.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rivelet_blob::LeaseId;
+use rivelet_core::drive::Arm;
+
+use super::connection::ConnectionId;
+use super::leases::Leases;
+use super::offload::{Completion, Offload, contain};
+use super::owner::Owner;
+use super::table::{Id, Table};
+use super::timers::{Timers, earliest};
+use crate::link::{FabricLink, Parked, SocketLink, poll_frames};
+
+/// How long a link is kept so that its last bytes reach the peer, and how many are kept for that.
+const LINGER: Duration = Duration::from_secs(2);
+const MAX_LINGERING: usize = 256;
+const POLLS_AT_ONCE: usize = 4;
+/// How soon a link is polled again that has work but no descriptor to say so.
+const RETRY: Duration = Duration::from_millis(1);
+
+pub(super) type DrainingId = Id<DrainingLink>;
+
+/// A connection whose fabric, if it had one, has been destroyed.
+pub(super) struct Destroyed {
+    pub(super) connection: ConnectionId,
+    pub(super) control: Box<dyn SocketLink>,
+    pub(super) parked: Option<Parked>,
+}
+
+pub(super) struct DrainingLink {
+    control: Box<dyn SocketLink>,
+    parked: Option<Parked>,
+    /// The leases whose memory is among what is parked.
+    accesses: Vec<LeaseId>,
+    /// One that has parked memory is never given up on.
+    give_up: Option<Instant>,
+}
+
+pub(super) struct Draining {
+    links: Table<DrainingLink>,
+    timers: Timers<DrainingId>,
+    /// Those of failed handshakes that have a descriptor to give back.
+    expendable: BTreeSet<DrainingId>,
+    parked_bytes: usize,
+    destroying: usize,
+    offload: Offload,
+}
+
+impl Draining {
+    pub(super) fn new(offload: Offload) -> Self {
+        Self {
+            links: Table::default(),
+            timers: Timers::default(),
+            expendable: BTreeSet::new(),
+            parked_bytes: 0,
+            destroying: 0,
+            offload,
+        }
+    }
+
+    /// Destroys a connection's fabric. That ends in [`Completion::Destroyed`].
+    pub(super) fn destroy(
+        &mut self,
+        connection: ConnectionId,
+        mut control: Box<dyn SocketLink>,
+        fabric: Box<dyn FabricLink>,
+    ) {
+        // If it fails, the link is only reported to no purpose.
+        let _ = control.watch(None);
+        self.destroying += 1;
+        self.offload.run_fabric_job(move || {
+            let parked = contain(|| Ok(fabric.destroy())).unwrap_or_default();
+            Completion::Destroyed(Destroyed {
+                connection,
+                control,
+                parked,
+            })
+        });
+    }
+
+    pub(super) fn handle_destroyed(&mut self) {
+        self.destroying -= 1;
+    }
+
+    pub(super) fn is_destroying(&self) -> bool {
+        self.destroying > 0
+    }
+
+    /// Takes the control link of a connection, and the `accesses` to leases that it left unfinished.
+    pub(super) fn add_ended(
+        &mut self,
+        Destroyed {
+            control, parked, ..
+        }: Destroyed,
+        mut accesses: Vec<LeaseId>,
+        leases: &mut Leases,
+    ) {
+        if parked.is_none() {
+            leases.end_accesses(std::mem::take(&mut accesses));
+        }
+        let id = self.insert(control, parked, accesses);
+        self.poll(id, leases);
+    }
+
+    /// Takes the control link of a handshake that failed.
+    pub(super) fn add_refused(&mut self, control: Box<dyn SocketLink>, leases: &mut Leases) {
+        let owns_descriptor = control.owns_descriptor();
+        let id = self.insert(control, None, Vec::new());
+        if owns_descriptor {
+            self.expendable.insert(id);
+        }
+        self.poll(id, leases);
+    }
+
+    fn insert(
+        &mut self,
+        mut control: Box<dyn SocketLink>,
+        parked: Option<Parked>,
+        accesses: Vec<LeaseId>,
+    ) -> DrainingId {
+        control.finish();
+        let token = Owner::Draining(self.links.next_id()).token(0);
+        // If it fails, the link is still polled when its time is up.
+        let _ = control.watch(Some(token));
+        let give_up = match &parked {
+            Some(parked) => {
+                self.parked_bytes += parked.size;
+                None
+            }
+            None if self.links.len() >= MAX_LINGERING => Some(Instant::now()),
+            None => Some(Instant::now() + LINGER),
+        };
+        self.links.insert(DrainingLink {
+            control,
+            parked,
+            accesses,
+            give_up,
+        })
+    }
+
+    /// Sends what is unsent, discards what arrives, and drops the link if the peer has ended it.
+    pub(super) fn poll(&mut self, id: DrainingId, leases: &mut Leases) {
+        let Some(link) = self.links.get_mut(id) else {
+            return;
+        };
+        let has_ended = (0..POLLS_AT_ONCE).any(|_| poll_frames(&mut *link.control).result.is_err());
+        let now = Instant::now();
+        if has_ended || link.give_up.is_some_and(|at| at <= now) {
+            return self.remove(id, leases);
+        }
+        let next_poll = match link.control.arm() {
+            Ok(Arm::Sleep(deadline)) => deadline,
+            _ => Some(now + RETRY),
+        };
+        self.timers.set(id, earliest([next_poll, link.give_up]));
+    }
+
+    /// Closes the sockets of failed handshakes at once, and returns whether there were any.
+    pub(super) fn free_descriptors(&mut self, leases: &mut Leases) -> bool {
+        let any = !self.expendable.is_empty();
+        while let Some(id) = self.expendable.pop_first() {
+            self.remove(id, leases);
+        }
+        any
+    }
+
+    fn remove(&mut self, id: DrainingId, leases: &mut Leases) {
+        self.expendable.remove(&id);
+        self.timers.set(id, None);
+        if let Some(link) = self.links.remove(id) {
+            self.parked_bytes -= link.parked.map_or(0, |parked| parked.size);
+            leases.end_accesses(link.accesses);
+        }
+    }
+
+    /// What peers that have stopped answering could still touch.
+    pub(super) fn parked_bytes(&self) -> usize {
+        self.parked_bytes
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    /// Returns whether any timer was due.
+    pub(super) fn handle_timeout(&mut self, now: Instant, leases: &mut Leases) -> bool {
+        let mut any = false;
+        while let Some(id) = self.timers.pop_due(now) {
+            any = true;
+            self.poll(id, leases);
+        }
+        any
+    }
+}

@@ -1,0 +1,162 @@
+//! The owner's side of leases: lifetimes, and waiting for their end.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use rivelet_blob::{Incarnation, LeaseId};
+use rivelet_core::drive::Signal;
+use rivelet_proto::leases::LeaseTable;
+use rivelet_proto::segments::TransferMemory;
+use rivelet_proto::{Error, ErrorKind, LeaseEnd};
+
+use super::timers::Timers;
+use crate::link::os::random;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Expiry(LeaseId),
+    /// A `reclaim` gives up.
+    Reclaim(LeaseId),
+}
+
+pub(crate) struct Leases {
+    table: LeaseTable,
+    /// Made only for a lease that has had a waiter.
+    signals: HashMap<LeaseId, Signal>,
+    timers: Timers<Timer>,
+    limit: usize,
+}
+
+impl Leases {
+    pub(super) fn new(limit: usize) -> Self {
+        Self {
+            table: LeaseTable::default(),
+            signals: HashMap::new(),
+            timers: Timers::default(),
+            limit,
+        }
+    }
+
+    pub(crate) fn table(&self) -> &LeaseTable {
+        &self.table
+    }
+
+    /// For sessions. Follow any change with [`Self::wake_waiters`].
+    #[inline]
+    pub(super) fn table_mut(&mut self) -> &mut LeaseTable {
+        &mut self.table
+    }
+
+    /// An id for one more lease, if the limit allows that.
+    pub(super) fn reserve(&self) -> Result<LeaseId, Error> {
+        if self.table.len() >= self.limit {
+            let limit = self.limit;
+            let text = format!("the endpoint has reached its limit of {limit} leases");
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        Ok(LeaseId::from_bytes(random()?))
+    }
+
+    pub(crate) fn insert(
+        &mut self,
+        id: LeaseId,
+        memory: TransferMemory,
+        borrower: Option<Incarnation>,
+    ) {
+        self.table.insert(id, memory, borrower);
+    }
+
+    /// Returns whether the lease is still live.
+    pub(crate) fn set_expiry(&mut self, id: LeaseId, at: Instant) -> bool {
+        let is_live = self.table.end_of(id).is_none();
+        if is_live {
+            self.timers.set(Timer::Expiry(id), Some(at));
+        }
+        is_live
+    }
+
+    pub(crate) fn withdraw(&mut self, id: LeaseId) {
+        self.table.end(id, LeaseEnd::Withdrawn);
+        self.wake_waiters();
+    }
+
+    /// Returns how many were live.
+    pub(super) fn end_all(&mut self) -> usize {
+        let ended = self.table.end_all();
+        self.wake_waiters();
+        ended
+    }
+
+    /// Returns the memory if nothing can touch it. If not, the lease's signal is notified by `deadline`.
+    pub(crate) fn reclaim(&mut self, id: LeaseId, deadline: Instant) -> Option<TransferMemory> {
+        let memory = self.table.take(id);
+        if memory.is_some() {
+            self.forget(id);
+        } else {
+            self.signals.entry(id).or_default();
+            self.timers.set(Timer::Reclaim(id), Some(deadline));
+        }
+        memory
+    }
+
+    /// The lease's owner has dropped it.
+    pub(crate) fn disown(&mut self, id: LeaseId) {
+        self.table.disown(id);
+        self.forget(id);
+    }
+
+    fn forget(&mut self, id: LeaseId) {
+        self.signals.remove(&id);
+        self.timers.set(Timer::Expiry(id), None);
+        self.timers.set(Timer::Reclaim(id), None);
+        self.wake_waiters();
+    }
+
+    /// Ends accesses that a connection had left unfinished.
+    pub(super) fn end_accesses(&mut self, accesses: Vec<LeaseId>) {
+        for id in accesses {
+            self.table.end_access(id);
+        }
+        self.wake_waiters();
+    }
+
+    /// Notified when the lease ends, and when its last access does after that.
+    pub(crate) fn changed(&mut self, id: LeaseId) -> Option<&mut Signal> {
+        match self.table.end_of(id) {
+            None => Some(self.signals.entry(id).or_default()),
+            Some(_) => self.signals.get_mut(&id),
+        }
+    }
+
+    #[inline]
+    pub(super) fn wake_waiters(&mut self) {
+        while let Some(id) = self.table.poll_changed() {
+            self.notify(id);
+        }
+    }
+
+    #[inline(never)]
+    fn notify(&mut self, id: LeaseId) {
+        if let Some(signal) = self.signals.get_mut(&id) {
+            signal.notify();
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    /// Returns whether any timer was due.
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> bool {
+        let mut any = false;
+        while let Some(timer) = self.timers.pop_due(now) {
+            any = true;
+            match timer {
+                Timer::Expiry(id) => _ = self.table.end(id, LeaseEnd::Expired),
+                Timer::Reclaim(id) => self.notify(id),
+            }
+        }
+        self.wake_waiters();
+        any
+    }
+}

@@ -1,0 +1,124 @@
+//! This endpoint's side of every handshake: what it says of itself, and its limits.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rivelet_blob::Incarnation;
+use rivelet_proto::handshake::{Handshake, LocalParams};
+use rivelet_proto::route::Routes;
+use rivelet_proto::{Error, ErrorKind};
+
+use super::dials::{Attempt, DialId};
+use super::handshake::{HandshakeId, Origin};
+use super::handshakes::Handshakes;
+use super::listeners::{ListenerId, ListenerParams};
+use crate::engine::config::Config;
+use crate::engine::shared::Shared;
+use crate::link::SocketLink;
+use crate::link::os::random;
+use crate::link::providers::Providers;
+
+pub(super) struct Local {
+    incarnation: Incarnation,
+    config: Config,
+    providers: Arc<Providers>,
+}
+
+impl Local {
+    pub(super) fn new(incarnation: Incarnation, config: Config, providers: Arc<Providers>) -> Self {
+        Self {
+            incarnation,
+            config,
+            providers,
+        }
+    }
+
+    pub(super) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(super) fn providers(&self) -> &Arc<Providers> {
+        &self.providers
+    }
+
+    fn params(&self) -> Result<LocalParams, Error> {
+        Ok(LocalParams {
+            incarnation: self.incarnation,
+            expected: None,
+            nonce: random()?,
+            limits: self.config.limits,
+            liveness: self.config.liveness_timeout,
+            routes: Routes::default(),
+            hello: Vec::new(),
+            addresses: Vec::new(),
+            secret: self.config.secret.clone(),
+        })
+    }
+
+    pub(super) fn start_attempt(
+        &self,
+        dial: DialId,
+        attempt: &Attempt<'_>,
+        handshakes: &mut Handshakes,
+    ) -> Result<HandshakeId, Error> {
+        let (request, (protocol, address)) = (attempt.request, attempt.destination);
+        let link = self.providers.connect(protocol, address)?;
+        let mut params = LocalParams {
+            expected: request.expected,
+            hello: request.hello.clone(),
+            routes: request.survey.routes(link.transport()),
+            ..self.params()?
+        };
+        // Only where there are no names are these all the addresses that the listener had.
+        if request.names.is_empty() {
+            params.addresses = request.numeric.iter().map(|it| it.1).collect();
+        }
+        let protocol = Handshake::dial(Instant::now(), attempt.timeout, params);
+        handshakes.start(
+            Origin::Dialled(dial),
+            protocol,
+            link,
+            self.providers.poller(),
+        )
+    }
+
+    pub(super) fn start_accepted(
+        &self,
+        (id, listener): (ListenerId, &ListenerParams),
+        link: Box<dyn SocketLink>,
+        handshakes: &mut Handshakes,
+    ) -> Result<HandshakeId, Error> {
+        let params = LocalParams {
+            hello: listener.hello.clone(),
+            addresses: listener.addresses.clone(),
+            ..self.params()?
+        };
+        let protocol = Handshake::listen(Instant::now(), self.config.connect_timeout, params);
+        handshakes.start(
+            Origin::Accepted(id),
+            protocol,
+            link,
+            self.providers.poller(),
+        )
+    }
+
+    pub(super) fn check_connection_limit(&self, shared: &Shared) -> Result<(), Error> {
+        let limit = self.config.max_connections;
+        if shared.directory.live() >= limit {
+            let text = format!("the endpoint has reached its limit of {limit} connections");
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_parked_limit(&self, shared: &Shared) -> Result<(), Error> {
+        let (parked, limit) = (shared.draining.parked_bytes(), self.config.max_pinned);
+        if parked >= limit {
+            let text = format!(
+                "{parked} bytes are held for peers that stopped answering, and the pinned limit is {limit}"
+            );
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! The format of a link that carries whole messages: the frame's length as a little-endian `u16`,
+//! the frame, and then its body.
+
+use rivelet_proto::Error;
+use rivelet_proto::link_io::{
+    Inbound, MAX_FRAME, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody, scatter,
+};
+
+/// The longest message, for bodies of up to `max_body` bytes.
+pub(super) const fn max_message(max_body: usize) -> usize {
+    size_of::<u16>() + MAX_FRAME_WITH_BODY + max_body
+}
+
+/// Calls `send` with the parts of a message.
+pub(super) fn encode<T>(
+    frame: &[u8],
+    body: Option<&OutgoingBody>,
+    send: impl FnOnce(&[&[u8]]) -> T,
+) -> Result<T, Error> {
+    let body = match body {
+        Some(body) => body.bytes.bytes()?,
+        None => &[],
+    };
+    Ok(send(&[&(frame.len() as u16).to_le_bytes(), frame, body]))
+}
+
+/// Gives one message to `inbound`, and returns whether that wants more.
+pub(super) fn deliver(message: &[u8], inbound: &mut dyn Inbound) -> Result<bool, Error> {
+    let (frame, body) = message
+        .split_first_chunk()
+        .and_then(|(len, rest)| rest.split_at_checked(u16::from_le_bytes(*len).into()))
+        .filter(|(frame, _)| frame.len() <= MAX_FRAME)
+        .ok_or_else(|| Error::violation("it sent a message that is not a frame"))?;
+    if body.is_empty() {
+        return Ok(inbound.frame(frame, None));
+    }
+    let offered = OfferedBody {
+        id: 0,
+        len: body.len(),
+    };
+    let wants_more = inbound.frame(frame, Some(offered));
+    if let Some((id, targets)) = inbound.placement_in_order()?.target {
+        scatter(body, targets)?;
+        inbound.completed(id);
+    }
+    Ok(wants_more)
+}

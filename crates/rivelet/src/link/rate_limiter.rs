@@ -1,0 +1,31 @@
+//! A limit on what a stranger can make an endpoint say or send.
+
+use std::time::{Duration, Instant};
+
+/// Allows a burst, and then one event in each interval (the generic cell rate algorithm).
+pub(crate) struct RateLimiter {
+    interval: Duration,
+    burst: u32,
+    /// When the events so far would have ended, had they kept to the interval.
+    spent_until: Option<Instant>,
+}
+
+impl RateLimiter {
+    pub(crate) fn new(interval: Duration, burst: u32) -> Self {
+        Self {
+            interval,
+            burst,
+            spent_until: None,
+        }
+    }
+
+    /// Returns whether an event is allowed now, and if so counts it.
+    pub(crate) fn admit(&mut self, now: Instant) -> bool {
+        let spent_until = self.spent_until.map_or(now, |at| at.max(now)) + self.interval;
+        let is_allowed = spent_until <= now + self.interval * self.burst;
+        if is_allowed {
+            self.spent_until = Some(spent_until);
+        }
+        is_allowed
+    }
+}

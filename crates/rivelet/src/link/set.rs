@@ -1,0 +1,326 @@
+//! One connection's links: the control link, and perhaps a fabric that carries the session.
+
+use std::time::{Duration, Instant};
+
+use rivelet_core::drive::Arm;
+use rivelet_proto::Error;
+use rivelet_proto::leases::LeaseTable;
+use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::session::{Session, Transmit};
+
+use super::poller::{Interest, OwnerKey, Poller, Token};
+use super::{Effort, FabricLink, Link, LinkStats, Polled, SocketLink, poll_frames};
+
+/// How often a fabric is polled for the peer's last frames, once the peer is known to have left.
+const FINAL_POLLS: usize = 256;
+
+/// How long the control link has to tell why a fabric failed. A dying process loses its memory before
+/// its sockets, by seconds if it has much. Only between hosts may that link be cut as well.
+const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
+const WAIT_FOR_CAUSE_ON_ONE_HOST: Duration = Duration::from_secs(60);
+
+/// The links' slots in the poller's tokens.
+pub(crate) const CONTROL: u8 = 0;
+const FABRIC: u8 = 1;
+
+pub(crate) struct LinkSet {
+    control: Box<dyn SocketLink>,
+    fabric: Option<Box<dyn FabricLink>>,
+    poller: Poller,
+    owner: OwnerKey,
+    /// Whether the control link may have work, so that the next poll must look at it.
+    is_control_due: bool,
+    /// Whether the poller leaves out the fabric until it is next armed.
+    is_fabric_muted: bool,
+    /// Whether the fabric has failed, and is no longer used.
+    is_fabric_broken: bool,
+}
+
+impl LinkSet {
+    pub(crate) fn new(
+        control: Box<dyn SocketLink>,
+        poller: &Poller,
+        owner: OwnerKey,
+    ) -> Result<Self, Error> {
+        let mut links = Self {
+            control,
+            fabric: None,
+            poller: poller.clone(),
+            owner,
+            is_control_due: true,
+            is_fabric_muted: false,
+            is_fabric_broken: false,
+        };
+        links.set_owner(owner)?;
+        Ok(links)
+    }
+
+    fn token(&self, slot: u8) -> Token {
+        let owner = self.owner;
+        Token { owner, slot }
+    }
+
+    /// Has the poller report the links to `owner` from now on.
+    pub(crate) fn set_owner(&mut self, owner: OwnerKey) -> Result<(), Error> {
+        self.owner = owner;
+        self.is_control_due = true;
+        // The fabric gets its new token when it is next armed.
+        self.mute_fabric();
+        self.control.watch(Some(self.token(CONTROL)))
+    }
+
+    pub(crate) fn control(&self) -> &dyn SocketLink {
+        &*self.control
+    }
+
+    pub(crate) fn control_mut(&mut self) -> &mut dyn SocketLink {
+        &mut *self.control
+    }
+
+    pub(crate) fn fabric_mut(&mut self) -> Option<&mut Box<dyn FabricLink>> {
+        self.fabric.as_mut()
+    }
+
+    /// Takes a fabric that has been joined. Even after an error it must be detached and destroyed.
+    pub(crate) fn attach(&mut self, fabric: Box<dyn FabricLink>) -> Result<(), Error> {
+        let token = self.token(FABRIC);
+        self.is_fabric_muted = false;
+        self.poller.add(self.fabric.insert(fabric).fd(), token)
+    }
+
+    pub(crate) fn detach(&mut self) -> Option<Box<dyn FabricLink>> {
+        let fabric = self.fabric.take()?;
+        self.poller.remove(fabric.fd());
+        Some(fabric)
+    }
+
+    /// The link that carries the session.
+    #[inline]
+    fn carrier(&self) -> &dyn Link {
+        match &self.fabric {
+            Some(fabric) => &**fabric,
+            None => &*self.control,
+        }
+    }
+
+    #[inline]
+    fn carrier_mut(&mut self) -> &mut dyn Link {
+        match &mut self.fabric {
+            Some(fabric) => &mut **fabric,
+            None => &mut *self.control,
+        }
+    }
+
+    pub(crate) fn profile(&self) -> LinkProfile {
+        self.carrier().profile()
+    }
+
+    pub(crate) fn stats(&self) -> LinkStats {
+        self.carrier().stats()
+    }
+
+    /// What the carrier runs on, for people.
+    pub(crate) fn details(&self) -> Vec<String> {
+        (self.fabric.as_ref()).map_or_else(Vec::new, |fabric| fabric.details())
+    }
+
+    #[inline]
+    pub(crate) fn has_room(&self) -> bool {
+        !self.is_fabric_broken && self.carrier().has_room()
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        !self.is_fabric_broken && self.carrier().is_flushed()
+    }
+
+    /// Whether polling the carrier costs a system call.
+    #[inline]
+    pub(crate) fn is_on_socket(&self) -> bool {
+        self.fabric.is_none()
+    }
+
+    /// Makes the next poll look at the control link.
+    pub(crate) fn mark_control_due(&mut self) {
+        self.is_control_due = true;
+    }
+
+    /// Gives the session what has arrived, and returns whether the links had any work.
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        session: &mut Session,
+        leases: &mut LeaseTable,
+        effort: Effort,
+    ) -> bool {
+        if self.is_control_due {
+            return self.receive_with_control(session, leases, effort);
+        }
+        self.poll_carrier(session, leases, effort)
+    }
+
+    #[inline(never)]
+    fn receive_with_control(
+        &mut self,
+        session: &mut Session,
+        leases: &mut LeaseTable,
+        effort: Effort,
+    ) -> bool {
+        self.is_control_due = false;
+        let effort = match effort {
+            Effort::Unreported => Effort::Reported,
+            more => more,
+        };
+        let progress = self.poll_carrier(session, leases, effort);
+        (self.fabric.is_some() && self.read_notice(session, leases)) || progress
+    }
+
+    #[inline]
+    fn poll_carrier(
+        &mut self,
+        session: &mut Session,
+        leases: &mut LeaseTable,
+        effort: Effort,
+    ) -> bool {
+        if self.is_fabric_broken {
+            return false;
+        }
+        let polled = (self.carrier_mut()).poll(&mut session.receiver(leases), effort);
+        polled.unwrap_or_else(|error| {
+            self.handle_failure(session, error);
+            true
+        })
+    }
+
+    /// Acts on an error of the carrier.
+    #[cold]
+    pub(crate) fn handle_failure(&mut self, session: &mut Session, error: Error) {
+        let Some(fabric) = &self.fabric else {
+            return session.fail(error);
+        };
+        // A session that has ended refuses what the link brings, and its own notice has the true cause.
+        if self.is_fabric_broken || session.end().is_some() {
+            return;
+        }
+        self.is_fabric_broken = true;
+        let wait = if fabric.is_local() {
+            WAIT_FOR_CAUSE_ON_ONE_HOST
+        } else {
+            WAIT_FOR_CAUSE
+        };
+        let notice = session.handle_fabric_failure(Instant::now() + wait, error);
+        // A link that cannot take it has ended, which the next poll finds out.
+        let _ = self.control.send(&notice, None);
+    }
+
+    /// Returns whether the control link, beside a fabric, shows that the peer has left.
+    fn read_notice(&mut self, session: &mut Session, leases: &mut LeaseTable) -> bool {
+        let Polled { frames, result } = poll_frames(&mut *self.control);
+        if frames.is_empty() && result.is_ok() {
+            return false;
+        }
+        for _ in 0..FINAL_POLLS {
+            if !self.poll_carrier(session, leases, Effort::Once) {
+                break;
+            }
+        }
+        for notice in frames {
+            session.receiver(leases).frame(&notice, None);
+        }
+        session.fail(match result {
+            Ok(_) => Error::violation("it sent more than a notice on the control link"),
+            Err(error) => error,
+        });
+        true
+    }
+
+    /// Sends one frame that the session has written. Returns the id of a body that is already complete.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        session: &mut Session,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+    ) -> Option<BodyId> {
+        self.carrier_mut()
+            .send(frame, body)
+            .unwrap_or_else(|error| {
+                self.handle_failure(session, error);
+                None
+            })
+    }
+
+    /// Sends the session's frames for as long as the carrier has room and `wanted` holds. Returns
+    /// whether there were any.
+    #[inline(never)]
+    pub(crate) fn transmit(
+        &mut self,
+        session: &mut Session,
+        leases: &mut LeaseTable,
+        frame: &mut Vec<u8>,
+        wanted: impl Fn(&Session) -> bool,
+    ) -> bool {
+        let mut sent = false;
+        while session.may_transmit()
+            && wanted(session)
+            && self.has_room()
+            && let Some(Transmit { body }) = session.poll_transmit(frame, leases)
+        {
+            sent = true;
+            if let Some(id) = self.send(session, frame, body) {
+                session.receiver(leases).completed(id);
+            }
+        }
+        sent
+    }
+
+    /// Arms the control link alone. The poller leaves out the fabric meanwhile.
+    pub(crate) fn arm_control(&mut self) -> Result<Arm, Error> {
+        self.mute_fabric();
+        self.control.arm()
+    }
+
+    pub(crate) fn arm(&mut self) -> Result<Arm, Error> {
+        let token = self.token(FABRIC);
+        let Some(fabric) = self.fabric.as_mut().filter(|_| !self.is_fabric_broken) else {
+            return self.arm_control();
+        };
+        let arm = self.control.arm()?.and(fabric.arm()?);
+        if self.is_fabric_muted && matches!(arm, Arm::Sleep(_)) {
+            self.is_fabric_muted = false;
+            self.poller.change(fabric.fd(), token, Interest::Read)?;
+        }
+        Ok(arm)
+    }
+
+    /// Spares the poller a fabric that is polled anyway, whose descriptor stays readable until it is armed.
+    pub(crate) fn mute_fabric(&mut self) {
+        if let Some(fabric) = &self.fabric
+            && !self.is_fabric_muted
+        {
+            self.is_fabric_muted = true;
+            // If it fails, the descriptor is only reported again.
+            let _ = (self.poller).change(fabric.fd(), self.token(FABRIC), Interest::Nothing);
+        }
+    }
+
+    /// Stops using both links, and sends the last notice. That goes before the fabric is destroyed,
+    /// so that the peer knows why its half fails.
+    pub(crate) fn close(mut self, notice: Option<&[u8]>) -> ClosedLinks {
+        self.control.release_buffers();
+        if let Some(notice) = notice {
+            // A link that cannot take it has ended, which draining finds out.
+            let _ = self.control.send(notice, None);
+        }
+        ClosedLinks {
+            fabric: self.detach(),
+            control: self.control,
+        }
+    }
+}
+
+/// The control link must be finished only after the fabric is destroyed, since its end is the peer's
+/// proof that this side can touch nothing.
+pub(crate) struct ClosedLinks {
+    pub(crate) control: Box<dyn SocketLink>,
+    pub(crate) fabric: Option<Box<dyn FabricLink>>,
+}
