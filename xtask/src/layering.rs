@@ -14,6 +14,7 @@ const CRATES: &[(&str, u8, bool)] = &[
     ("rivelet-rpcrdma", 1, false),
     ("rivelet-rudp", 1, false),
     ("rivelet-core", 2, true),
+    ("rivelet-shm", 3, true),
     ("rivelet-ucx", 3, true),
     ("rivelet-verbs", 3, true),
     ("rivelet-proto", 4, false),
@@ -44,6 +45,7 @@ const IMPURE: &[&str] = &[
     "socket2",
     "Driver",
     "after_unlock",
+    "rivelet_shm",
     "rivelet_ucx",
     "rivelet_verbs",
 ];
@@ -66,7 +68,7 @@ const BANS: &[(&str, &[&str])] = &[
 
 /// Every kind of link. In any case of letters, none may be a word or part of a name under these
 /// folders, comments included.
-const LINKS: &[&str] = &["tcp", "udp", "rudp", "ucx", "verbs"];
+const LINKS: &[&str] = &["tcp", "udp", "rudp", "shm", "ucx", "verbs"];
 const NAME_NO_LINK: &[&str] = &["crates/rivelet/src/engine", "crates/rivelet-proto/src"];
 
 /// Names that the code under a folder may not use: the folders above it, and the API's handles.
@@ -137,12 +139,12 @@ pub(crate) fn check() -> Result<Vec<String>> {
         }
         if row == 1 || name == "rivelet" {
             let tree = process::output(&mut cargo(&format!(
-                "tree --package {name} --edges normal,build --prefix none --locked"
+                "tree --package {name} --no-default-features --edges normal,build --prefix none --locked"
             )))?;
             let used = tree.lines().filter_map(|line| line.split(' ').next());
             faults.extend(
                 used.filter(|used| NEEDS_C.contains(used) || RUNTIMES.contains(used))
-                    .map(|used| format!("{name} pulls in {used} by default")),
+                    .map(|used| format!("{name} pulls in {used} with no feature")),
             );
         }
         members.push(name.to_owned());
@@ -226,7 +228,7 @@ fn banned_words(folder: &Path, words: &[&str]) -> Result<Vec<String>> {
 fn named_links(folder: &Path) -> Result<Vec<String>> {
     let mut faults = Vec::new();
     for source in sources(folder)? {
-        let text = source.text.to_lowercase();
+        let text = source.text.to_lowercase().replace("hashmap", "");
         for link in LINKS.iter().filter(|link| text.contains(**link)) {
             faults.push(source.fault(&format!("may not name {link}")));
         }

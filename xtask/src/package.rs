@@ -15,6 +15,7 @@ const LIBRARIES: &[(&str, bool, &str)] = &[
     ("rivelet-rpcrdma", false, ""),
     ("rivelet-rudp", false, ""),
     ("rivelet-core", false, ""),
+    ("rivelet-shm", false, ""),
     ("rivelet-proto", false, ""),
     ("rivelet", false, ""),
     ("rivelet-oncrpc", false, ""),
@@ -55,7 +56,9 @@ pub(crate) fn run() -> Result<()> {
                 .with_context(|| format!("{name} fails as a {way} dependency"))?;
         }
     }
-    move_a_file(outside, &install(outside, &url)?)?;
+    for flags in ["--no-default-features", ""] {
+        move_a_file(outside, &install(outside, &url, flags)?)?;
+    }
     eprintln!("\nEvery crate works from outside the checkout.");
     Ok(())
 }
@@ -133,8 +136,9 @@ fn examples(readme: &str) -> Vec<(String, bool)> {
 }
 
 /// Cargo builds in a folder of its own, and removes that afterwards.
-fn install(outside: &Path, url: &str) -> Result<PathBuf> {
-    let mut install = cargo_in(outside, "install --locked --root . rivelet-cli --git");
+fn install(outside: &Path, url: &str, flags: &str) -> Result<PathBuf> {
+    let arguments = format!("install --force --locked --root . rivelet-cli {flags} --git");
+    let mut install = cargo_in(outside, &arguments);
     step(install.arg(url).env_remove("CARGO_TARGET_DIR"))?;
     Ok(outside.join("bin/rivelet"))
 }
@@ -151,7 +155,7 @@ fn move_a_file(outside: &Path, rivelet: &Path) -> Result<()> {
     let (receiver, address) = Background::listen(&mut installed("recv --out copy"))?;
     let sent = process::json(installed("send --json original").arg(address))?;
     receiver.finish()?;
-    ensure!(sent["transport"] == "ucx", "it went over {}", sent["path"]);
+    ensure!(sent["transport"] == "shm", "it went over {}", sent["path"]);
     ensure!(fs::read(outside.join("copy"))? == bytes, "the copy differs");
     Ok(())
 }

@@ -49,7 +49,7 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct Network {
-    /// `auto`, or a comma-separated list of ucx, verbs, tcp and rudp, best first [default: auto]
+    /// `auto`, or a comma-separated list of shm, verbs, tcp, rudp and ucx, best first [default: auto]
     #[arg(long, value_name = "LIST", value_parser = Transport::parse_list)]
     pub(crate) transport: Option<Transports>,
     /// Make both sides prove that they have the secret in this file

@@ -28,6 +28,7 @@ fn main() -> ExitCode {
         Level::WARN
     };
     tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_max_level(level)
         .with_writer(output::notes)
         .init();

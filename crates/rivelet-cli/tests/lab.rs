@@ -9,7 +9,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Place, assert_fails, json};
+use crate::support::{Place, RIVELET, assert_fails, json};
 
 fn device() -> String {
     std::env::var("RIVELET_TEST_DEVICE").expect("run these through `cargo xtask`")
@@ -142,10 +142,11 @@ fn file_moves_over_verbs_under_the_usual_locked_memory_limit() {
     assert!(fs::read(place.path("copy")).unwrap() == bytes);
 }
 
-/// Both ends run in one shell, since shared memory needs them in one user namespace.
+/// Both ends run in one shell, since UCX's shared memory needs them in one user namespace.
 fn beside_a_server(place: &Place, script: &str) -> Value {
     let script = format!(
         r#"export RIVELET_SPIN=0s RIVELET_CONNECT_TIMEOUT=2min RIVELET_LIVENESS_TIMEOUT=2min
+        export RIVELET_TRANSPORTS=ucx,verbs,tcp
         ulimit -l 8192
         "$@" serve --listen 127.0.0.1:0 --address-file address >/dev/null 2>&1 & started=$!
         trap 'kill -KILL $started' EXIT
@@ -168,12 +169,30 @@ fn second_client_gets_shared_memory_under_the_usual_locked_memory_limit() {
 }
 
 #[test]
-fn auto_opens_no_device_for_shared_memory() {
+fn ucx_beside_verbs_opens_no_device() {
     let script = r#"strace -f -o trace -e trace=open,openat "$@" ping @address --count 1 --json"#;
     let place = Place::new();
     assert_eq!(beside_a_server(&place, script)["path"], "ucx (posix, cma)");
     let trace = fs::read_to_string(place.path("trace")).unwrap();
     assert!(trace.contains("/dev/shm/") && !trace.contains("/dev/infiniband/uverbs"));
+}
+
+/// It needs no device, but only in the lab is a test sure to be able to become another user.
+#[test]
+fn only_in_lab_another_user_in_other_namespaces_gets_shared_memory() {
+    const SCRIPT: &str = r#"cp "$1" rivelet; chmod 755 . rivelet; chmod 644 address
+        exec unshare --pid --fork --ipc --mount --mount-proc sh -ec '
+            mount -t tmpfs tmpfs /dev/shm
+            exec setpriv --reuid 1234 --regid 1234 --clear-groups ./rivelet ping @address --json --count 3 --size 300KiB'"#;
+    let place = Place::new();
+    let patience = [
+        ("RIVELET_CONNECT_TIMEOUT", "2min"),
+        ("RIVELET_LIVENESS_TIMEOUT", "2min"),
+    ];
+    let _server = place.listen(place.rivelet("serve").envs(patience));
+    let mut sidecar = place.command("sh");
+    sidecar.args(["-ec", SCRIPT, "sh", RIVELET]).envs(patience);
+    assert_eq!(json(sidecar.output().unwrap())["path"], "shm");
 }
 
 #[test]

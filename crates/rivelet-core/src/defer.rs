@@ -31,7 +31,7 @@ impl Job {
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
     static HAS_JOBS: Cell<bool> = const { Cell::new(false) };
-    static HAS_WAKES: Cell<bool> = const { Cell::new(false) };
+    static WAKES: Cell<u32> = const { Cell::new(0) };
     // Never destroyed, because other thread-locals' destructors may still take a lock. `CLEANUP`
     // frees its allocation.
     static JOBS: std::mem::ManuallyDrop<RefCell<Vec<Job>>> =
@@ -55,15 +55,15 @@ pub(crate) fn run(job: Job) {
     }
     HAS_JOBS.set(true);
     if matches!(job, Job::Wake(_)) {
-        HAS_WAKES.set(true);
+        WAKES.set(WAKES.get().saturating_add(1));
     }
     JOBS.with(|jobs| jobs.borrow_mut().push(job));
 }
 
-/// Whether some task is waiting for this thread to unlock.
+/// How many waiters will be woken when this thread unlocks.
 #[inline]
-pub(crate) fn has_wakes() -> bool {
-    HAS_WAKES.get()
+pub(crate) fn wakes() -> u32 {
+    WAKES.get()
 }
 
 /// Defers jobs for as long as it lives.
@@ -89,7 +89,7 @@ impl Drop for Scope {
 
 fn run_deferred() {
     HAS_JOBS.set(false);
-    HAS_WAKES.set(false);
+    WAKES.set(0);
     let mut taken = JOBS.with(|jobs| jobs.take());
     for job in taken.drain(..) {
         // The job is someone else's. Its panic, which the hook has reported, must not unwind this

@@ -18,7 +18,6 @@ use rivelet_proto::session::{Resources, Session};
 
 struct Pair {
     sides: [Session; 2],
-    leases: LeaseTable,
     frame: Vec<u8>,
 }
 
@@ -40,13 +39,13 @@ impl Pair {
                 Resources {
                     pool: Pool::new(1 << 20),
                     budget: Budget::new(256 << 20, negotiated.limits.max_message),
+                    leases: LeaseTable::default(),
                     key: SessionKey(0),
                 },
             )
         };
         Self {
             sides: [1, 2].map(session),
-            leases: LeaseTable::default(),
             frame: Vec::new(),
         }
     }
@@ -54,8 +53,8 @@ impl Pair {
     /// Sends `count` messages, receives them, and returns their credit.
     fn carry(&mut self, payload: &Buffer, count: u64) {
         for _ in 0..count {
-            let accepted = self.sides[0].send(&mut Message::from(payload.clone()), None);
-            accepted.unwrap().expect("there is credit");
+            let accepted = self.sides[0].send(&mut Message::from(payload.clone()));
+            assert!(accepted.unwrap(), "there is credit");
         }
         // Until the quota has grown, the sender has to ask for more.
         while !self.sides[0].is_flushed() {
@@ -71,15 +70,9 @@ impl Pair {
 
     fn deliver(&mut self, from: usize) {
         while self.sides[from].may_transmit()
-            && self.sides[from]
-                .poll_transmit(&mut self.frame, &mut self.leases)
-                .is_some()
+            && self.sides[from].poll_transmit(&mut self.frame).is_some()
         {
-            assert!(
-                self.sides[1 - from]
-                    .receiver(&mut self.leases)
-                    .frame(&self.frame, None)
-            );
+            assert!(self.sides[1 - from].frame(&self.frame, None));
         }
     }
 }

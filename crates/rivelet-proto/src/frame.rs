@@ -188,6 +188,24 @@ pub(super) fn begin_message(tag: u16, header: &[u8], payload_len: usize, out: &m
     }
 }
 
+/// The bytes before the header, in a frame that has only a `Message` record.
+#[inline(always)]
+pub(super) fn lone_message_head(
+    number: u32,
+    tag: u16,
+    header_len: usize,
+    payload_len: usize,
+) -> [u8; FRAME_HEAD + MESSAGE_HEAD] {
+    // As one number it is stored in whole words, which a copy can then read without a stall.
+    let head = u128::from(NUMBERED)
+        | u128::from(number) << 8
+        | u128::from(kind::MESSAGE) << 40
+        | u128::from(tag) << 48
+        | u128::from(header_len as u16) << 64
+        | u128::from(payload_len as u16) << 80;
+    *head.to_le_bytes().first_chunk().expect("it is longer")
+}
+
 /// Reads a `Message` record's tag, header and payload, if `input` begins with a whole one.
 #[inline(always)]
 pub(super) fn read_message<'a>(input: &mut &'a [u8]) -> Option<(u16, &'a [u8], &'a [u8])> {

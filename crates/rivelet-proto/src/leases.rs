@@ -1,7 +1,11 @@
 //! The memory that an endpoint has lent, against which every request of every peer is checked.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::{Mutex, MutexGuard};
 use rivelet_blob::{Incarnation, LeaseId};
 use rivelet_core::Pool;
 
@@ -51,93 +55,51 @@ struct Lease {
 /// The most bytes of snapshots that are on their way to peers at once.
 const MAX_SNAPSHOTS: usize = 32 << 20;
 
-pub struct LeaseTable {
-    table: HashMap<LeaseId, Lease>,
+/// Lease ids are random, and no peer can choose one, so their bytes serve as their hash.
+#[derive(Default)]
+struct IdHasher(u64);
+
+impl Hasher for IdHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        for word in bytes.as_chunks().0 {
+            self.0 = self.0.rotate_left(7) ^ u64::from_ne_bytes(*word);
+        }
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+#[derive(Default)]
+struct State {
+    table: HashMap<LeaseId, Lease, BuildHasherDefault<IdHasher>>,
     /// Leases that have ended, or lost their last access after ending.
     changed: Vec<LeaseId>,
-    /// Memory that peers may write cannot be borrowed, so a read of it is answered from a copy.
-    pub(super) snapshots: Pool,
 }
+
+struct Inner {
+    state: Mutex<State>,
+    /// Whether `changed` has any, which is asked after every poll.
+    has_changed: AtomicBool,
+    snapshots: Pool,
+}
+
+/// Clones are the same table. Its lock is never held while bytes are copied.
+#[derive(Clone)]
+pub struct LeaseTable(Arc<Inner>);
 
 impl Default for LeaseTable {
     fn default() -> Self {
-        Self {
-            table: HashMap::new(),
-            changed: Vec::new(),
+        Self(Arc::new(Inner {
+            state: Mutex::default(),
+            has_changed: false.into(),
             snapshots: Pool::new(MAX_SNAPSHOTS),
-        }
+        }))
     }
 }
 
-impl LeaseTable {
-    pub fn len(&self) -> usize {
-        self.table.len()
-    }
-
-    pub fn insert(&mut self, id: LeaseId, memory: TransferMemory, borrower: Option<Incarnation>) {
-        self.table.insert(
-            id,
-            Lease {
-                memory,
-                borrower,
-                end: None,
-                accesses: 0,
-                owned: true,
-            },
-        );
-    }
-
-    pub fn memory(&self, id: LeaseId) -> Option<&TransferMemory> {
-        self.table.get(&id).map(|lease| &lease.memory)
-    }
-
-    pub fn end_of(&self, id: LeaseId) -> Option<LeaseEnd> {
-        self.table
-            .get(&id)
-            .map_or(Some(LeaseEnd::Withdrawn), |lease| lease.end)
-    }
-
-    /// Returns whether the lease was live.
-    pub fn end(&mut self, id: LeaseId, why: LeaseEnd) -> bool {
-        let live = self.table.get_mut(&id).filter(|lease| lease.end.is_none());
-        live.map(|lease| {
-            lease.end = Some(why);
-            self.changed.push(id);
-        })
-        .is_some()
-    }
-
-    /// Returns how many were live.
-    pub fn end_all(&mut self) -> usize {
-        let ids = Vec::from_iter(self.table.keys().copied());
-        ids.into_iter()
-            .filter(|&id| self.end(id, LeaseEnd::Withdrawn))
-            .count()
-    }
-
-    /// Ends the lease, and frees its memory as soon as nothing can touch it.
-    pub fn disown(&mut self, id: LeaseId) {
-        if self.take(id).is_none()
-            && let Some(lease) = self.table.get_mut(&id)
-        {
-            lease.owned = false;
-        }
-    }
-
-    /// Ends the lease, and returns its memory if nothing can touch it.
-    pub fn take(&mut self, id: LeaseId) -> Option<TransferMemory> {
-        self.end(id, LeaseEnd::Withdrawn);
-        if self.table.get(&id)?.accesses > 0 {
-            return None;
-        }
-        self.table.remove(&id).map(|lease| lease.memory)
-    }
-
-    #[inline]
-    pub fn poll_changed(&mut self) -> Option<LeaseId> {
-        self.changed.pop()
-    }
-
+impl State {
     fn open_to(&mut self, id: LeaseId, peer: Incarnation) -> Result<&mut Lease, Status> {
         let lease = self
             .table
@@ -149,17 +111,108 @@ impl LeaseTable {
         }
         Ok(lease)
     }
+}
+
+impl LeaseTable {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock()
+    }
+
+    fn note_change(&self, state: &mut State, id: LeaseId) {
+        state.changed.push(id);
+        self.0.has_changed.store(true, Relaxed);
+    }
+
+    /// Memory that peers may write cannot be borrowed, so a read of it is answered from a copy.
+    pub(super) fn snapshots(&self) -> &Pool {
+        &self.0.snapshots
+    }
+
+    pub fn len(&self) -> usize {
+        self.lock().table.len()
+    }
+
+    pub fn insert(&self, id: LeaseId, memory: TransferMemory, borrower: Option<Incarnation>) {
+        let lease = Lease {
+            memory,
+            borrower,
+            end: None,
+            accesses: 0,
+            owned: true,
+        };
+        self.lock().table.insert(id, lease);
+    }
+
+    /// Lets `view` take views of a lease that has a handle or an access.
+    pub fn with_memory<T>(&self, id: LeaseId, view: impl FnOnce(&TransferMemory) -> T) -> T {
+        view(&self.lock().table[&id].memory)
+    }
+
+    pub fn end_of(&self, id: LeaseId) -> Option<LeaseEnd> {
+        (self.lock().table.get(&id)).map_or(Some(LeaseEnd::Withdrawn), |lease| lease.end)
+    }
+
+    /// Returns whether the lease was live.
+    pub fn end(&self, id: LeaseId, why: LeaseEnd) -> bool {
+        let mut state = self.lock();
+        let Some(lease) = state.table.get_mut(&id).filter(|it| it.end.is_none()) else {
+            return false;
+        };
+        lease.end = Some(why);
+        self.note_change(&mut state, id);
+        true
+    }
+
+    /// Returns how many were live.
+    pub fn end_all(&self) -> usize {
+        let ids = Vec::from_iter(self.lock().table.keys().copied());
+        ids.into_iter()
+            .filter(|&id| self.end(id, LeaseEnd::Withdrawn))
+            .count()
+    }
+
+    /// Ends the lease, and frees its memory as soon as nothing can touch it.
+    pub fn disown(&self, id: LeaseId) {
+        self.end(id, LeaseEnd::Withdrawn);
+        if let Entry::Occupied(mut lease) = self.lock().table.entry(id) {
+            lease.get_mut().owned = false;
+            if lease.get().accesses == 0 {
+                lease.remove();
+            }
+        }
+    }
+
+    /// Ends the lease, and returns its memory if nothing can touch it.
+    pub fn take(&self, id: LeaseId) -> Option<TransferMemory> {
+        self.end(id, LeaseEnd::Withdrawn);
+        match self.lock().table.entry(id) {
+            Entry::Occupied(lease) if lease.get().accesses == 0 => Some(lease.remove().memory),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        self.0.has_changed.load(Relaxed)
+    }
+
+    pub fn take_changed(&self) -> Vec<LeaseId> {
+        let mut state = self.lock();
+        self.0.has_changed.store(false, Relaxed);
+        std::mem::take(&mut state.changed)
+    }
 
     /// Checks a request. If it is let in, the memory stays until [`Self::end_access`].
     pub fn begin_access(
-        &mut self,
+        &self,
         id: LeaseId,
         peer: Incarnation,
         offset: u64,
         len: u64,
         write: bool,
-    ) -> Result<&TransferMemory, Status> {
-        let lease = self.open_to(id, peer)?;
+    ) -> Result<(), Status> {
+        let mut state = self.lock();
+        let lease = state.open_to(id, peer)?;
         if write && matches!(lease.memory, TransferMemory::ReadOnly(_)) {
             return Err(Status::READ_ONLY);
         }
@@ -167,33 +220,37 @@ impl LeaseTable {
             return Err(Status::OUT_OF_RANGE);
         }
         lease.accesses += 1;
-        Ok(&lease.memory)
+        Ok(())
     }
 
     /// Adds an access to a lease that has one, even if it has ended since.
-    pub fn extend_access(&mut self, id: LeaseId) {
-        if let Some(lease) = self.table.get_mut(&id) {
+    pub fn extend_access(&self, id: LeaseId) {
+        if let Some(lease) = self.lock().table.get_mut(&id) {
             lease.accesses += 1;
         }
     }
 
-    pub fn end_access(&mut self, id: LeaseId) {
-        let Some(lease) = self.table.get_mut(&id) else {
+    /// The access must hold no view of the memory any more.
+    pub fn end_access(&self, id: LeaseId) {
+        let mut state = self.lock();
+        let Some(lease) = state.table.get_mut(&id) else {
             return;
         };
         lease.accesses -= 1;
         if lease.accesses == 0 && !lease.owned {
-            self.table.remove(&id);
+            state.table.remove(&id);
         } else if lease.accesses == 0 && lease.end.is_some() {
-            self.changed.push(id);
+            self.note_change(&mut state, id);
         }
     }
 
-    pub fn release(&mut self, id: LeaseId, peer: Incarnation) -> Status {
-        match self.open_to(id, peer) {
+    pub fn release(&self, id: LeaseId, peer: Incarnation) -> Status {
+        let mut state = self.lock();
+        match state.open_to(id, peer) {
             Ok(Lease { borrower: None, .. }) => Status::NOT_BORROWED,
-            Ok(_) => {
-                self.end(id, LeaseEnd::Released);
+            Ok(lease) => {
+                lease.end = Some(LeaseEnd::Released);
+                self.note_change(&mut state, id);
                 Status::DONE
             }
             Err(status) => status,

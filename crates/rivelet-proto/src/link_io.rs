@@ -6,6 +6,7 @@
 use rivelet_core::{Exposed, Frozen, NotHostMemory};
 
 use super::error::Error;
+use super::frame::{FRAME_HEAD, MESSAGE_HEAD};
 
 pub const MAX_FRAME: usize = 8192;
 /// A frame that has a body is shorter, so that a fabric has room to describe the body beside it.
@@ -21,6 +22,27 @@ pub struct LinkProfile {
     pub max_body: usize,
     /// Whether frames arrive in the order of sending, so that none need be held for an earlier one.
     pub is_ordered: bool,
+}
+
+/// A frame of one message, as the parts that make it up in this order.
+#[derive(Clone, Copy)]
+pub struct FrameParts<'a> {
+    pub head: [u8; FRAME_HEAD + MESSAGE_HEAD],
+    pub header: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+impl FrameParts<'_> {
+    /// Replaces the contents of `frame`.
+    #[inline]
+    pub fn join(self, frame: &mut Vec<u8>) {
+        frame.clear();
+        frame.extend_from_slice(&self.head);
+        if !self.header.is_empty() {
+            frame.extend_from_slice(self.header);
+        }
+        frame.extend_from_slice(self.payload);
+    }
 }
 
 /// The protocol's name for a body on its way in or out.
@@ -47,6 +69,8 @@ pub struct Placement {
     pub body: usize,
     /// Memory that adds up to the body's length, or `None` to discard the body.
     pub target: Option<(BodyId, Vec<Exposed>)>,
+    /// The size of the message or the pull that it is part of, or 0 if that is unknown.
+    pub whole_len: u64,
 }
 
 /// What a link reports to when it is polled.

@@ -1,6 +1,6 @@
 //! A tarpc service in one process, and its client in another.
 //!
-//! `cargo run --example echo`, with `--features ucx` for shared memory.
+//! `cargo run --example echo`
 
 #![expect(clippy::print_stdout, reason = "it is a program")]
 

@@ -9,6 +9,7 @@ use rivelet_ucx::Context;
 fn log_goes_to_tracing() {
     let (mut reader, writer) = pipe().unwrap();
     let subscriber = tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_writer(Mutex::new(writer))
         .finish();
     tracing::subscriber::with_default(subscriber, || {

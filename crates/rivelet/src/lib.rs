@@ -45,6 +45,7 @@ pub mod future {
 #[cfg(feature = "__testing")]
 #[doc(hidden)]
 pub mod __testing {
+    pub use crate::link::shm::{Reader as ShmReader, Writer as ShmWriter};
     pub use crate::link::tcp::reader::{ReadError, Reader};
     #[cfg(feature = "verbs")]
     pub use crate::link::verbs::packet::{Head, Packet};

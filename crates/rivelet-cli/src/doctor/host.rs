@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::Findings;
 
-/// Room for about 100 peers on shared memory. Docker's default is exactly this much in all.
+/// Room for about 100 peers on UCX's shared memory. Docker's default is exactly this much in all.
 const ENOUGH_SHARED_MEMORY: u64 = 64 << 20;
 const ENOUGH_LOCKED_MEMORY: u64 = 64 << 20;
 
@@ -34,7 +34,7 @@ impl Host {
         }
     }
 
-    fn advice(&self, has_rdma: bool) -> Vec<String> {
+    fn advice(&self, has_rdma: bool, is_ucx_named: bool) -> Vec<String> {
         let mut advice = Vec::new();
         if let Some(limit) = self
             .locked_memory
@@ -42,9 +42,9 @@ impl Host {
         {
             advice.push(format!("RDMA pins memory, and the locked-memory limit is {}; raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container", BinaryBytes(limit)));
         }
-        if self.free_shared_memory <= ENOUGH_SHARED_MEMORY {
+        if is_ucx_named && self.free_shared_memory <= ENOUGH_SHARED_MEMORY {
             let free = BinaryBytes(self.free_shared_memory);
-            advice.push(format!("/dev/shm has {free} free, and each peer on this host takes about 0.65 MiB; enlarge it, with `--shm-size` for a container"));
+            advice.push(format!("/dev/shm has {free} free, and on UCX each peer on this host takes about 0.65 MiB; enlarge it, with `--shm-size` for a container"));
         }
         if self.usable_cores < self.cores {
             let (quota, cores) = (self.usable_cores, self.cores);
@@ -54,9 +54,11 @@ impl Host {
     }
 }
 
-pub(super) fn examine(findings: &mut Findings) {
+pub(super) fn examine(is_ucx_named: bool, findings: &mut Findings) {
     let host = Host::read();
-    findings.advice.extend(host.advice(findings.has_rdma));
+    findings
+        .advice
+        .extend(host.advice(findings.has_rdma, is_ucx_named));
     let Host {
         locked_memory,
         open_files,
@@ -87,14 +89,14 @@ mod tests {
             cores: 8,
             usable_cores: 8,
         };
-        assert!(roomy.advice(true).is_empty());
+        assert!(roomy.advice(true, true).is_empty());
         let container = Host {
             locked_memory: Some(8 << 20),
             free_shared_memory: 64 << 20,
             usable_cores: 2,
             ..roomy
         };
-        let [locked, shared, quota] = &container.advice(true)[..] else {
+        let [locked, shared, quota] = &container.advice(true, true)[..] else {
             panic!()
         };
         assert!(
@@ -102,6 +104,6 @@ mod tests {
                 && shared.contains("--shm-size")
                 && quota.contains("2 of 8 cores")
         );
-        assert_eq!(container.advice(false).len(), 2);
+        assert_eq!(container.advice(false, false).len(), 1);
     }
 }

@@ -4,8 +4,10 @@ mod host;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod routes;
+mod shm;
 
 use anyhow::{Result, ensure};
+use rivelet::Transport;
 use serde_json::{Map, Value, json};
 
 use crate::args::Doctor;
@@ -38,8 +40,10 @@ pub(crate) fn run(args: &Doctor, as_json: bool) -> Result<()> {
         json!([]),
         ["RDMA devices: unknown, as this build lacks the `verbs` feature".to_owned()],
     );
+    shm::examine(&args.network, &mut findings);
     examine_ucx(&mut findings);
-    host::examine(&mut findings);
+    let is_ucx_named = (args.network.transport.iter().flatten()).any(|&it| it == Transport::Ucx);
+    host::examine(is_ucx_named, &mut findings);
     let reached = args
         .address
         .as_deref()

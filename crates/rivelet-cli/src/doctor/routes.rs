@@ -11,11 +11,12 @@ use crate::args::Network;
 use crate::network::{hang_up, parse_target};
 use crate::probe::SERVICE;
 
-const ALL: [Transport; 4] = [
-    Transport::Ucx,
+const ALL: [Transport; 5] = [
+    Transport::Shm,
     Transport::Verbs,
     Transport::Tcp,
     Transport::Rudp,
+    Transport::Ucx,
 ];
 
 /// Returns whether any transport works. A failure holds the reason of whichever end had one.

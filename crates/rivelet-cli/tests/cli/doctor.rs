@@ -8,10 +8,11 @@ fn it_works_without_rdma_and_says_what_is_missing() {
     let script = r#"mount -t tmpfs -o size=16m tmpfs /dev/shm; exec "$@""#;
     let report = json(
         place
-            .with_own_mounts(script, "doctor --json")
+            .with_own_mounts(script, "doctor --json --transport ucx")
             .output()
             .unwrap(),
     );
+    assert_eq!(report["shm"]["works"], true);
     assert_eq!(report["limits"]["free_shared_memory"], 16 << 20);
     assert_eq!(report["ucx"]["version"].is_string(), cfg!(feature = "ucx"));
     assert!(
@@ -26,6 +27,21 @@ fn it_works_without_rdma_and_says_what_is_missing() {
             "{report}"
         );
     }
+}
+
+#[test]
+fn shared_memory_that_fails_is_given_its_cause() {
+    let place = Place::new();
+    let script = r#"mount -t tmpfs -o ro tmpfs /mnt; RIVELET_SHM_DIRECTORY=/mnt exec "$@""#;
+    let report = json(
+        place
+            .with_own_mounts(script, "doctor --json")
+            .output()
+            .unwrap(),
+    );
+    assert_eq!(report["shm"]["works"], false);
+    let cause = "cannot make a socket in the shared directory: Read-only file system";
+    assert!(report["advice"].to_string().contains(cause), "{report}");
 }
 
 #[cfg(feature = "verbs")]
@@ -50,7 +66,7 @@ fn command_runs_without_libibverbs_and_names_it() {
 #[test]
 fn each_route_is_tried_alone_with_both_ends_reasons() {
     let place = Place::new();
-    let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp,rudp"));
+    let _server = place.listen(&mut place.rivelet("serve --transport shm,ucx,tcp,rudp"));
     let report = json(place.rivelet("doctor @address --json").output().unwrap());
     for route in report["routes"].as_array().unwrap() {
         assert_eq!(

@@ -2,6 +2,7 @@
 
 mod admission;
 mod completions;
+mod containers;
 mod decode;
 mod destinations;
 mod doctor;

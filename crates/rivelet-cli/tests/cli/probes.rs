@@ -10,7 +10,7 @@ use crate::support::{Place, TRANSPORTS, assert_fails, json};
 #[test]
 fn ping_reports_checked_round_trips() {
     let place = Place::new();
-    let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp,rudp"));
+    let _server = place.listen(&mut place.rivelet("serve --transport shm,ucx,tcp,rudp"));
     for (transport, size) in TRANSPORTS
         .iter()
         .flat_map(|transport| ["0", "4k", "1MiB"].map(|size| (transport, size)))
@@ -35,7 +35,7 @@ fn ping_reports_checked_round_trips() {
 #[test]
 fn bench_reports_each_figure() {
     let place = Place::new();
-    let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp,rudp"));
+    let _server = place.listen(&mut place.rivelet("serve --transport shm,ucx,tcp,rudp"));
     let tests = [
         ("latency", "/rtt_us/p50"),
         ("Rate", "/msgs_per_s"),
@@ -205,24 +205,18 @@ mod ucx {
     }
 
     #[test]
-    fn auto_picks_ucx_on_shared_memory_between_two_processes() {
+    fn auto_leaves_it_out_and_naming_it_gives_its_shared_memory() {
         let place = Place::new();
-        let _server = place.listen(&mut place.rivelet("serve --transport auto"));
-        let report = json(place.rivelet("ping @address --json").output().unwrap());
-        assert!(
-            report["transport"] == "ucx"
-                && report["path"]
-                    .as_str()
-                    .unwrap()
-                    .starts_with("ucx (posix, cma)"),
-            "{report}"
-        );
+        let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp"));
+        assert!(path_of(&mut place.rivelet("ping @address")).starts_with("tcp"));
+        let named = path_of(&mut place.rivelet("ping @address --transport ucx"));
+        assert_eq!(named, "ucx (posix, cma)");
     }
 
     #[test]
     fn settings_in_the_environment_win_and_stay_on_the_dialled_interface() {
         let place = Place::new();
-        let _server = place.listen(place.rivelet("serve").env("UCX_TLS", "tcp"));
+        let _server = place.listen(place.rivelet("serve --transport ucx").env("UCX_TLS", "tcp"));
         assert_eq!(
             path_of(
                 place
@@ -234,7 +228,7 @@ mod ucx {
     }
 
     #[test]
-    fn without_shared_memory_auto_falls_back_to_tcp_and_ucx_alone_to_its_own() {
+    fn without_shared_memory_it_falls_back_to_tcp_and_alone_to_its_own() {
         let place = Place::new();
         let _server = place.listen(&mut place.rivelet("serve --transport ucx"));
         let cramped = |arguments| {
@@ -246,8 +240,8 @@ mod ucx {
         let path = path_of(&mut cramped("ping @address --transport ucx"));
         assert!(path.starts_with("ucx (tcp on lo); ucx skipped: "), "{path}");
 
-        let _server = place.listen(&mut place.rivelet("serve"));
-        let path = path_of(&mut cramped("ping @address"));
+        let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp"));
+        let path = path_of(&mut cramped("ping @address --transport ucx,tcp"));
         assert!(
             path.starts_with("tcp; ucx skipped: UCX could not make a worker"),
             "{path}"
@@ -258,7 +252,7 @@ mod ucx {
     #[test]
     fn shared_memory_is_skipped_between_network_namespaces() {
         const SCRIPT: &str = r#"
-            export HOST=$$
+            export HOST=$$ RIVELET_TRANSPORTS=ucx,tcp
             unshare --net sh -ec '
                 ip link add inner type veth peer name outer netns $HOST
                 ip address add 192.0.2.1/24 dev inner

@@ -11,9 +11,9 @@ use tempfile::TempDir;
 
 pub(crate) const RIVELET: &str = env!("CARGO_BIN_EXE_rivelet");
 pub(crate) const TRANSPORTS: &[&str] = if cfg!(feature = "ucx") {
-    &["tcp", "rudp", "ucx"]
+    &["shm", "tcp", "rudp", "ucx"]
 } else {
-    &["tcp", "rudp"]
+    &["shm", "tcp", "rudp"]
 };
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,17 +1,11 @@
 //! The thread that drives when no caller does.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
-use std::sync::atomic::{
-    AtomicBool,
-    Ordering::{Relaxed, SeqCst},
-};
-use std::thread::{self, Thread};
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use super::parker::EventFd;
 use super::state::{Round, Shared, State};
 use super::{Arm, Source};
 use crate::defer;
@@ -20,42 +14,9 @@ use crate::memory::recycled;
 /// How long callers may leave the source unpolled, and how long a stalled source is left alone.
 const TICK: Duration = Duration::from_millis(1);
 
-/// How callers reach the thread.
-pub(super) struct BackgroundWaker {
-    /// Whether it should drive now, without waiting for a tick in which no caller polls.
-    must_take_over: AtomicBool,
-    /// Whether it is asleep on the source's descriptor, where only `event` reaches it.
-    is_asleep: AtomicBool,
-    event: EventFd,
-    thread: OnceLock<Thread>,
-}
-
-impl BackgroundWaker {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self {
-            must_take_over: false.into(),
-            is_asleep: false.into(),
-            event: EventFd::new()?,
-            thread: OnceLock::new(),
-        })
-    }
-
-    /// Makes the thread stand by, if it is asleep.
-    #[cold]
-    pub(super) fn stand_by(&self) {
-        if self.is_asleep.swap(false, SeqCst) {
-            self.event.signal();
-        }
-    }
-
-    /// Makes a thread that is standing by drive.
-    pub(super) fn take_over(&self) {
-        self.must_take_over.store(true, SeqCst);
-        if let Some(thread) = self.thread.get() {
-            thread.unpark();
-        }
-    }
-}
+/// The tick while the driver task watches the descriptor. It bounds how long a runtime that is blocked
+/// can hold the source up. A shorter one would cost a quiet server more than its calls do.
+const LONG_TICK: Duration = Duration::from_millis(32);
 
 enum Next {
     Drive,
@@ -66,7 +27,7 @@ enum Next {
 }
 
 pub(super) fn run<S: Source>(shared: &Shared<S>) {
-    shared.background.thread.get_or_init(thread::current);
+    shared.background.alarms.thread.get_or_init(thread::current);
     let mut next = Next::Drive;
     loop {
         next = match next {
@@ -82,6 +43,7 @@ pub(super) fn run<S: Source>(shared: &Shared<S>) {
                     if shared.is_leader_asleep.swap(false, Relaxed) {
                         state.leader = None;
                     }
+                    shared.wake_watching_task(&mut state);
                 }
                 Next::Drive
             }
@@ -94,14 +56,37 @@ pub(super) fn run<S: Source>(shared: &Shared<S>) {
 fn stand_by<S: Source>(shared: &Shared<S>) -> bool {
     let mut driven = false;
     loop {
-        thread::park_timeout(TICK);
-        let must_take_over = shared.background.must_take_over.swap(false, SeqCst);
-        let polled = shared.has_caller_polled.swap(false, Relaxed);
+        let long_tick = begin_long_tick(shared);
+        let tick = shared.background.tick(long_tick.unwrap_or(TICK));
+        let polled = tick.has_caller_polled;
         driven |= polled;
-        if must_take_over || !polled {
+        let must_drive = if long_tick.is_some() {
+            end_long_tick(shared, polled)
+        } else {
+            !(polled || (driven && shared.is_task_watching.load(Relaxed)))
+        };
+        if tick.must_take_over || must_drive {
             return driven;
         }
     }
+}
+
+/// How long the source can be left to the driver task, if that watches it.
+fn begin_long_tick<S: Source>(shared: &Shared<S>) -> Option<Duration> {
+    if !shared.is_task_watching.load(Relaxed) {
+        return None;
+    }
+    let (mut state, now) = (shared.lock(), Instant::now());
+    let ends = (state.deadline).map_or(now + LONG_TICK, |at| at.min(now + LONG_TICK));
+    state.long_tick_ends = Some(ends);
+    Some(ends.saturating_duration_since(now))
+}
+
+/// Returns whether to drive: a timer is due, or a whole tick has passed in which nobody polled.
+fn end_long_tick<S: Source>(shared: &Shared<S>, polled: bool) -> bool {
+    let (mut state, now) = (shared.lock(), Instant::now());
+    let is_over = state.long_tick_ends.take().is_some_and(|at| at <= now);
+    (is_over && !polled) || (state.is_armed && state.deadline.is_some_and(|at| at <= now))
 }
 
 /// What follows one round of polling.
@@ -122,15 +107,16 @@ fn drive<S: Source>(shared: &Shared<S>) -> Next {
         let round = AssertUnwindSafe(|| poll_round(shared, &mut state, &mut spinning_since));
         let after = catch_unwind(round).unwrap_or_else(|payload| {
             let text = payload.downcast_ref::<String>().map(String::as_str);
-            state.handle_panic(
-                text.or(payload.downcast_ref().copied())
-                    .unwrap_or("no message"),
-            );
+            let text = text.or(payload.downcast_ref().copied());
+            shared
+                .panic
+                .get_or_init(|| text.unwrap_or("no message").into());
+            state.wake_everyone();
             AfterRound::Leave(Next::Exit)
         });
         drop(state);
         match after {
-            AfterRound::PollAgain => {}
+            AfterRound::PollAgain => shared.let_others_lock(),
             AfterRound::Yield => shared.yield_core(),
             AfterRound::Sleep(deadline) => return sleep(shared, deadline),
             AfterRound::Leave(next) => return next,
@@ -143,7 +129,7 @@ fn poll_round<S: Source>(
     state: &mut State<S>,
     spinning_since: &mut Option<Instant>,
 ) -> AfterRound {
-    if shared.has_caller_polled.load(Relaxed) {
+    if shared.background.has_caller_polled() {
         return AfterRound::Leave(Next::StandBy);
     }
     state.is_armed = false;
@@ -156,13 +142,15 @@ fn poll_round<S: Source>(
     let should_yield = state.end_round(now);
     if progress {
         // A caller that was just woken needs the core more than a spinner does.
-        *spinning_since = (!defer::has_wakes()).then_some(now);
+        // So do the workers of a runtime whose driver task is only late.
+        let is_needed = state.hosting.waiters.is_empty() || state.source.is_transferring();
+        *spinning_since = (defer::wakes() == 0 && is_needed).then_some(now);
     } else if !spinning_since.is_some_and(|since| state.may_spin(since, now)) {
         return match state.arm() {
             Arm::Ready => AfterRound::Yield,
             Arm::Stalled => AfterRound::Sleep(Some(now + TICK)),
             Arm::Sleep(deadline) => {
-                shared.background.is_asleep.store(true, SeqCst);
+                shared.background.begin_sleep();
                 AfterRound::Sleep(deadline)
             }
         };
@@ -176,11 +164,17 @@ fn poll_round<S: Source>(
 
 fn sleep<S: Source>(shared: &Shared<S>, deadline: Option<Instant>) -> Next {
     recycled::trim();
-    let woken = shared.background.event.sleep(shared.fd.as_fd(), deadline);
-    shared.background.is_asleep.store(false, SeqCst);
+    let woken = shared
+        .background
+        .alarms
+        .event
+        .sleep(shared.fd.as_fd(), deadline);
+    shared.background.end_sleep();
     if woken.was_signalled {
         Next::StandBy
-    } else if woken.readable && shared.is_leader_asleep.load(Relaxed) {
+    } else if woken.readable
+        && (shared.is_leader_asleep.load(Relaxed) || shared.is_task_watching.load(Relaxed))
+    {
         Next::LeaveToLeader
     } else {
         Next::Drive

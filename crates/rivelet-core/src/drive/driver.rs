@@ -4,9 +4,11 @@ use std::{fmt, io, thread};
 
 use parking_lot::Mutex;
 
-use super::background::{self, BackgroundWaker};
+use super::background;
+use super::handover::{Handover, SystemAlarms};
 use super::state::{Round, Shared, State};
 use super::{Signal, Source, Unusable};
+use crate::defer;
 use crate::fork::Process;
 
 /// A [`Source`] behind a lock, with a background thread that drives it when no caller does.
@@ -32,9 +34,12 @@ impl<S: Source> Driver<S> {
             process: Process::current(),
             fd: source.fd().try_clone_to_owned()?,
             state: Mutex::new(State::new(source, spin)),
-            background: BackgroundWaker::new()?,
+            background: Handover::new(SystemAlarms::new()?),
             reactor: Default::default(),
-            has_caller_polled: false.into(),
+            contenders: 0.into(),
+            panic: Default::default(),
+            spin,
+            is_task_watching: false.into(),
             is_leader_asleep: false.into(),
         });
         let driven = shared.clone();
@@ -45,8 +50,19 @@ impl<S: Source> Driver<S> {
     }
 
     #[inline]
-    pub(super) fn shared(&self) -> &Shared<S> {
+    pub(super) fn shared(&self) -> &Arc<Shared<S>> {
         &self.0.0
+    }
+
+    /// Runs `access`, which reaches part of the source by a lock of its own, unless the driver is
+    /// unusable. Wakers and destructors wait for its end, as they do under the driver's lock.
+    #[inline(always)]
+    pub fn directly<T>(&self, access: impl FnOnce() -> Option<T>) -> Option<T> {
+        if !self.shared().is_usable() {
+            return None;
+        }
+        let _scope = defer::Scope::enter();
+        access()
     }
 
     /// Changes the source under the lock. Work that this leaves is done with no further call.
@@ -117,6 +133,8 @@ impl<S: Source> Drop for Owner<S> {
     fn drop(&mut self) {
         if let Ok(mut state) = self.0.enter() {
             state.has_no_handles = true;
+            self.0.wake_watching_task(&mut state);
+            state.hosting.dismiss();
             self.0.background.take_over();
         }
     }

@@ -5,11 +5,16 @@
 //! short time, then arms the source and sleeps on its descriptor. The others are *followers*: they
 //! sleep on their wakers, and the latest is promoted when the leader leaves.
 //!
+//! A task on tokio never drives. It is *hosted*: it sleeps on its waker, and one *driver task* polls for
+//! all such waiters, spins, and then arms the source and has the runtime watch its descriptor.
+//!
+//! Before any of this, an operation may be attempted [directly](Operation::attempt_directly).
+//!
 //! # A waiter's states
 //!
 //! | State | What it does | It leaves when | For |
 //! | --- | --- | --- | --- |
-//! | New | Attempts its operation | That fails | Spinning, as the leader; or Asleep, if it never spins or is a task behind the head of a queue |
+//! | New | Attempts its operation | That fails | Spinning, as the leader; or Asleep, if it is hosted, never spins, or is a future behind the head of a queue |
 //! | Spinning | Polls the source in rounds, and attempts after any progress | Its spin expires as the leader | Asleep on the descriptor, where its thread or runtime can |
 //! | | | Its spin expires otherwise | Asleep on its waker, as a follower |
 //! | Asleep on the descriptor | Nothing | The descriptor is readable, a timer is due, or it is woken | Spinning |
@@ -22,7 +27,7 @@
 //! | --- | --- | --- | --- |
 //! | Driving | Polls the source | A caller polls | Standing by |
 //! | | | Its spin expires | Asleep |
-//! | Standing by | Wakes every millisecond | No caller has polled since, or it is told to take over | Driving |
+//! | Standing by | Wakes at each tick: of 1 ms, or of 32 while the driver task watches | No caller has polled since, or it is told to take over | Driving |
 //! | Asleep | Sleeps on the descriptor | A caller takes the lock | Standing by |
 //! | | | The descriptor is readable, or a timer is due | Driving; or Standing by, if the leader was woken too |
 //!
@@ -30,10 +35,10 @@
 //!
 //! 1. The background thread alone is enough for every operation to finish. Callers only make it
 //!    faster, so a future that is never polled again blocks nobody.
-//! 2. Either the source is armed, or the background thread wakes within a millisecond. Whoever takes
+//! 2. Either the source is armed, or the background thread wakes within a tick. Whoever takes
 //!    the lock and finds the source armed clears that flag and makes the thread stand by.
-//! 3. A leader that is asleep on the descriptor armed the source last. Any other caller that changes
-//!    the source either becomes the leader or wakes one.
+//! 3. A leader or a driver task that is asleep on the descriptor trusts the source to be armed. Any other
+//!    caller that may undo that either drives, or wakes them.
 //! 4. A waiter registers its waker under the same lock as its last failed attempt, so no notification
 //!    is lost.
 //! 5. Being the leader gives no right to poll, only to sleep on the descriptor.
@@ -41,7 +46,10 @@
 //! 7. After a panic on the background thread nobody touches the source again, except to drop it.
 
 mod background;
+mod backoff;
 mod driver;
+mod handover;
+mod hosting;
 mod named;
 mod parker;
 mod queue;
@@ -54,12 +62,16 @@ mod signal;
 mod sleepers;
 mod spin;
 mod state;
+#[cfg(feature = "tokio")]
+mod task;
 mod wait;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::task::Context;
+use std::time::{Duration, Instant};
 
+pub use backoff::Backoff;
 pub use driver::Driver;
 pub use signal::Signal;
 pub use wait::Wait;
@@ -83,6 +95,11 @@ pub trait Source: Send + 'static {
     /// How many fruitless polls take about a microsecond. A waiter makes that many between yields.
     fn polls_per_round(&self) -> u32 {
         32
+    }
+
+    /// How many peers would have to wake it if it slept now. Waiters spin a little longer for each.
+    fn arming_cost(&self) -> u32 {
+        0
     }
 
     /// Whether large buffers are moving, which makes waiters spin six times as long.
@@ -173,6 +190,30 @@ pub trait Operation: Unpin {
         false
     }
 
+    /// Finishes the operation without the driver's lock, if the handle has a way to. It is called once,
+    /// before any other attempt. Wakers and destructors wait for its end, as they do under the lock.
+    #[inline(always)]
+    fn attempt_directly(
+        &mut self,
+        _handle: &Self::Handle,
+        _patience: Patience,
+    ) -> Option<Self::Output> {
+        None
+    }
+
+    /// Its waiter is about to poll the source. Returns how many like it have finished directly since
+    /// the last call, which shows how well spinning has paid.
+    #[inline(always)]
+    fn prepare_to_spin(&mut self, _handle: &Self::Handle, _source: &mut Self::Source) -> u32 {
+        0
+    }
+
+    /// Whether a source that was armed before an attempt still is.
+    #[inline(always)]
+    fn leaves_armed(&self, _source: &Self::Source) -> bool {
+        false
+    }
+
     /// Finishes the operation if it can be finished now. It is not called again after that.
     fn attempt(&mut self, handle: &Self::Handle, source: &mut Self::Source)
     -> Option<Self::Output>;
@@ -189,6 +230,16 @@ pub trait Operation: Unpin {
 
     /// Tidies up after a waiter that was dropped before the end.
     fn cancel(&mut self, _handle: &Self::Handle, _source: &mut Self::Source) {}
+}
+
+/// How an operation may wait before it turns to the driver.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Patience {
+    /// Whether the caller has its thread to itself, and is not one of an executor's many futures.
+    pub is_thread: bool,
+    /// How long it may spin.
+    pub spin: Duration,
 }
 
 /// A way to reach a driver: the [`Driver`] itself, or an `Arc` of something that has one.
@@ -209,6 +260,16 @@ impl<S: Source, T: AsRef<Driver<S>>> Handle<S> for Arc<T> {
     fn driver(&self) -> &Driver<S> {
         T::as_ref(self)
     }
+}
+
+/// Has a tokio task polled again once the other tasks of its worker have run. Returns false, and does
+/// nothing, anywhere else.
+pub fn yield_to_other_tasks(cx: &mut Context<'_>) -> bool {
+    let is_in_task = reactor::runtime_of_task().is_some();
+    if is_in_task {
+        reactor::yield_task(cx);
+    }
+    is_in_task
 }
 
 /// Runs `job` once this thread holds no driver's lock, which may be at once.

@@ -3,6 +3,17 @@
 use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 
+/// There is no such runtime.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RuntimeId {}
+
+#[inline]
+pub(super) fn runtime_of_task() -> Option<RuntimeId> {
+    None
+}
+
+pub(super) fn spawn_driver_task<T>(_shared: T, _generation: u64) {}
+
 #[derive(Default)]
 pub(super) struct Reactor {}
 

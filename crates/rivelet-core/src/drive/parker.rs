@@ -14,7 +14,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use crate::fork::Process;
 
 /// Interrupts a sleep on a descriptor.
-pub(super) struct EventFd(OwnedFd);
+pub(super) struct EventFd(pub(super) OwnedFd);
 
 pub(super) struct Woken {
     pub(super) was_signalled: bool,

@@ -64,6 +64,11 @@ impl Queue {
         self.head.is_none()
     }
 
+    #[inline]
+    pub(super) fn has_tail(&self) -> bool {
+        self.tail.is_some()
+    }
+
     /// Returns whether the waiter may attempt its operation. If not, it is now in the tail, unless
     /// it has no ticket.
     #[inline]

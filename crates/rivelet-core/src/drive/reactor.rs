@@ -10,6 +10,17 @@ use parking_lot::Mutex;
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::runtime::{Handle, Id};
 
+pub(super) use super::task::spawn as spawn_driver_task;
+
+pub(super) type RuntimeId = Id;
+
+/// Nothing for a future in `block_on`, which only its own thread could wake cheaply.
+#[inline]
+pub(super) fn runtime_of_task() -> Option<RuntimeId> {
+    tokio::task::try_id()?;
+    Handle::try_current().ok().map(|handle| handle.id())
+}
+
 /// The source's descriptor in the reactor of the runtime that slept on it last. It is missing if
 /// that runtime refused it.
 #[derive(Default)]
@@ -48,7 +59,7 @@ impl Reactor {
         }
     }
 
-    /// Whether the current runtime is is_on_descriptor, has seen nothing since, and will wake this task.
+    /// Whether the current runtime watches it, has seen nothing since, and will wake this task.
     pub(super) fn is_quiet(&self, cx: &mut Context<'_>) -> bool {
         let runtime = Handle::try_current().ok().map(|handle| handle.id());
         match self.0.try_lock().as_deref() {

@@ -10,6 +10,12 @@ pub struct Signal {
 }
 
 impl Signal {
+    /// Whether anyone sleeps on it, or waits behind the head of its queue.
+    #[inline]
+    pub fn has_waiters(&self) -> bool {
+        !self.sleepers.is_empty() || self.queue.has_tail()
+    }
+
     /// Wakes the waiters, once the driver is unlocked. Of those that
     /// [take turns](super::Operation::takes_turns) it wakes the first, which passes the turn on.
     #[inline]

@@ -2,13 +2,15 @@
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::background::BackgroundWaker;
+use super::handover::Handover;
+use super::hosting::{Hosting, Rest};
 use super::queue::TurnTimers;
 use super::reactor::Reactor;
 use super::sleepers::{Sleepers, Ticket};
@@ -20,18 +22,26 @@ use crate::fork::Process;
 /// What is armed is looked at after this long, or this many rounds, of polling what is busy.
 const SWEEP_INTERVAL: Duration = Duration::from_micros(25);
 const SWEEP_ROUNDS: u32 = 128;
+/// About two microseconds.
+const HANDOVER_SPINS: u32 = 100;
 
 pub(super) struct Shared<S> {
     /// No other process may take the lock.
     pub(super) process: Process,
     pub(super) state: Mutex<State<S>>,
+    /// How many threads have found it locked, and wait.
+    pub(super) contenders: AtomicU32,
+    /// The message with which the background thread panicked.
+    pub(super) panic: OnceLock<Arc<str>>,
+    /// The setting.
+    pub(super) spin: Duration,
     pub(super) fd: OwnedFd,
-    pub(super) background: BackgroundWaker,
+    pub(super) background: Handover,
     pub(super) reactor: Reactor,
-    /// Set by callers when they poll. The background thread clears it at each tick.
-    pub(super) has_caller_polled: AtomicBool,
     /// Whether the leader is asleep on the descriptor.
     pub(super) is_leader_asleep: AtomicBool,
+    /// Whether the driver task is.
+    pub(super) is_task_watching: AtomicBool,
 }
 
 pub(super) struct State<S> {
@@ -40,8 +50,11 @@ pub(super) struct State<S> {
     pub(super) is_armed: bool,
     /// Whether the last `Driver` has been dropped.
     pub(super) has_no_handles: bool,
-    /// The message with which the background thread panicked.
-    panic: Option<Arc<str>>,
+    pub(super) hosting: Hosting,
+    /// When the source's next timer is due, if it is armed.
+    pub(super) deadline: Option<Instant>,
+    /// When the background thread will next look, while it takes long ticks.
+    pub(super) long_tick_ends: Option<Instant>,
     pub(super) leader: Option<Ticket>,
     /// Sleeping waiters that would lead if nobody else did.
     pub(super) followers: Sleepers,
@@ -72,7 +85,9 @@ impl<S: Source> State<S> {
             spin: Spin::new(spin, now),
             is_armed: false,
             has_no_handles: false,
-            panic: None,
+            hosting: Hosting::default(),
+            deadline: None,
+            long_tick_ends: None,
             leader: None,
             followers: Sleepers::default(),
             bystanders: Sleepers::default(),
@@ -117,7 +132,7 @@ impl<S: Source> State<S> {
             {
                 progress = true;
                 self.spin.handle_progress(Instant::now);
-                if finish(&mut self.source) || defer::has_wakes() {
+                if finish(&mut self.source) || defer::wakes() > 0 {
                     self.spin.handle_interest();
                     break;
                 }
@@ -135,21 +150,28 @@ impl<S: Source> State<S> {
     }
 
     pub(super) fn may_spin(&self, since: Instant, now: Instant) -> bool {
-        self.spin.allows(since, now, self.source.is_transferring())
+        self.spin.allows(since, now, false)
+            || self
+                .spin
+                .allows_for_peers(since, now, self.source.arming_cost())
+            || (self.spin.allows(since, now, true) && self.source.is_transferring())
     }
 
     pub(super) fn arm(&mut self) -> Arm {
         let arm = self.source.arm();
         let arm = arm.and(Arm::Sleep(self.turn_timers.poll_timeout()));
         self.is_armed = matches!(arm, Arm::Sleep(_));
+        if let Arm::Sleep(deadline) = arm {
+            self.deadline = deadline;
+        }
         self.spin.handle_sleep();
         self.sweep_next();
         arm
     }
 
-    /// Makes every call fail from now on, and wakes those that wait.
-    pub(super) fn handle_panic(&mut self, message: &str) {
-        self.panic = Some(message.into());
+    pub(super) fn wake_everyone(&mut self) {
+        self.hosting.waiters.wake_all();
+        self.hosting.dismiss();
         self.followers.wake_all();
         self.bystanders.wake_all();
     }
@@ -161,9 +183,37 @@ impl<S: Source> Shared<S> {
     pub(super) fn lock(&self) -> Locked<'_, S> {
         let scope = defer::Scope::enter();
         Locked {
-            state: self.state.lock(),
+            state: self
+                .state
+                .try_lock()
+                .unwrap_or_else(|| self.lock_contended()),
             _scope: scope,
         }
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> MutexGuard<'_, State<S>> {
+        self.contenders.fetch_add(1, Relaxed);
+        let state = self.state.lock();
+        self.contenders.fetch_sub(1, Relaxed);
+        state
+    }
+
+    /// A spinner calls this between rounds. It would otherwise lock again before anyone else could.
+    #[inline]
+    pub(super) fn let_others_lock(&self) {
+        for _ in 0..HANDOVER_SPINS {
+            if self.contenders.load(Relaxed) == 0 {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+        std::thread::yield_now();
+    }
+
+    #[inline(always)]
+    pub(super) fn is_usable(&self) -> bool {
+        self.process.check().is_ok() && self.panic.get().is_none()
     }
 
     /// Locks for a caller that changes nothing of the source.
@@ -171,7 +221,7 @@ impl<S: Source> Shared<S> {
     pub(super) fn lock_if_usable(&self) -> Result<Locked<'_, S>, Unusable> {
         self.process.check()?;
         let state = self.lock();
-        if let Some(message) = &state.panic {
+        if let Some(message) = self.panic.get() {
             std::hint::cold_path();
             return Err(Unusable::Panicked(message.clone()));
         }
@@ -182,18 +232,22 @@ impl<S: Source> Shared<S> {
     #[inline]
     pub(super) fn enter(&self) -> Result<Locked<'_, S>, Unusable> {
         let mut state = self.lock_if_usable()?;
+        self.disarm(&mut state);
+        Ok(state)
+    }
+
+    #[inline]
+    pub(super) fn disarm(&self, state: &mut State<S>) {
         if state.is_armed {
             state.is_armed = false;
             self.background.stand_by();
         }
-        Ok(state)
     }
 
     /// Records that a caller is driving.
     #[inline]
     pub(super) fn note_poll(&self, state: &mut State<S>) {
-        if !self.has_caller_polled.load(Relaxed) {
-            self.has_caller_polled.store(true, Relaxed);
+        if self.background.note_poll() {
             state.is_promotion_futile = false;
             state.sweep_next();
         }
@@ -207,6 +261,34 @@ impl<S: Source> Shared<S> {
             self.is_leader_asleep.store(false, Relaxed);
             state.leader = None;
             state.followers.wake_latest();
+        }
+        self.wake_watching_task(state);
+    }
+
+    #[inline]
+    pub(super) fn wake_watching_task(&self, state: &mut State<S>) {
+        if state.hosting.is_watching() {
+            self.is_task_watching.store(false, Relaxed);
+            state.hosting.wake();
+        }
+    }
+
+    /// Records how the driver task rests, or that it runs.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "there is no task"))]
+    pub(super) fn set_rest(&self, state: &mut State<S>, rest: Option<(Rest, &Waker)>) {
+        if matches!(rest, Some((Rest::Idle, _))) && state.long_tick_ends.take().is_some() {
+            self.background.look_again();
+        }
+        state.hosting.set_rest(rest);
+        (self.is_task_watching).store(state.hosting.is_watching(), Relaxed);
+    }
+
+    /// The driver task has no timer, so the background thread must be awake by `deadline`.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "there is no task"))]
+    pub(super) fn leave_deadline(&self, state: &mut State<S>, deadline: Option<Instant>) {
+        let is_too_late = |ends: &mut Instant| deadline.is_some_and(|at| at < *ends);
+        if state.long_tick_ends.take_if(is_too_late).is_some() {
+            self.background.look_again();
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -9,7 +10,11 @@ use std::time::{Duration, Instant};
 use super::parker::Parker;
 use super::sleepers::{Sleepers, Ticket};
 use super::state::{Round, Shared, State};
-use super::{Arm, Handle, Operation, Source, reactor};
+use super::{Arm, Handle, Operation, Patience, Signal, Source, after_unlock, reactor};
+
+/// The most that a direct attempt spins. A future has an executor's other work waiting behind it.
+const DIRECT_SPIN_OF_THREAD: Duration = Duration::from_micros(20);
+const DIRECT_SPIN_OF_FUTURE: Duration = Duration::from_micros(1);
 
 /// An [`Operation`] under way: a future for any executor, or a call that blocks.
 #[must_use = "an operation is finished only by awaiting it or calling `wait`"]
@@ -26,12 +31,22 @@ struct Waiter {
     ticket: Ticket,
     /// Whether it fell asleep on the descriptor.
     is_on_descriptor: bool,
-    /// Whether it fell asleep as a follower, which can be promoted.
-    is_follower: bool,
+    /// The list that it fell asleep on.
+    list: List,
     /// For an operation that takes turns: its place in the queue, from its first failure on.
     place: Option<Ticket>,
     /// Whether it was behind another in that queue when it last looked.
     is_behind: bool,
+    /// Whether its last poll found it hosted and unwoken. One that the runtime cut short found nothing.
+    is_undisturbed: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum List {
+    #[default]
+    Bystanders,
+    Followers,
+    Hosted,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -85,9 +100,21 @@ impl<O: Operation> Wait<O> {
         &mut self.operation
     }
 
+    /// Whether it is asleep, and only its operation's signal or a panic will wake it. Until one of those,
+    /// polling it with the same waker has no effect.
+    #[inline]
+    pub fn awaits_only_its_signal(&self) -> bool {
+        self.waiter.is_undisturbed
+            && !self.waiter.is_behind
+            && self.handle.driver().shared().is_usable()
+    }
+
     /// Blocks until the operation has finished.
     #[inline(always)]
     pub fn wait(mut self) -> O::Output {
+        if let Some(output) = self.attempt_directly(true, DIRECT_SPIN_OF_THREAD) {
+            return output;
+        }
         let mut output = None;
         self.block(None, &mut output);
         output.expect("only a deadline ends a wait early")
@@ -95,19 +122,37 @@ impl<O: Operation> Wait<O> {
 
     /// Blocks for at most `timeout`. After `None` the operation is still under way.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<O::Output> {
-        let mut output = None;
-        self.block(Instant::now().checked_add(timeout), &mut output);
+        let mut output = self.attempt_directly(true, DIRECT_SPIN_OF_THREAD.min(timeout));
+        if output.is_none() {
+            self.block(Instant::now().checked_add(timeout), &mut output);
+        }
+        output
+    }
+
+    #[inline(always)]
+    fn attempt_directly(&mut self, is_thread: bool, spin: Duration) -> Option<O::Output> {
+        if self.waiter.phase != Phase::New || self.waiter.place.is_some() {
+            return None;
+        }
+        let driver = self.handle.driver();
+        let spin = spin.min(driver.shared().spin);
+        let patience = Patience { is_thread, spin };
+        let output = driver.directly(|| self.operation.attempt_directly(&self.handle, patience));
+        if output.is_some() {
+            self.waiter.phase = Phase::Done;
+        }
         output
     }
 
     /// An output can be large, so here and below it is written once, in place.
-    #[inline]
+    #[inline(never)]
     fn block(&mut self, deadline: Option<Instant>, output: &mut Option<O::Output>) {
         while output.is_none() {
             match self.step(output, Runner::Thread) {
                 Step::Done => return,
                 _ if deadline.is_some_and(|at| Instant::now() >= at) => return,
-                Step::Again | Step::Yielded => {}
+                Step::Again => self.handle.driver().shared().let_others_lock(),
+                Step::Yielded => {}
                 Step::SpinExpired { is_leader } => *output = self.sleep_thread(is_leader, deadline),
             }
         }
@@ -146,21 +191,13 @@ impl<O: Operation> Wait<O> {
     #[cold]
     fn stays_asleep(&mut self, cx: &mut Context<'_>) -> bool {
         let shared = self.handle.driver().shared();
-        let Waiter {
-            ticket,
-            is_on_descriptor,
-            ..
-        } = self.waiter;
+        let is_on_descriptor = self.waiter.is_on_descriptor;
         let Ok(mut state) = shared.lock_if_usable() else {
             return false;
         };
-        let undisturbed = (self.operation.signal(&self.handle, &mut state.source)).is_some_and(
-            |signal| match self.waiter.place_in_tail() {
-                Some(place) => signal.queue.refresh(place, cx.waker()),
-                None => signal.sleepers.refresh(ticket, cx.waker()),
-            },
-        ) && self.waiter.sleepers(&mut state).refresh(ticket, cx.waker())
-            && (!is_on_descriptor || self.waiter.is_leader(&state));
+        let undisturbed =
+            (self.waiter).refresh(&mut state, &self.operation, &self.handle, cx.waker())
+                && (!is_on_descriptor || self.waiter.is_leader(&state));
         drop(state);
         undisturbed && (!is_on_descriptor || shared.reactor.is_quiet(cx))
     }
@@ -205,8 +242,14 @@ impl<O: Operation> Wait<O> {
         waiter.hold_turn(state, operation, handle);
         // Tasks that spun behind the head would only delay it.
         let is_patient = O::NEVER_SPINS || (!has_turn && runner != Runner::Thread);
+        let is_new = waiter.phase == Phase::New;
         if is_patient || !waiter.try_to_lead(shared, state) {
             return Step::SpinExpired { is_leader: false };
+        }
+        if is_new {
+            state.spin.restart();
+            let hits = operation.prepare_to_spin(handle, &mut state.source);
+            state.spin.handle_hits(hits);
         }
 
         shared.note_poll(state);
@@ -313,30 +356,24 @@ impl<O: Operation> Wait<O> {
             }
         }
 
-        let ticket = state.tickets.advance();
-        *waiter = Waiter {
-            phase: Phase::Asleep,
-            ticket,
-            is_on_descriptor: matches!(sleep, Sleep::OnDescriptor(_)),
-            is_follower: !O::NEVER_SPINS && !waiter.is_behind,
-            ..*waiter
+        waiter.sleep_on_signal(state, operation, handle, waker);
+        waiter.is_on_descriptor = matches!(sleep, Sleep::OnDescriptor(_));
+        waiter.list = if O::NEVER_SPINS || waiter.is_behind {
+            List::Bystanders
+        } else {
+            List::Followers
         };
-        if let Some(signal) = operation.signal(handle, &mut state.source) {
-            if let Some(place) = waiter.place_in_tail() {
-                signal.queue.sleep(place, waker);
-            } else {
-                signal.sleepers.add(ticket, waker);
-                if waiter.place.is_some() {
-                    signal.queue.set_head_asleep(true);
-                }
-            }
-        }
+        let ticket = waiter.ticket;
         if waiter.is_on_descriptor {
             state.leader = Some(ticket);
             shared.is_leader_asleep.store(true, Relaxed);
         } else if has_no_other_leader {
             state.leader = None;
             shared.background.take_over();
+            if waiter.list == List::Followers {
+                // The thread would leave this waiter to a task whose runtime may have stopped.
+                shared.wake_watching_task(state);
+            }
         } else {
             shared.wake_sleeping_leader(state);
         }
@@ -381,10 +418,7 @@ impl Waiter {
                 state.is_promotion_futile = true;
                 return false;
             }
-            phase => {
-                if phase == Phase::New {
-                    state.spin.handle_interest();
-                }
+            _ => {
                 *self = Self {
                     phase: Phase::Spinning(None),
                     ticket: state.tickets.advance(),
@@ -400,11 +434,49 @@ impl Waiter {
 
     /// The driver's list that it is on while it sleeps.
     fn sleepers<'a, S>(&self, state: &'a mut State<S>) -> &'a mut Sleepers {
-        if self.is_follower {
-            &mut state.followers
-        } else {
-            &mut state.bystanders
+        match self.list {
+            List::Bystanders => &mut state.bystanders,
+            List::Followers => &mut state.followers,
+            List::Hosted => &mut state.hosting.waiters,
         }
+    }
+
+    /// Registers `waker` with the operation's signal. The caller adds it to the driver's list.
+    fn sleep_on_signal<O: Operation>(
+        &mut self,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+        waker: &Waker,
+    ) {
+        (self.phase, self.ticket) = (Phase::Asleep, state.tickets.advance());
+        let Some(signal) = operation.signal(handle, &mut state.source) else {
+            return;
+        };
+        if let Some(place) = self.place_in_tail() {
+            signal.queue.sleep(place, waker);
+        } else {
+            signal.sleepers.add(self.ticket, waker);
+            if self.place.is_some() {
+                signal.queue.set_head_asleep(true);
+            }
+        }
+    }
+
+    /// Gives a sleeper its latest waker. Returns false if it has been woken.
+    fn refresh<O: Operation>(
+        &self,
+        state: &mut State<O::Source>,
+        operation: &O,
+        handle: &O::Handle,
+        waker: &Waker,
+    ) -> bool {
+        let on_signal = |signal: &mut Signal| match self.place_in_tail() {
+            Some(place) => signal.queue.refresh(place, waker),
+            None => signal.sleepers.refresh(self.ticket, waker),
+        };
+        (operation.signal(handle, &mut state.source)).is_some_and(on_signal)
+            && self.sleepers(state).refresh(self.ticket, waker)
     }
 
     fn place_in_tail(&self) -> Option<Ticket> {
@@ -484,10 +556,85 @@ impl Waiter {
             if !state.is_promotion_futile {
                 state.followers.wake_latest();
             }
+            shared.wake_watching_task(state);
         } else {
             shared.wake_sleeping_leader(state);
         }
         self.phase = Phase::Done;
+    }
+}
+
+impl<O: Operation> Wait<O> {
+    /// Attempts the operation, and leaves the driving to the driver task. Gives nothing if the waiter
+    /// must drive for itself.
+    fn poll_hosted(&mut self, cx: &Context<'_>) -> Option<Poll<O::Output>> {
+        let Self {
+            handle,
+            operation,
+            waiter,
+        } = self;
+        let is_asleep = waiter.phase == Phase::Asleep && waiter.list == List::Hosted;
+        if O::NEVER_SPINS || !(is_asleep || waiter.phase == Phase::New) {
+            return None;
+        }
+        let (runtime, shared) = (reactor::runtime_of_task()?, handle.driver().shared());
+        let state = &mut *shared.lock_if_usable().ok()?;
+        if !state.hosting.can_serve(runtime) {
+            return None;
+        }
+        if is_asleep && !waiter.refresh(state, operation, handle, cx.waker()) {
+            waiter.wake_up(shared, state, operation, handle);
+            waiter.phase = Phase::New;
+        }
+        if waiter.phase == Phase::New {
+            let has_turn = waiter.enter_queue(state, operation, handle);
+            let output = has_turn.then(|| operation.attempt(handle, &mut state.source));
+            if !operation.leaves_armed(&state.source) {
+                shared.disarm(state);
+                shared.wake_sleeping_leader(state);
+                state.spin.restart();
+            }
+            if let Some(output) = output.flatten() {
+                if !O::KEEPS_TURN {
+                    waiter.leave_queue(state, operation, handle);
+                }
+                waiter.phase = Phase::Done;
+                return Some(Poll::Ready(output));
+            }
+            waiter.hold_turn(state, operation, handle);
+            waiter.sleep_on_signal(state, operation, handle, cx.waker());
+            (waiter.list, waiter.is_on_descriptor) = (List::Hosted, false);
+            state.hosting.waiters.add(waiter.ticket, cx.waker());
+        }
+        if let Some(generation) = state.hosting.engage(runtime) {
+            shared.is_task_watching.store(false, Relaxed);
+            let shared = Arc::downgrade(shared);
+            after_unlock(move || reactor::spawn_driver_task(shared, generation));
+        }
+        waiter.is_undisturbed = true;
+        Some(Poll::Pending)
+    }
+
+    #[inline(never)]
+    fn poll_with_lock(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
+        if let Some(polled) = self.poll_hosted(cx) {
+            return polled;
+        }
+        if self.waiter.phase == Phase::Asleep && self.stays_asleep(cx) {
+            return Poll::Pending;
+        }
+        let (mut output, mut may_yield_core) = (None, true);
+        loop {
+            match self.step(&mut output, Runner::Task { may_yield_core }) {
+                Step::Done => return output.map_or(Poll::Pending, Poll::Ready),
+                Step::Yielded => may_yield_core = false,
+                Step::Again => {
+                    reactor::yield_task(cx);
+                    return Poll::Pending;
+                }
+                Step::SpinExpired { is_leader } => return self.sleep_task(is_leader, cx),
+            }
+        }
     }
 }
 
@@ -497,31 +644,15 @@ impl<O: Operation> Future for Wait<O> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
         let this = self.get_mut();
-        if this.waiter.phase == Phase::Asleep && this.stays_asleep(cx) {
-            return Poll::Pending;
-        }
-        let mut output = None;
-        reactor::cooperate(cx, |cx| {
-            let mut has_yielded = false;
-            loop {
-                return match this.step(
-                    &mut output,
-                    Runner::Task {
-                        may_yield_core: !has_yielded,
-                    },
-                ) {
-                    Step::Done => output.map_or(Poll::Pending, Poll::Ready),
-                    Step::Yielded => {
-                        has_yielded = true;
-                        continue;
-                    }
-                    Step::Again => {
-                        reactor::yield_task(cx);
-                        Poll::Pending
-                    }
-                    Step::SpinExpired { is_leader } => this.sleep_task(is_leader, cx),
-                };
-            }
+        this.waiter.is_undisturbed = false;
+        let spin = if O::POLLS_ONCE {
+            Duration::ZERO
+        } else {
+            DIRECT_SPIN_OF_FUTURE
+        };
+        reactor::cooperate(cx, |cx| match this.attempt_directly(false, spin) {
+            Some(output) => Poll::Ready(output),
+            None => this.poll_with_lock(cx),
         })
     }
 }

@@ -96,6 +96,19 @@ impl Exposed {
         Ok(())
     }
 
+    /// Gives `access` the address range of `len` bytes from `offset` on. This process makes no copy to
+    /// or from the piece meanwhile, so `access` must not either.
+    ///
+    /// # Panics
+    ///
+    /// If there are too few.
+    #[inline]
+    pub fn with_raw(&self, offset: usize, len: usize, access: impl FnOnce(NonNull<[u8]>)) {
+        let range = self.extent.slice(offset..).slice(..len);
+        let _guard = self.piece.lock();
+        access(range.as_raw());
+    }
+
     /// Reads once from `fd` straight to the bytes from `offset` on, and returns how many came.
     ///
     /// # Errors

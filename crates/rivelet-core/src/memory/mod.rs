@@ -10,6 +10,8 @@ mod piece;
 mod pool;
 pub(crate) mod recycled;
 
+use rustix::mm::{Advice, madvise};
+
 pub use allocation::Allocation;
 pub use buffer::Buffer;
 pub use buffer_mut::BufferMut;
@@ -46,5 +48,20 @@ impl From<OutOfMemory> for std::io::Error {
 }
 
 fn try_zeroed(len: usize) -> Result<Vec<u8>, OutOfMemory> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| OutOfMemory { len })
+    (bytemuck::try_zeroed_vec(len).map(with_huge_pages)).map_err(|()| OutOfMemory { len })
+}
+
+/// Asks for transparent huge pages wherever a whole one fits. A copy then misses the TLB far less.
+fn with_huge_pages(mut bytes: Vec<u8>) -> Vec<u8> {
+    const HUGE_PAGE: usize = 2 << 20;
+
+    let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
+    let len = bytes.len().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        let start = bytes[skipped..].as_mut_ptr().cast();
+        // SAFETY: the range is inside `bytes`, and the advice changes none of them. A kernel that has
+        // no such pages refuses it.
+        let _ = unsafe { madvise(start, len, Advice::LinuxHugepage) };
+    }
+    bytes
 }

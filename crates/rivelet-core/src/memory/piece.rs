@@ -3,7 +3,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use super::backing::{Backing, Extent, Storage};
-use super::{Allocation, Exposed, Frozen, NotHostMemory, OutOfMemory, try_zeroed};
+use super::{Allocation, Exposed, Frozen, NotHostMemory, OutOfMemory, try_zeroed, with_huge_pages};
 
 /// Memory that fabrics can reach without a copy. It belongs to no endpoint, and lives until its
 /// last piece is dropped.
@@ -20,9 +20,9 @@ impl Region {
         )))
     }
 
-    /// Allocates `len` zero bytes.
+    /// Allocates `len` zero bytes, on huge pages where they are many and the system allows it.
     pub fn zeroed(len: usize) -> Self {
-        Self::new(vec![0u8; len])
+        Self::new(with_huge_pages(vec![0u8; len]))
     }
 
     /// Like [`Self::zeroed`], for a size that a peer chose.

@@ -7,4 +7,5 @@ mod memory;
 pub mod rpc;
 pub mod rudp;
 pub mod session;
+pub mod shm;
 mod tcp;

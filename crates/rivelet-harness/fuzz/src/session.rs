@@ -22,9 +22,9 @@ use rivelet_proto::{LeaseEnd, Limits, Message, Reason, Span};
 use crate::lies;
 use crate::memory::Meter;
 
-const PRIVATE: u8 = 0xAA;
+pub(crate) const PRIVATE: u8 = 0xAA;
 const PEERS: u8 = 0x11;
-const OURS: u8 = 0x22;
+pub(crate) const OURS: u8 = 0x22;
 const LENT: usize = 600;
 const MAX_MESSAGE: usize = 12_000;
 /// Far above the windows here and as many early frames as an input can make.
@@ -46,11 +46,11 @@ const RECORDS: [&str; 19] = [
     "8", "", "", "8",
 ];
 
-fn lease_id(number: usize) -> LeaseId {
+pub(crate) fn lease_id(number: usize) -> LeaseId {
     LeaseId::from_bytes([number as u8; 16])
 }
 
-fn memory(fill: u8, len: usize, writable: bool) -> TransferMemory {
+pub(crate) fn memory(fill: u8, len: usize, writable: bool) -> TransferMemory {
     let pieces = Region::new(vec![fill; len]).split(250).into_iter();
     match writable {
         true => TransferMemory::Writable(Segments::new(pieces.map(Piece::expose).collect())),
@@ -59,7 +59,7 @@ fn memory(fill: u8, len: usize, writable: bool) -> TransferMemory {
 }
 
 /// Fails unless nothing else has a view of the memory.
-fn bytes_of(memory: TransferMemory) -> Vec<u8> {
+pub(crate) fn bytes_of(memory: TransferMemory) -> Vec<u8> {
     let pieces: Vec<Piece> = match memory {
         TransferMemory::Writable(run) => {
             (run.into_pieces().into_iter().map(|it| it.seal().unwrap())).collect()
@@ -69,6 +69,17 @@ fn bytes_of(memory: TransferMemory) -> Vec<u8> {
         }
     };
     Vec::from_iter(pieces.iter().map(|piece| piece.bytes().unwrap())).concat()
+}
+
+pub(crate) fn dirty_pool() -> Pool {
+    let pool = Pool::new(1 << 20);
+    let dirty = [4096, 4096, 8192, 16_384].map(|size| {
+        let mut block = pool.take(size).unwrap();
+        block.bytes_mut().unwrap().fill(PRIVATE);
+        block
+    });
+    drop(dirty);
+    pool
 }
 
 /// What a link would report later.
@@ -147,7 +158,7 @@ impl Victim {
         }
         (frame.iter_mut().filter(|byte| **byte == PRIVATE)).for_each(|byte| *byte = PEERS);
 
-        let mut receiver = self.session.receiver(&mut self.leases);
+        let receiver = &mut self.session;
         receiver.frame(&frame, body.map(|len| OfferedBody { id: len, len }));
         while let Some(placement) = receiver.next_placement() {
             if let Some((id, targets)) = placement.target {
@@ -173,15 +184,14 @@ impl Victim {
                 id
             }
         };
-        self.session.receiver(&mut self.leases).completed(id);
+        self.session.completed(id);
     }
 
     fn transmit(&mut self) {
         let mut frame = Vec::new();
         for count in 0.. {
             assert!(count < 100_000, "it never stops sending");
-            let Some(Transmit { body }) = self.session.poll_transmit(&mut frame, &mut self.leases)
-            else {
+            let Some(Transmit { body }) = self.session.poll_transmit(&mut frame) else {
                 break;
             };
             // The frame's own numbers may hold one such byte by chance.
@@ -222,7 +232,7 @@ impl Victim {
         match choice {
             16 | 17 => {
                 let mut message = Message::from(vec![OURS; any % (MAX_MESSAGE + 1)]);
-                self.session.send(&mut message, None).ok();
+                self.session.send(&mut message).ok();
             }
             kind @ 18..21 if self.session.check_before(Stage::Closed).is_ok() => {
                 let len = any % LENT;
@@ -266,7 +276,7 @@ impl Victim {
     /// However it ended, everything must come back, and only what was lent for writing may differ.
     fn teardown(mut self) {
         self.session.abort(Reason::default());
-        self.session.teardown(&mut self.leases);
+        self.session.teardown();
         self.pending.clear();
         (self.session.handle_link_destroyed().into_iter())
             .for_each(|lease| self.leases.end_access(lease));
@@ -301,17 +311,11 @@ pub fn run(input: &[u8]) -> Result<()> {
         max_body: 8192,
         is_ordered: false,
     };
-    let pool = Pool::new(1 << 20);
-    let dirty = [4096, 4096, 8192, 16_384].map(|size| {
-        let mut block = pool.take(size).unwrap();
-        block.bytes_mut().unwrap().fill(PRIVATE);
-        block
-    });
-    drop(dirty);
-
     let budget = Budget::new(MAX_MESSAGE << input.int_in_range(0..=3)?, MAX_MESSAGE);
+    let leases = LeaseTable::default();
     let resources = Resources {
-        pool,
+        leases: leases.clone(),
+        pool: dirty_pool(),
         budget: budget.clone(),
         key: SessionKey(0),
     };
@@ -319,7 +323,7 @@ pub fn run(input: &[u8]) -> Result<()> {
         now,
         limits,
         session: Session::new(now, PEER, negotiated, profile, resources),
-        leases: LeaseTable::default(),
+        leases,
         pending: Vec::new(),
         transfers: Vec::new(),
         next_frame: 0,

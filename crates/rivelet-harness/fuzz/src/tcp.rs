@@ -37,6 +37,7 @@ impl Inbound for Collector {
         Some(Placement {
             body: 0,
             target: Some((BodyId(0), views)),
+            whole_len: 0,
         })
     }
 

@@ -31,7 +31,7 @@ use super::error::{Error, ErrorKind, Reason};
 pub use super::frame::Stage;
 use super::frame::{self, FRAME_HEAD, Notice, Outcome, Record};
 use super::leases::LeaseTable;
-use super::link_io::{LinkProfile, OutgoingBody};
+use super::link_io::{FrameParts, LinkProfile, OutgoingBody};
 use super::message::{Message, Undelivered};
 use super::segments::TransferMemory;
 use super::traffic::Traffic;
@@ -52,17 +52,11 @@ const EVERYTHING: Changes = Changes {
     other: true,
 };
 
-/// How a message was accepted.
-pub enum Accepted {
-    Queued,
-    /// It is in the frame that was passed in, which must be sent next.
-    Framed,
-}
-
 /// What a session shares with the others of its endpoint.
 pub struct Resources {
     pub pool: Pool,
     pub budget: Budget,
+    pub leases: LeaseTable,
     /// What the budget calls this session.
     pub key: SessionKey,
 }
@@ -109,7 +103,12 @@ impl Session {
         peer: Incarnation,
         negotiated: Negotiated,
         profile: LinkProfile,
-        Resources { pool, budget, key }: Resources,
+        Resources {
+            pool,
+            budget,
+            leases,
+            key,
+        }: Resources,
     ) -> Self {
         Self {
             send_queue: SendQueue::new(negotiated.limits),
@@ -118,7 +117,7 @@ impl Session {
                 Quota::new(budget, key, negotiated.limits),
             ),
             transfers: Transfers::default(),
-            serving: Serving::new(peer),
+            serving: Serving::new(peer, leases),
             bodies: Bodies::default(),
             reorder: Reorder::new(negotiated.limits, profile),
             liveness: Liveness::new(now, &negotiated),
@@ -177,27 +176,50 @@ impl Session {
             .map(|()| self.send_queue.has_credit())
     }
 
-    /// Accepts the message, unless it has to wait for credit. If `frame` is given and nothing is
-    /// queued, a small message is written there. A small message is copied, and a large one taken.
+    /// Accepts a small message that has nothing to wait behind. The frame must be sent next.
+    #[inline(always)]
+    pub fn pass_through<'a>(&mut self, message: &'a Message) -> Option<FrameParts<'a>> {
+        let (header, payload) = (message.header(), message.payload());
+        let is_open = self.end.is_none() && self.closing.wanted == Stage::Open;
+        if !(is_open
+            && message.later_parts().is_empty()
+            && self.send_queue.pass_through(header.len(), payload.len()))
+        {
+            return None;
+        }
+        let head =
+            frame::lone_message_head(self.next_frame, message.tag, header.len(), payload.len());
+        self.next_frame = self.next_frame.wrapping_add(1);
+        Some(FrameParts {
+            head,
+            header,
+            payload,
+        })
+    }
+
+    /// Queues the message, and returns false if it has to wait for credit. A small message is
+    /// copied, and a large one taken.
     #[inline]
-    pub fn send(
-        &mut self,
-        message: &mut Message,
-        frame: Option<&mut Vec<u8>>,
-    ) -> Result<Option<Accepted>, Error> {
+    pub fn send(&mut self, message: &mut Message) -> Result<bool, Error> {
+        let is_accepted = self.send_corked(message)?;
+        self.may_transmit |= is_accepted;
+        Ok(is_accepted)
+    }
+
+    /// Like [`Self::send`], but the message is no cause for a frame until [`Self::uncork`].
+    #[inline]
+    pub fn send_corked(&mut self, message: &mut Message) -> Result<bool, Error> {
         let size = self.send_queue.limits().check(message)?;
         if !self.can_send()? {
-            return Ok(None);
-        }
-        if let Some(frame) = frame.filter(|_| self.send_queue.can_pass_through(size)) {
-            frame::begin_frame(self.next_frame, frame);
-            self.next_frame = self.next_frame.wrapping_add(1);
-            self.send_queue.pass_through(message, size, frame);
-            return Ok(Some(Accepted::Framed));
+            return Ok(false);
         }
         self.send_queue.push(message, size);
-        self.may_transmit = true;
-        Ok(Some(Accepted::Queued))
+        Ok(true)
+    }
+
+    #[inline]
+    pub fn uncork(&mut self) {
+        self.may_transmit |= !self.send_queue.is_empty() && self.end.is_none();
     }
 
     /// Accepts as many of `messages` as are small and need not wait, and returns how many.
@@ -296,6 +318,12 @@ impl Session {
         self.note_taken();
     }
 
+    /// The message that was claimed.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Message> {
+        self.receive_queue.pop()
+    }
+
     /// The message that was `claimed`, or else a clean end or the failure. `None` if there is nothing yet.
     #[inline]
     pub fn take_claimed(&mut self, claimed: bool) -> Option<Result<Option<Message>, Error>> {
@@ -342,6 +370,7 @@ impl Session {
     }
 
     /// Whether large buffers are moving.
+    #[inline]
     pub fn is_transferring(&self) -> bool {
         !(self.bodies.is_empty() && self.transfers.is_idle() && self.receive_queue.is_whole())
     }
@@ -476,11 +505,11 @@ impl Session {
 
     /// Frees everything that an ended session holds, apart from its transfers and what the link was given.
     /// Returns the notice to send on the control link.
-    pub fn teardown(&mut self, leases: &mut LeaseTable) -> Vec<u8> {
+    pub fn teardown(&mut self) -> Vec<u8> {
         let error = self
             .check_before(Stage::Open)
             .expect_err("no stage is before the first");
-        self.serving.end_all(leases);
+        self.serving.end_all();
         self.receive_queue.end();
         self.reorder.clear();
         self.bodies.placements.clear();
@@ -521,6 +550,17 @@ impl Session {
     #[inline]
     pub fn has_changes(&self) -> bool {
         self.changes != Changes::default()
+    }
+
+    #[inline]
+    pub fn changes(&self) -> Changes {
+        self.changes
+    }
+
+    /// Whether the budget or the leases have something that the endpoint must act on.
+    #[inline]
+    pub fn has_endpoint_work(&self) -> bool {
+        self.receive_queue.quota.budget().has_woken() | self.serving.leases().has_changed()
     }
 
     #[inline]
@@ -613,16 +653,12 @@ impl Session {
     }
 
     /// Writes the next frame to `frame`. `None` means that there is nothing to send.
-    pub fn poll_transmit(
-        &mut self,
-        frame: &mut Vec<u8>,
-        leases: &mut LeaseTable,
-    ) -> Option<Transmit> {
+    pub fn poll_transmit(&mut self, frame: &mut Vec<u8>) -> Option<Transmit> {
         if self.end.is_some() {
             self.may_transmit = false;
             return None;
         }
-        match self.pack(frame, leases) {
+        match self.pack(frame) {
             Ok(body) if frame.len() > FRAME_HEAD => {
                 self.next_frame = self.next_frame.wrapping_add(1);
                 return Some(Transmit { body });
@@ -633,11 +669,7 @@ impl Session {
         None
     }
 
-    fn pack(
-        &mut self,
-        frame: &mut Vec<u8>,
-        leases: &mut LeaseTable,
-    ) -> Result<Option<OutgoingBody>, Error> {
+    fn pack(&mut self, frame: &mut Vec<u8>) -> Result<Option<OutgoingBody>, Error> {
         frame::begin_frame(self.next_frame, frame);
         let mut packer = Packer {
             frame,
@@ -673,7 +705,7 @@ impl Session {
                 match class {
                     0 => self.send_queue.pack(&mut packer)?,
                     1 => self.transfers.pack(&mut packer)?,
-                    _ => self.serving.pack_answers(&mut packer, leases)?,
+                    _ => self.serving.pack_answers(&mut packer)?,
                 }
             }
         }

@@ -88,6 +88,7 @@ impl Bodies {
         data: Arrival<'_>,
         targets: impl IntoIterator<Item = Exposed>,
         purpose: Purpose,
+        whole_len: u64,
     ) -> Result<bool, Error> {
         if !matches!(purpose, Purpose::MessageIn(_)) {
             self.transferred_in += data.len() as u64;
@@ -102,6 +103,7 @@ impl Bodies {
                 self.placements.push_back(Placement {
                     body: body.id,
                     target,
+                    whole_len,
                 });
                 Ok(false)
             }
@@ -113,6 +115,7 @@ impl Bodies {
             self.placements.push_back(Placement {
                 body: body.id,
                 target: None,
+                whole_len: 0,
             });
         }
     }

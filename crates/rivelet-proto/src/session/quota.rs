@@ -102,6 +102,11 @@ impl Quota {
         }
     }
 
+    #[inline]
+    pub(super) fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
     pub(super) fn limit(&self) -> u64 {
         self.limit
     }

@@ -4,46 +4,29 @@ use super::packer::{Arrival, Purpose};
 use super::{EVERYTHING, Session};
 use crate::error::{Error, ErrorKind, escape};
 use crate::frame::{self, Data, Frame, Notice, Outcome, Record, Stage};
-use crate::leases::LeaseTable;
 use crate::link_io::{BodyId, Inbound, OfferedBody, Placement};
 
-/// A session, with the leases that its peer may ask for.
-pub struct Receiver<'a> {
-    session: &'a mut Session,
-    leases: &'a mut LeaseTable,
-}
-
-impl Inbound for Receiver<'_> {
+impl Inbound for Session {
     #[inline]
     fn frame(&mut self, frame: &[u8], body: Option<OfferedBody>) -> bool {
-        self.session
-            .attempt(|session| session.handle_frame(frame, body, self.leases))
+        self.attempt(|session| session.handle_frame(frame, body))
     }
 
     #[inline]
     fn next_placement(&mut self) -> Option<Placement> {
-        self.session.bodies.placements.pop_front()
+        self.bodies.placements.pop_front()
     }
 
     fn completed(&mut self, id: BodyId) {
-        self.session
-            .attempt(|session| session.handle_completed(id, self.leases));
+        self.attempt(|session| session.handle_completed(id));
     }
 
     fn heard(&mut self) {
-        self.session.liveness.heard = true;
+        self.liveness.heard = true;
     }
 }
 
 impl Session {
-    #[inline]
-    pub fn receiver<'a>(&'a mut self, leases: &'a mut LeaseTable) -> Receiver<'a> {
-        Receiver {
-            session: self,
-            leases,
-        }
-    }
-
     /// Runs one step of a live session, and returns whether it still lives.
     #[inline]
     fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<(), Error>) -> bool {
@@ -70,20 +53,15 @@ impl Session {
     }
 
     #[inline]
-    fn handle_frame(
-        &mut self,
-        frame: &[u8],
-        body: Option<OfferedBody>,
-        leases: &mut LeaseTable,
-    ) -> Result<(), Error> {
+    fn handle_frame(&mut self, frame: &[u8], body: Option<OfferedBody>) -> Result<(), Error> {
         self.liveness.heard = true;
         match Frame::parse(frame)? {
             Frame::Numbered(number, records) if self.reorder.take_turn(number) => {
-                self.handle_records(records, body, leases)?;
+                self.handle_records(records, body)?;
                 if self.reorder.is_empty() {
                     Ok(())
                 } else {
-                    self.handle_held_frames(leases)
+                    self.handle_held_frames()
                 }
             }
             Frame::Numbered(number, records) => self.reorder.hold(number, records, body),
@@ -92,9 +70,9 @@ impl Session {
     }
 
     #[cold]
-    fn handle_held_frames(&mut self, leases: &mut LeaseTable) -> Result<(), Error> {
+    fn handle_held_frames(&mut self) -> Result<(), Error> {
         while let Some((records, body)) = self.reorder.release() {
-            self.handle_records(&records, body, leases)?;
+            self.handle_records(&records, body)?;
         }
         Ok(())
     }
@@ -104,7 +82,6 @@ impl Session {
         &mut self,
         mut records: &[u8],
         mut body: Option<OfferedBody>,
-        leases: &mut LeaseTable,
     ) -> Result<(), Error> {
         while !records.is_empty() {
             if self.closing.peer == Stage::Open
@@ -112,7 +89,7 @@ impl Session {
             {
                 self.receive_queue.handle_whole(tag, header, payload)?;
             } else {
-                self.handle_record(&mut records, &mut body, leases)?;
+                self.handle_record(&mut records, &mut body)?;
             }
         }
         body.map_or(Ok(()), |_| {
@@ -125,7 +102,6 @@ impl Session {
         &mut self,
         records: &mut &[u8],
         body: &mut Option<OfferedBody>,
-        leases: &mut LeaseTable,
     ) -> Result<(), Error> {
         self.may_transmit = true;
         match Record::read(records)
@@ -167,9 +143,7 @@ impl Session {
                 lease,
                 offset,
                 len,
-            } => self
-                .serving
-                .handle_read(request, lease, offset, len, leases),
+            } => self.serving.handle_read(request, lease, offset, len),
             Record::Data { request, data } => {
                 self.transfers
                     .handle_data(request, self.arrival(data, body)?, &mut self.bodies)
@@ -182,11 +156,9 @@ impl Session {
             } => {
                 let data = self.arrival(data, body)?;
                 self.serving
-                    .handle_write(request, lease, offset, data, leases, &mut self.bodies)
+                    .handle_write(request, lease, offset, data, &mut self.bodies)
             }
-            Record::Release { request, lease } => {
-                self.serving.handle_release(request, lease, leases)
-            }
+            Record::Release { request, lease } => self.serving.handle_release(request, lease),
             Record::Status { request, status } => self.transfers.handle_status(request, status),
             Record::Blocked { next, backlog } => {
                 self.receive_queue.quota.handle_blocked(next, backlog)?;
@@ -237,14 +209,14 @@ impl Session {
         }
     }
 
-    fn handle_completed(&mut self, id: BodyId, leases: &mut LeaseTable) -> Result<(), Error> {
+    fn handle_completed(&mut self, id: BodyId) -> Result<(), Error> {
         self.may_transmit = true;
         match self.bodies.complete(id) {
             Some(Purpose::MessageIn(number)) => self.receive_queue.handle_placed(number)?,
             Some(Purpose::PullIn { request }) => self.transfers.handle_placed(request),
-            Some(Purpose::PushIn { request, lease }) => self.serving.finish(request, lease, leases),
+            Some(Purpose::PushIn { request, lease }) => self.serving.finish(request, lease),
             Some(Purpose::PushOut(transfer)) => self.transfers.handle_sent(transfer),
-            Some(Purpose::PullOut(lease)) => leases.end_access(lease),
+            Some(Purpose::PullOut(lease)) => self.serving.leases().end_access(lease),
             Some(Purpose::MessageOut) | None => {}
         }
         Ok(())

@@ -194,6 +194,7 @@ impl ReceiveQueue {
             data,
             [payload.slice(start..start + data.len())],
             Purpose::MessageIn(self.begun - 1),
+            payload.len() as u64,
         )? {
             *fetching += 1;
         }

@@ -133,12 +133,6 @@ impl SendQueue {
         self.peer.quota.saturating_sub(self.spent)
     }
 
-    /// Whether a message of `size` can skip the queue.
-    #[inline]
-    pub(super) fn can_pass_through(&self, size: usize) -> bool {
-        size <= MAX_WHOLE && self.is_empty() && self.spent + cost(size as u64) <= self.peer.quota
-    }
-
     /// Whether it waits for the peer to make room, or to confirm.
     pub(super) fn awaits_peer(&self) -> bool {
         matches!(self.front, Front::Blocked | Front::Kept(_)) || self.peer.received < self.asked
@@ -229,14 +223,22 @@ impl SendQueue {
         count
     }
 
-    /// Accepts a message and writes it to `frame`, without queueing it.
-    #[inline]
-    pub(super) fn pass_through(&mut self, message: &Message, size: usize, frame: &mut Vec<u8>) {
-        self.accepted += 1;
-        self.accepted_bytes += size as u64;
-        self.sent += 1;
-        self.spent += cost(size as u64);
-        write_whole(message, size, frame);
+    /// Counts a message as sent, if it can skip the queue.
+    #[inline(always)]
+    pub(super) fn pass_through(&mut self, header_len: usize, payload_len: usize) -> bool {
+        let size = header_len + payload_len;
+        let can_pass = size <= MAX_WHOLE.min(self.limits.max_message)
+            && header_len <= Message::MAX_HEADER
+            && self.is_empty()
+            && self.has_credit()
+            && self.spent + cost(size as u64) <= self.peer.quota;
+        if can_pass {
+            self.accepted += 1;
+            self.accepted_bytes += size as u64;
+            self.sent += 1;
+            self.spent += cost(size as u64);
+        }
+        can_pass
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use rivelet_blob::{Incarnation, LeaseId};
+use rivelet_core::{Exposed, Frozen};
 
 use super::packer::{Arrival, Bodies, Packer, Purpose};
 use super::transfers::MAX_REQUESTS;
@@ -12,6 +13,9 @@ use crate::leases::{LeaseTable, Status};
 use crate::link_io::MAX_BODY;
 use crate::segments::TransferMemory;
 
+/// How much of the next answer is fetched into the cache while one is sent.
+const PREFETCHED: u64 = 4096;
+
 /// What is left to send of a read that was allowed.
 struct Answer {
     request: u16,
@@ -20,8 +24,50 @@ struct Answer {
     len: u64,
 }
 
+/// Contiguous bytes of a lease.
+enum Run {
+    Frozen(Frozen),
+    Exposed(Exposed),
+}
+
+impl Run {
+    /// As much as can go now, and whether as the body.
+    fn take_front(
+        self,
+        packer: &Packer<'_>,
+        leases: &LeaseTable,
+    ) -> Result<Option<(Frozen, bool)>, Error> {
+        let source = match self {
+            Self::Frozen(source) => {
+                return Ok(match packer.plan(source.len()) {
+                    Some((len, as_body)) if len == source.len() => Some((source, as_body)),
+                    Some((len, as_body)) => Some((source.slice(..len), as_body)),
+                    None => None,
+                });
+            }
+            Self::Exposed(source) => source,
+        };
+        let Some((len, as_body)) = packer.plan(source.len()) else {
+            return Ok(None);
+        };
+        if as_body && let Some(snapshot) = leases.snapshots().take_uncleared_within_cap(len) {
+            let mut copy = snapshot.seal().expect("it has no other view");
+            source.copy_out(0, copy.bytes_mut()?)?;
+            return Ok(Some((copy.freeze(), true)));
+        }
+        // What goes in a frame holds no memory afterwards.
+        let Some(len) = packer.plan_inline(len) else {
+            return Ok(None);
+        };
+        let mut copy = vec![0; len];
+        source.copy_out(0, &mut copy)?;
+        Ok(Some((copy.into(), false)))
+    }
+}
+
 pub(super) struct Serving {
     peer: Incarnation,
+    leases: LeaseTable,
     answers: VecDeque<Answer>,
     statuses: VecDeque<(u16, Status)>,
     /// Requests whose last record has not been sent.
@@ -29,13 +75,19 @@ pub(super) struct Serving {
 }
 
 impl Serving {
-    pub(super) fn new(peer: Incarnation) -> Self {
+    pub(super) fn new(peer: Incarnation, leases: LeaseTable) -> Self {
         Self {
             peer,
+            leases,
             answers: VecDeque::new(),
             statuses: VecDeque::new(),
             open: 0,
         }
+    }
+
+    #[inline]
+    pub(super) fn leases(&self) -> &LeaseTable {
+        &self.leases
     }
 
     #[inline]
@@ -59,12 +111,14 @@ impl Serving {
         lease: LeaseId,
         offset: u64,
         len: u32,
-        leases: &mut LeaseTable,
     ) -> Result<(), Error> {
         self.admit(len as usize)?;
-        match leases.begin_access(lease, self.peer, offset, len.into(), false) {
-            Ok(_) if len == 0 => self.finish(request, lease, leases),
-            Ok(_) => self.answers.push_back(Answer {
+        match self
+            .leases
+            .begin_access(lease, self.peer, offset, len.into(), false)
+        {
+            Ok(()) if len == 0 => self.finish(request, lease),
+            Ok(()) => self.answers.push_back(Answer {
                 request,
                 lease,
                 offset,
@@ -81,45 +135,38 @@ impl Serving {
         lease: LeaseId,
         offset: u64,
         data: Arrival<'_>,
-        leases: &mut LeaseTable,
         bodies: &mut Bodies,
     ) -> Result<(), Error> {
         self.admit(data.len())?;
         let len = data.len() as u64;
-        match leases.begin_access(lease, self.peer, offset, len, true) {
-            Ok(TransferMemory::Writable(segments)) => {
-                if bodies.land(
-                    data,
-                    segments.cover(offset, len),
-                    Purpose::PushIn { request, lease },
-                )? {
-                    self.finish(request, lease, leases);
-                }
-            }
-            refused => {
-                bodies.discard(data);
-                self.statuses
-                    .push_back((request, refused.err().unwrap_or(Status::READ_ONLY)));
-            }
+        if let Err(status) = self
+            .leases
+            .begin_access(lease, self.peer, offset, len, true)
+        {
+            bodies.discard(data);
+            self.statuses.push_back((request, status));
+            return Ok(());
+        }
+        let targets = self.leases.with_memory(lease, |memory| match memory {
+            TransferMemory::Writable(segments) => Vec::from_iter(segments.cover(offset, len)),
+            TransferMemory::ReadOnly(_) => unreachable!("a write to it is not let in"),
+        });
+        if bodies.land(data, targets, Purpose::PushIn { request, lease }, 0)? {
+            self.finish(request, lease);
         }
         Ok(())
     }
 
-    pub(super) fn handle_release(
-        &mut self,
-        request: u16,
-        lease: LeaseId,
-        leases: &mut LeaseTable,
-    ) -> Result<(), Error> {
+    pub(super) fn handle_release(&mut self, request: u16, lease: LeaseId) -> Result<(), Error> {
         self.admit(0)?;
         self.statuses
-            .push_back((request, leases.release(lease, self.peer)));
+            .push_back((request, self.leases.release(lease, self.peer)));
         Ok(())
     }
 
     /// Ends an allowed request that is answered with a status.
-    pub(super) fn finish(&mut self, request: u16, lease: LeaseId, leases: &mut LeaseTable) {
-        leases.end_access(lease);
+    pub(super) fn finish(&mut self, request: u16, lease: LeaseId) {
+        self.leases.end_access(lease);
         self.statuses.push_back((request, Status::DONE));
     }
 
@@ -132,11 +179,7 @@ impl Serving {
         }
     }
 
-    pub(super) fn pack_answers(
-        &mut self,
-        packer: &mut Packer<'_>,
-        leases: &mut LeaseTable,
-    ) -> Result<(), Error> {
+    pub(super) fn pack_answers(&mut self, packer: &mut Packer<'_>) -> Result<(), Error> {
         while let Some(answer) = self.answers.front_mut() {
             let Answer {
                 request,
@@ -144,55 +187,49 @@ impl Serving {
                 offset,
                 len,
             } = *answer;
-            let (bytes, as_body) = match leases.memory(lease).expect("an access keeps the lease") {
-                TransferMemory::ReadOnly(segments) => {
-                    let source = segments.contiguous(offset, len);
-                    let Some((len, as_body)) = packer.plan(source.len()) else {
-                        break;
-                    };
-                    (source.slice(..len), as_body)
-                }
+            let source = self.leases.with_memory(lease, |memory| match memory {
+                TransferMemory::ReadOnly(segments) => Run::Frozen(segments.contiguous(offset, len)),
                 TransferMemory::Writable(segments) => {
-                    let source = segments.contiguous(offset, len);
-                    let Some((len, as_body)) = packer.plan(source.len()) else {
-                        break;
-                    };
-                    match as_body
-                        .then(|| leases.snapshots.take_uncleared_within_cap(len))
-                        .flatten()
-                    {
-                        Some(landing) => {
-                            let mut copy = landing.seal().expect("it has no other view");
-                            source.copy_out(0, copy.bytes_mut()?)?;
-                            (copy.freeze(), true)
-                        }
-                        // What goes in a frame holds no memory afterwards.
-                        None => {
-                            let Some(len) = packer.plan_inline(len) else {
-                                break;
-                            };
-                            let mut copy = vec![0; len];
-                            source.copy_out(0, &mut copy)?;
-                            (copy.into(), false)
-                        }
-                    }
+                    Run::Exposed(segments.contiguous(offset, len))
                 }
+            });
+            let Some((bytes, as_body)) = source.take_front(packer, &self.leases)? else {
+                break;
             };
             answer.offset += bytes.len() as u64;
             answer.len -= bytes.len() as u64;
             packer.put_data(bytes, as_body, Purpose::PullOut(lease), |data| {
                 Record::Data { request, data }
             })?;
-            if as_body {
-                leases.extend_access(lease);
+            // A body holds an access, and the last takes over that of its request.
+            match (as_body, answer.len == 0) {
+                (true, false) => self.leases.extend_access(lease),
+                (false, true) => self.leases.end_access(lease),
+                _ => {}
             }
             if answer.len == 0 {
                 self.answers.pop_front();
                 self.open -= 1;
-                leases.end_access(lease);
+                if as_body {
+                    self.prefetch();
+                }
             }
         }
         Ok(())
+    }
+
+    /// The processor cannot guess where a scattered read goes next, and would wait at each block's start.
+    fn prefetch(&self) {
+        let Some(next) = self.answers.front() else {
+            return;
+        };
+        self.leases.with_memory(next.lease, |memory| {
+            if let TransferMemory::ReadOnly(segments) = memory {
+                segments
+                    .contiguous(next.offset, next.len.min(PREFETCHED))
+                    .prefetch();
+            }
+        });
     }
 
     pub(super) fn shrink(&mut self) {
@@ -201,10 +238,10 @@ impl Serving {
     }
 
     /// Ends the accesses of reads that will never be answered.
-    pub(super) fn end_all(&mut self, leases: &mut LeaseTable) {
+    pub(super) fn end_all(&mut self) {
         self.answers
             .drain(..)
-            .for_each(|answer| leases.end_access(answer.lease));
+            .for_each(|answer| self.leases.end_access(answer.lease));
         self.statuses.clear();
         self.open = 0;
     }

@@ -33,6 +33,7 @@ pub struct TransferRequest {
 
 struct Transfer {
     job: TransferRequest,
+    len: u64,
     /// Its key among the turns, while it has more to ask for.
     turn: u64,
     /// Whether it has made no request yet.
@@ -86,14 +87,21 @@ impl Transfers {
     }
 
     pub(super) fn start(&mut self, job: TransferRequest) -> TransferId {
-        let id = TransferId(self.table.insert(Transfer {
-            job,
-            turn: 0,
-            fresh: true,
-            outstanding: 0,
-            result: Ok(()),
-            wanted: true,
-        }));
+        let id = TransferId(
+            self.table.insert(Transfer {
+                len: job
+                    .spans
+                    .iter()
+                    .map(|span| span.len)
+                    .fold(0, u64::saturating_add),
+                job,
+                turn: 0,
+                fresh: true,
+                outstanding: 0,
+                result: Ok(()),
+                wanted: true,
+            }),
+        );
         self.give_turn(id);
         id
     }
@@ -154,8 +162,10 @@ impl Transfers {
             }
             self.requested_bytes += request.len;
             self.requests.insert(request);
-            self.turns.pop_first();
-            if transfer.has_more() {
+            if !transfer.has_more() {
+                self.turns.pop_first();
+            } else if self.turns.len() > 1 {
+                self.turns.pop_first();
                 self.give_turn(id);
             }
         }
@@ -178,7 +188,12 @@ impl Transfers {
         let target = unfilled.slice(..data.len());
         drop(unfilled);
         request.fetching += 1;
-        if bodies.land(data, [target], Purpose::PullIn { request: number })? {
+        if bodies.land(
+            data,
+            [target],
+            Purpose::PullIn { request: number },
+            self.table[request.transfer.0].len,
+        )? {
             self.handle_placed(number);
         }
         Ok(())

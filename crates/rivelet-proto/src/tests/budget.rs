@@ -54,9 +54,9 @@ impl Crowd {
 
     fn send(&mut self, key: usize, size: usize) -> bool {
         let mut message = Message::from(vec![self.sent[key].len() as u8; size]);
-        let accepted = self.session(key, CLIENT).send(&mut message, None).unwrap();
-        self.sent[key].extend(accepted.as_ref().map(|_| size));
-        accepted.is_some()
+        let accepted = self.session(key, CLIENT).send(&mut message).unwrap();
+        self.sent[key].extend(accepted.then_some(size));
+        accepted
     }
 
     fn try_recv(&mut self, key: usize) -> bool {
@@ -259,7 +259,7 @@ fn peer_that_sits_on_a_grant_while_others_wait_fails_alone() {
         begin_frame(frames.next().unwrap(), &mut frame);
         record.write(&mut frame);
         let side = &mut crowd.sims[0].sides[SERVER];
-        side.session.receiver(&mut side.leases).frame(&frame, None);
+        side.session.frame(&frame, None);
     };
     crowd.sims[0].silence(CLIENT);
     let next = LARGEST as u64;
@@ -295,7 +295,7 @@ fn quota_grows_until_a_whole_window_crosses_in_one_round_trip() {
     for offered in [[20; 100].as_slice(), &[limits.window_messages; 10]].concat() {
         for _ in 0..offered {
             let client = &mut sim.sides[CLIENT].session;
-            client.send(&mut "8 bytes.".into(), None).unwrap();
+            client.send(&mut "8 bytes.".into()).unwrap();
         }
         while sim.transmit(CLIENT) {}
         let mut count = 0;

@@ -64,7 +64,7 @@ fn answer_to(frames: impl IntoIterator<Item = Record<'static>>) -> String {
         let mut frame = Vec::new();
         begin_frame(number, &mut frame);
         record.write(&mut frame);
-        side.session.receiver(&mut side.leases).frame(&frame, None);
+        side.session.frame(&frame, None);
     }
     let error = side.session.can_send().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Protocol);
@@ -194,7 +194,7 @@ fn message_beyond_the_window_is_named() {
     begin_frame(0, &mut frame);
     (0..2).for_each(|_| begin_message(0, &[], 0, &mut frame));
     let side = &mut sim.sides[0];
-    side.session.receiver(&mut side.leases).frame(&frame, None);
+    side.session.frame(&frame, None);
     let error = side.session.can_send().unwrap_err();
     assert!(
         error

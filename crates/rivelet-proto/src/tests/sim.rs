@@ -85,7 +85,9 @@ impl Sim {
                 is_ordered: false,
             };
             let negotiated = Negotiated::symmetric(limits, LIVENESS);
+            let leases = LeaseTable::default();
             let resources = Resources {
+                leases: leases.clone(),
                 pool: Pool::new(1 << 20),
                 budget: budgets[side as usize].clone(),
                 key,
@@ -99,7 +101,7 @@ impl Sim {
             );
             Side {
                 session,
-                leases: LeaseTable::default(),
+                leases,
                 events: Vec::new(),
                 offered: Slab::new(),
                 wound_up: false,
@@ -116,16 +118,11 @@ impl Sim {
 
     /// Lets a side send one frame, and returns whether it had one.
     pub(super) fn transmit(&mut self, side: usize) -> bool {
-        let (
-            Side {
-                session, leases, ..
-            },
-            mut frame,
-        ) = (&mut self.sides[side], Vec::new());
+        let (Side { session, .. }, mut frame) = (&mut self.sides[side], Vec::new());
         // The engine trusts this flag, so the simulation does too.
         let Some(Transmit { body }) = session
             .may_transmit()
-            .then(|| session.poll_transmit(&mut frame, leases))
+            .then(|| session.poll_transmit(&mut frame))
             .flatten()
         else {
             return false;
@@ -156,7 +153,7 @@ impl Sim {
         let event = this
             .events
             .remove(self.random.usize(..before_notice.clamp(1, self.disorder)));
-        let mut receiver = this.session.receiver(&mut this.leases);
+        let receiver = &mut this.session;
         match event {
             Event::Frame(frame, body) => {
                 let body = body.map(|body| OfferedBody {
@@ -198,9 +195,7 @@ impl Sim {
             other
                 .events
                 .retain(|event| !matches!(event, Event::Frame(..)) || self.random.bool());
-            other
-                .events
-                .push(Event::Notice(this.session.teardown(&mut this.leases)));
+            other.events.push(Event::Notice(this.session.teardown()));
             this.events.clear();
             this.offered.clear();
             this.session

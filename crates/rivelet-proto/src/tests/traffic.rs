@@ -107,7 +107,7 @@ impl App {
                 let mut message = Message::new(self.sent.to_le_bytes(), first)
                     .with_part(second)
                     .with_id(self.sent);
-                self.sent += u64::from(matches!(session.send(&mut message, None), Ok(Some(_))));
+                self.sent += u64::from(matches!(session.send(&mut message), Ok(true)));
             }
             _ => {}
         }

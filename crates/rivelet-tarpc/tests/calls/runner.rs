@@ -70,7 +70,12 @@ pub(crate) fn run(tests: &[Test], spawn_server: fn(Listener)) -> ExitCode {
         ("threads", runtime::Builder::new_multi_thread),
     ];
     let mut trials = Vec::new();
-    for transport in [Transport::Tcp, Transport::Ucx, Transport::Rudp] {
+    for transport in [
+        Transport::Shm,
+        Transport::Tcp,
+        Transport::Ucx,
+        Transport::Rudp,
+    ] {
         let skip = transport == Transport::Ucx && !cfg!(feature = "ucx");
         let kind = if skip {
             "SKIPPED: its feature is off"

@@ -1,6 +1,6 @@
 //! A tonic service in one process, and each kind of gRPC call to it from another.
 //!
-//! `cargo run --example greeter`, with `--features ucx` for shared memory.
+//! `cargo run --example greeter`
 
 #![expect(clippy::print_stdout, reason = "it is a program")]
 

@@ -21,7 +21,10 @@ pub(crate) const SIZES: [usize; 7] = [0, 1, 1000, 20_000, THRESHOLD - 1, THRESHO
 
 pub(crate) fn with_everything(builder: ContextBuilder) -> Context {
     // UCX's log then shows beside a test that fails.
-    let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+    let _ = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_test_writer()
+        .try_init();
     let builder = builder
         .tags()
         .streams()

@@ -4,7 +4,7 @@
 //! prompt's 1,024 scattered blocks, which the reader pulls in one call. The cache evicts whenever
 //! it likes: a reader gets the right bytes or `LeaseEnded`, and never another prompt's.
 //!
-//! `cargo run --example block_store`, with `--features ucx` for shared memory.
+//! `cargo run --example block_store`
 
 #![expect(clippy::print_stdout, reason = "it is a program")]
 

@@ -1,4 +1,4 @@
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rivelet_proto::handshake::{MIN_LIVENESS, Secret};
@@ -68,6 +68,14 @@ impl Builder {
     /// uses. By default any RDMA device will do, and UCX's TCP uses the interface that was dialled.
     pub fn device(mut self, name: &str) -> Self {
         self.links.device = Some(name.to_owned());
+        self
+    }
+
+    /// A directory that this endpoint and its peers can all write, such as a volume of several pods.
+    /// With it, shared memory also reaches a peer that shares nothing else with this process. Each side
+    /// names it by its own path. It holds only a socket, for a moment, while a connection opens.
+    pub fn shm_directory(mut self, path: impl Into<PathBuf>) -> Self {
+        self.links.shm_directory = Some(path.into());
         self
     }
 
@@ -175,6 +183,13 @@ impl Builder {
         }
         if let Some(level @ 16..) = links.service_level {
             return invalid(format!("service level {level} is not from 0 to 15"));
+        }
+        if let Some(path) = &mut self.links.shm_directory {
+            // The process may change its own directory later.
+            *path = (path.join(".").canonicalize()).map_err(|error| {
+                let text = format!("cannot use {path:?} as shm_directory: {error}");
+                Error::new(ErrorKind::Invalid, text)
+            })?;
         }
         for duration in [&mut config.liveness_timeout, &mut config.connect_timeout] {
             *duration = FOREVER.min(*duration);

@@ -16,7 +16,8 @@ use super::memory::{Memory, MemoryMut, hold, hold_mut};
 use super::ops::close::{Close, Closed};
 use super::ops::messages::{Flush, Ping, Recv, SendMessage, Sending};
 use crate::engine::{
-    ConnectionId, ConnectionInfo, ConnectionStats, Dispatch, Driver, Engine, OpenConnection, Shared,
+    ConnectionId, ConnectionInfo, ConnectionStats, Datapath, Dispatch, Driver, Engine, Entry,
+    OpenConnection, Outcome, Shared,
 };
 use crate::link::path::Path;
 
@@ -44,35 +45,69 @@ pub(super) type Handle = Arc<Inner>;
 
 pub(super) struct Inner {
     driver: Driver,
-    /// A copy of that in `info`, which spares the hot path a load.
+    /// Copies of those in `info`, which spare the hot path a load.
     id: ConnectionId,
+    datapath: Arc<Datapath>,
     info: Arc<ConnectionInfo>,
 }
 
 impl Inner {
     /// The connection's state in its own engine.
     #[inline(always)]
-    pub(super) fn state<'a>(
-        &self,
-        engine: &'a mut Engine,
-    ) -> (&'a mut OpenConnection, &'a mut Shared) {
+    pub(super) fn state<'a>(&self, engine: &'a mut Engine) -> (OpenConnection<'a>, &'a mut Shared) {
         engine.connection(self.id)
+    }
+
+    #[inline(always)]
+    pub(super) fn entry<'a>(&self, engine: &'a mut Engine) -> &'a mut Entry {
+        engine.entry(self.id)
+    }
+
+    #[inline]
+    pub(super) fn datapath(&self) -> &Datapath {
+        &self.datapath
+    }
+
+    pub(super) fn is_on_socket(&self) -> bool {
+        self.info.is_on_socket
+    }
+
+    /// Makes a call on the datapath alone, and tells the engine only if it has to know. The driver
+    /// must have allowed a direct access.
+    #[inline(always)]
+    pub(super) fn on_datapath<T>(&self, call: impl FnOnce(&Datapath) -> Outcome<T>) -> Option<T> {
+        let outcome = call(&self.datapath);
+        if outcome.needs_engine {
+            self.tell_engine();
+        }
+        outcome.result
+    }
+
+    #[cold]
+    fn tell_engine(&self) {
+        self.with_if_usable(|connection, shared| connection.flush_queued(shared));
+    }
+
+    /// Like [`Self::on_datapath`], outside an operation.
+    #[inline(always)]
+    pub(super) fn directly<T>(&self, call: impl FnOnce(&Datapath) -> Outcome<T>) -> Option<T> {
+        self.driver.directly(|| self.on_datapath(call))
     }
 
     /// Changes that state under the lock.
     #[inline]
     pub(super) fn with<T>(
         &self,
-        change: impl FnOnce(&mut OpenConnection, &mut Shared) -> T,
+        change: impl FnOnce(&mut OpenConnection<'_>, &mut Shared) -> T,
     ) -> Result<T, Unusable> {
         self.driver.with(|engine| {
-            let (connection, shared) = self.state(engine);
-            change(connection, shared)
+            let (mut connection, shared) = self.state(engine);
+            change(&mut connection, shared)
         })
     }
 
     /// Like [`Self::with`], for a call that has no way to report an error.
-    fn with_if_usable(&self, change: impl FnOnce(&mut OpenConnection, &mut Shared)) {
+    fn with_if_usable(&self, change: impl FnOnce(&mut OpenConnection<'_>, &mut Shared)) {
         self.with(change).unwrap_or_default();
     }
 }
@@ -80,8 +115,13 @@ impl Inner {
 impl Connection {
     /// Takes over the hold that the engine gave with `info`.
     pub(super) fn new(driver: Driver, info: Arc<ConnectionInfo>) -> Self {
-        let id = info.id;
-        Self(Arc::new(Inner { driver, id, info }))
+        let (id, datapath) = (info.id, info.datapath.clone());
+        Self(Arc::new(Inner {
+            driver,
+            id,
+            datapath,
+            info,
+        }))
     }
 
     /// Sends a message, waiting while the peer has a full window of them yet to receive. Calls that
@@ -124,8 +164,13 @@ impl Connection {
             message: message.into(),
             dispatch: Dispatch::AtOnce,
         };
+        if let Some(()) =
+            (self.0).directly(|path| path.send(&mut sending.message, sending.dispatch))
+        {
+            return Ok(());
+        }
         let sent = self.0.driver.try_now(
-            |engine| Some(self.0.state(engine).0.writable()),
+            |engine| Some(self.0.entry(engine).writable()),
             |engine| sending.attempt(&self.0, engine),
         );
         match sent {
@@ -143,9 +188,9 @@ impl Connection {
     /// That of [`Self::send`] for the first message. A later one that would fail only ends the count.
     pub fn try_feed_many(&self, messages: &[Message]) -> Result<usize, Error> {
         let fed = self.0.driver.try_now(
-            |engine| Some(self.0.state(engine).0.writable()),
+            |engine| Some(self.0.entry(engine).writable()),
             |engine| {
-                let (connection, shared) = self.0.state(engine);
+                let (mut connection, shared) = self.0.state(engine);
                 Some(connection.feed_many(shared, messages))
             },
         )?;
@@ -182,10 +227,13 @@ impl Connection {
     /// That, or any error of [`Self::recv`].
     #[inline]
     pub fn try_recv(&self) -> Result<Option<Message>, Error> {
+        if let Some(message) = self.0.directly(|path| path.try_recv()) {
+            return message.map(Some).ok_or_else(|| NO_MESSAGE.clone());
+        }
         let received = self.0.driver.try_now(
-            |engine| Some(self.0.state(engine).0.readable()),
+            |engine| Some(self.0.entry(engine).readable()),
             |engine| {
-                let (connection, shared) = self.0.state(engine);
+                let (mut connection, shared) = self.0.state(engine);
                 connection.recv(shared)
             },
         )?;
@@ -374,7 +422,7 @@ impl AsRef<Driver> for Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.with_if_usable(OpenConnection::release);
+        self.with_if_usable(|connection, shared| connection.release(shared));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use rivelet_proto::{Error, ErrorKind};
 
@@ -44,7 +45,7 @@ fn apply<T, E: Display>(
 
 impl Builder {
     /// Replaces each setting for which a variable is set. Its name is `RIVELET_` and the method's
-    /// name in upper case, such as `RIVELET_TRANSPORTS=ucx,tcp`, `RIVELET_MAX_MESSAGE=16MiB` or
+    /// name in upper case, such as `RIVELET_TRANSPORTS=shm,tcp`, `RIVELET_MAX_MESSAGE=16MiB` or
     /// `RIVELET_LIVENESS_TIMEOUT=30s`. Nothing reads these variables unless this is called.
     ///
     /// A blank variable counts as unset, except `RIVELET_SECRET` and `RIVELET_SECRET_FILE`: there it
@@ -69,6 +70,7 @@ impl Builder {
         }
         read! {
             Transport::parse_list => transports;
+            str::parse::<PathBuf> => shm_directory;
             str::parse::<u8> => gid_index, traffic_class, service_level;
             duration => spin, liveness_timeout, connect_timeout;
             size => max_message, window_bytes, receive_budget, max_pull, max_pinned, pool_size;

@@ -85,18 +85,16 @@ impl<M: Memory> Lease<M> {
         if !fits(offset, len, self.token.size()) {
             return Status::OUT_OF_RANGE.into_result();
         }
-        let (frozen, exposed) =
-            self.driver.peek(
-                |engine| match engine.leases().table().memory(self.token.id()) {
-                    Some(TransferMemory::ReadOnly(segments)) => {
-                        (segments.cover(offset, len).collect(), Vec::new())
-                    }
-                    Some(TransferMemory::Writable(segments)) => {
-                        (Vec::new(), segments.cover(offset, len).collect())
-                    }
-                    None => unreachable!("a lease keeps its memory while it has a handle"),
-                },
-            )?;
+        let views = |memory: &TransferMemory| match memory {
+            TransferMemory::ReadOnly(segments) => {
+                (segments.cover(offset, len).collect(), Vec::new())
+            }
+            TransferMemory::Writable(segments) => {
+                (Vec::new(), segments.cover(offset, len).collect())
+            }
+        };
+        let (frozen, exposed) = (self.driver)
+            .peek(|engine| engine.leases().table().with_memory(self.token.id(), views))?;
         let mut next = |len| {
             target
                 .split_off_mut(..len)
@@ -159,7 +157,7 @@ impl Operation for Ending {
     type Output = LeaseEnd;
 
     fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<LeaseEnd> {
-        engine.leases().table().end_of(self.0)
+        engine.leases_mut().poll_end(self.0)
     }
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {

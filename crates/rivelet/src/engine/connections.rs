@@ -8,17 +8,18 @@ use rivelet_core::Pool;
 use rivelet_core::drive::Arm;
 use rivelet_proto::budget::{Budget, SessionKey};
 use rivelet_proto::handshake::Agreement;
-use rivelet_proto::session::{Resources, Session, Stage};
+use rivelet_proto::session::{Resources, Session};
 use rivelet_proto::{Error, ErrorKind, Traffic};
 
 use super::config::Config;
-use super::connection::{ConnectionId, ConnectionInfo, OpenConnection, Received};
+use super::connection::{ConnectionId, ConnectionInfo, Entry, Received};
 use super::draining::Destroyed;
 use super::inboxes::{InboxId, MemberId};
 use super::owner::Owner;
 use super::shared::Shared;
 use super::stats::EndpointStats;
 use super::table::{Id, Table};
+use super::timers::earliest;
 use crate::link::Effort;
 use crate::link::path::Path;
 use crate::link::providers::Providers;
@@ -36,13 +37,15 @@ pub(crate) enum Arrival {
 }
 
 pub(super) struct Connections {
-    table: Table<OpenConnection>,
+    table: Table<Entry>,
     providers: Arc<Providers>,
     pool: Pool,
     budget: Budget,
     /// Heartbeats are counted from this time, so that those of many sessions leave together.
     epoch: Instant,
     next_idle_check: Instant,
+    /// Room for the self-polled connections.
+    to_check: Vec<ConnectionId>,
     /// What the connections that have been removed carried.
     retired: Traffic,
     fallbacks: u64,
@@ -57,12 +60,13 @@ impl Connections {
             budget: Budget::new(config.receive_budget(), config.limits.max_message),
             epoch: Instant::now(),
             next_idle_check: Instant::now(),
+            to_check: Vec::new(),
             retired: Traffic::default(),
             fallbacks: 0,
         }
     }
 
-    /// The caller must [release](OpenConnection::release) the connection, or hand it to someone who will.
+    /// The caller must [release](super::OpenConnection::release) the connection, or hand it to someone who will.
     pub(super) fn open(
         &mut self,
         shared: &mut Shared,
@@ -73,6 +77,7 @@ impl Connections {
         let resources = Resources {
             pool: self.pool.clone(),
             budget: self.budget.clone(),
+            leases: shared.leases.table().clone(),
             key: SessionKey(id.to_bits()),
         };
         let (peer, negotiated) = (agreement.peer, agreement.negotiated);
@@ -90,24 +95,29 @@ impl Connections {
         self.providers.warn_of_fallback(&path);
         let fallbacks = self.providers.count_fallbacks(&path);
         self.fallbacks += u64::from(fallbacks > 0);
-        let info = Arc::new(ConnectionInfo {
+        let (local_addr, is_on_socket) = (links.control().local_addr(), links.is_on_socket());
+        let describe = |datapath| ConnectionInfo {
+            datapath,
             id,
             peer,
             hello: agreement.hello,
-            local_addr: links.control().local_addr(),
+            local_addr,
             peer_addr,
             limits: negotiated.limits,
             path,
+            is_on_socket,
             fallbacks,
             pool: self.pool.clone(),
-        });
-        (self.table).insert(OpenConnection::new(session, links, info.clone(), shared));
+        };
+        let entry = Entry::new(session, links, describe, shared);
+        let info = entry.info().clone();
+        self.table.insert(entry);
         info
     }
 
     /// The connection must be held, or have a transfer that has not been taken.
     #[inline]
-    pub(super) fn get_mut(&mut self, id: ConnectionId) -> &mut OpenConnection {
+    pub(super) fn get_mut(&mut self, id: ConnectionId) -> &mut Entry {
         &mut self.table[id]
     }
 
@@ -117,7 +127,7 @@ impl Connections {
         shared: &mut Shared,
         peer: Incarnation,
     ) -> Result<ConnectionId, Error> {
-        let is_usable = |id| self.table[id].session().check_before(Stage::Closed).is_ok();
+        let is_usable = |id| self.table[id].can_start_transfer();
         shared.directory.newest_usable(peer, is_usable).ok_or_else(|| {
             let text = format!(
                 "there is no live connection to the token's owner, {peer}: connect to it first, or it has restarted"
@@ -129,7 +139,7 @@ impl Connections {
     /// Receives from the member of `inbox` whose turn it is.
     pub(super) fn recv_any(&mut self, shared: &mut Shared, inbox: InboxId) -> Option<Arrival> {
         while let Some((member, id)) = shared.inboxes.next_ready(inbox) {
-            let connection = &mut self.table[id];
+            let mut connection = self.table[id].open();
             let Some(received) = connection.recv(shared) else {
                 continue;
             };
@@ -146,14 +156,14 @@ impl Connections {
 
     pub(super) fn remove_inbox(&mut self, shared: &mut Shared, inbox: InboxId) {
         for id in shared.inboxes.remove(inbox) {
-            self.table[id].leave_inbox(shared, inbox);
+            self.table[id].open().leave_inbox(shared, inbox);
         }
     }
 
     /// Changes every session.
     pub(super) fn with_each_session(&mut self, shared: &mut Shared, change: impl Fn(&mut Session)) {
         for connection in self.table.values_mut() {
-            connection.with_session(shared, &change);
+            connection.open().with_session(shared, &change);
         }
     }
 
@@ -162,7 +172,7 @@ impl Connections {
     fn for_each_active(
         &mut self,
         shared: &mut Shared,
-        mut visit: impl FnMut(&mut OpenConnection, &mut Shared),
+        mut visit: impl FnMut(&mut Entry, &mut Shared),
     ) {
         for place in (0..shared.active.len()).rev() {
             if let Some(id) = shared.active.get(place) {
@@ -183,32 +193,69 @@ impl Connections {
     pub(super) fn arm(&mut self, shared: &mut Shared) -> Arm {
         let mut arm = Arm::Sleep(None);
         self.for_each_active(shared, |connection, shared| {
-            arm = arm.and(connection.arm(shared));
+            let armed = connection.try_open().map(|mut it| it.arm_for_sleep(shared));
+            arm = arm.and(armed.unwrap_or(Arm::Ready));
         });
         arm
     }
 
+    /// Makes the connections active again that were warm when the endpoint fell asleep.
+    pub(super) fn resume(&mut self, shared: &mut Shared) {
+        while let Some(id) = shared.active.pop_warm() {
+            if let Some(connection) = self.table.get_mut(id) {
+                connection.open().resume(shared);
+            }
+        }
+    }
+
     pub(super) fn handle_ready(&mut self, shared: &mut Shared, id: ConnectionId, slot: u8) {
-        if let Some(connection) = self.table.get_mut(id) {
-            connection.handle_ready(shared, slot);
+        let Some(connection) = self.table.get_mut(id) else {
+            return;
+        };
+        if let Some(mut connection) = connection.try_open() {
+            return connection.handle_ready(shared, slot);
+        }
+        if !connection.is_reported_again() {
+            connection.open().handle_ready(shared, slot);
         }
     }
 
     pub(super) fn handle_destroyed(&mut self, shared: &mut Shared, destroyed: Destroyed) {
         shared.draining.handle_destroyed();
-        self.table[destroyed.connection].handle_link_destroyed(shared, destroyed);
+        self.table[destroyed.connection]
+            .open()
+            .handle_link_destroyed(shared, destroyed);
+    }
+
+    pub(super) fn poll_timeout(&self, shared: &Shared) -> Option<Instant> {
+        let check = shared
+            .active
+            .has_self_polled()
+            .then_some(self.next_idle_check);
+        earliest([check, shared.timers.next()])
     }
 
     /// Arms the connections that have gone idle, and runs the timers that are due. Returns whether
     /// any led to more than a heartbeat.
     pub(super) fn handle_timeout(&mut self, shared: &mut Shared, now: Instant) -> bool {
+        let mut progress = false;
         if now >= self.next_idle_check {
             self.next_idle_check = now + IDLE_INTERVAL;
-            self.for_each_active(shared, OpenConnection::arm_if_idle);
+            self.for_each_active(shared, |connection, shared| {
+                if let Some(mut connection) = connection.try_open() {
+                    connection.arm_if_idle(shared);
+                }
+            });
+            shared.active.take_self_polled(&mut self.to_check);
+            for id in self.to_check.drain(..) {
+                progress |= self
+                    .table
+                    .get_mut(id)
+                    .is_some_and(|it| it.check_self_polled(shared));
+            }
         }
-        let mut progress = false;
         while let Some(id) = shared.timers.pop_due(now) {
-            progress |= self.table[id].handle_timeout(shared, now);
+            progress |= self.table[id].open().handle_timeout(shared, now);
         }
         progress
     }
@@ -224,15 +271,17 @@ impl Connections {
         let now = Instant::now();
         while let Some(SessionKey(bits)) = self.budget.poll_woken() {
             if let Some(connection) = self.table.get_mut(Id::from_bits(bits)) {
-                connection.with_session(shared, |session| session.handle_budget(now));
+                connection
+                    .open()
+                    .with_session(shared, |session| session.handle_budget(now));
             }
         }
     }
 
     pub(super) fn remove_unused(&mut self, shared: &mut Shared) {
         while let Some(id) = shared.unused.pop() {
-            if let Some(connection) = self.table.remove(id) {
-                self.retired.accumulate(connection.retire(shared));
+            if let Some(mut connection) = self.table.remove(id) {
+                self.retired.accumulate(connection.open().retire(shared));
             }
         }
     }
@@ -250,7 +299,7 @@ impl Connections {
     pub(super) fn count(&mut self, stats: &mut EndpointStats) {
         stats.traffic = self.retired;
         for connection in self.table.values_mut() {
-            stats.traffic.accumulate(connection.traffic());
+            stats.traffic.accumulate(connection.open().traffic());
         }
         stats.fallbacks = self.fallbacks;
         stats.receive_budget_bytes = self.budget.in_use();

@@ -41,12 +41,6 @@ impl Leases {
         &self.table
     }
 
-    /// For sessions. Follow any change with [`Self::wake_waiters`].
-    #[inline]
-    pub(super) fn table_mut(&mut self) -> &mut LeaseTable {
-        &mut self.table
-    }
-
     /// An id for one more lease, if the limit allows that.
     pub(super) fn reserve(&self) -> Result<LeaseId, Error> {
         if self.table.len() >= self.limit {
@@ -120,18 +114,26 @@ impl Leases {
         self.wake_waiters();
     }
 
+    /// How the lease ended. If it has not, its signal is notified when it does.
+    pub(crate) fn poll_end(&mut self, id: LeaseId) -> Option<LeaseEnd> {
+        let end = self.table.end_of(id);
+        if end.is_none() {
+            self.signals.entry(id).or_default();
+        }
+        end
+    }
+
     /// Notified when the lease ends, and when its last access does after that.
     pub(crate) fn changed(&mut self, id: LeaseId) -> Option<&mut Signal> {
-        match self.table.end_of(id) {
-            None => Some(self.signals.entry(id).or_default()),
-            Some(_) => self.signals.get_mut(&id),
-        }
+        self.signals.get_mut(&id)
     }
 
     #[inline]
     pub(super) fn wake_waiters(&mut self) {
-        while let Some(id) = self.table.poll_changed() {
-            self.notify(id);
+        if self.table.has_changed() {
+            for id in self.table.take_changed() {
+                self.notify(id);
+            }
         }
     }
 

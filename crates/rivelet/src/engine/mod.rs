@@ -32,7 +32,7 @@ use rivelet_proto::{Error, Reason};
 
 pub(crate) use self::config::Config;
 pub(crate) use self::connection::{
-    ConnectionId, ConnectionInfo, Dispatch, OpenConnection, Received,
+    ConnectionId, ConnectionInfo, Datapath, Dispatch, Entry, OpenConnection, Outcome, Received,
 };
 pub(crate) use self::connections::Arrival;
 use self::connections::Connections;
@@ -86,9 +86,20 @@ impl Engine {
     }
 
     /// A connection that is held or has a transfer, with what its methods need.
-    #[inline]
-    pub(crate) fn connection(&mut self, id: ConnectionId) -> (&mut OpenConnection, &mut Shared) {
-        (self.connections.get_mut(id), &mut self.shared)
+    #[inline(always)]
+    pub(crate) fn connection(&mut self, id: ConnectionId) -> (OpenConnection<'_>, &mut Shared) {
+        (self.connections.get_mut(id).open(), &mut self.shared)
+    }
+
+    /// The same connection, for its signals.
+    #[inline(always)]
+    pub(crate) fn entry(&mut self, id: ConnectionId) -> &mut Entry {
+        self.connections.get_mut(id)
+    }
+
+    /// Whether every connection is armed or self-polled, and none is waited for by the budget.
+    pub(crate) fn has_no_active_connection(&self) -> bool {
+        self.shared.active.len() == 0 && !self.connections.has_budget_work()
     }
 
     /// The newest connection to `peer` that can start a transfer.
@@ -211,7 +222,7 @@ impl Engine {
 
     fn poll_timeout(&self) -> Option<Instant> {
         earliest([
-            self.shared.timers.next(),
+            self.connections.poll_timeout(&self.shared),
             self.shared.leases.poll_timeout(),
             self.shared.draining.poll_timeout(),
             self.shared.shutdown.poll_timeout(),
@@ -245,6 +256,7 @@ impl Engine {
             Effort::Once
         };
         let mut progress = !self.reports.is_empty() && self.route_reports();
+        self.connections.resume(&mut self.shared);
         progress |= self.connections.poll_active(&mut self.shared, effort);
         if sweep == Sweep::All {
             progress |= self.handle_timeout(Instant::now());
@@ -269,7 +281,7 @@ impl Source for Engine {
             (Some(only), Sweep::Once) => (only, Effort::Once),
             _ => return self.poll_all(sweep),
         };
-        (self.connections.get_mut(only)).poll(&mut self.shared, effort)
+        (self.connections.get_mut(only)).poll_active(&mut self.shared, effort)
     }
 
     fn arm(&mut self) -> Arm {
@@ -299,6 +311,10 @@ impl Source for Engine {
             (0, active) => (32 / active).max(1) as u32,
             _ => 2,
         }
+    }
+
+    fn arming_cost(&self) -> u32 {
+        (self.shared.active.len() - self.shared.active.system_calls()) as u32
     }
 
     fn is_transferring(&self) -> bool {

@@ -1,7 +1,5 @@
 //! What an open connection needs from the rest of its endpoint.
 
-use rivelet_proto::link_io::MAX_FRAME;
-
 use super::active::ActiveSet;
 use super::config::Config;
 use super::connection::ConnectionId;
@@ -23,8 +21,6 @@ pub(crate) struct Shared {
     pub(super) inboxes: Inboxes,
     pub(super) draining: Draining,
     pub(super) shutdown: Shutdown,
-    /// Where a frame is put together.
-    pub(super) frame: Vec<u8>,
     /// Connections that nobody needs any more, which their table is yet to remove.
     pub(super) unused: Vec<ConnectionId>,
 }
@@ -39,7 +35,6 @@ impl Shared {
             inboxes: Inboxes::default(),
             draining: Draining::new(offload.clone()),
             shutdown: Shutdown::default(),
-            frame: Vec::with_capacity(MAX_FRAME),
             unused: Vec::new(),
         }
     }

@@ -4,6 +4,7 @@
 //! set up a [`FabricLink`] to carry the session. Each kind of link has a provider that makes it, and
 //! the [`registry`] lists the providers.
 
+mod incoming_body;
 mod inline_body;
 pub(crate) mod os;
 pub(crate) mod path;
@@ -13,6 +14,8 @@ pub(crate) mod rate_limiter;
 pub(crate) mod registry;
 mod rudp;
 pub(crate) mod set;
+#[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
+pub(crate) mod shm;
 #[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
 pub(crate) mod tcp;
 #[cfg(feature = "ucx")]
@@ -26,22 +29,27 @@ pub(crate) mod verbs;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, OfferedBody, OutgoingBody};
+use rivelet_proto::link_io::{BodyId, FrameParts, Inbound, LinkProfile, OfferedBody, OutgoingBody};
 
 use self::poller::Token;
 use self::registry::Transport;
 
 /// Delivers each frame once, or fails.
 ///
-/// A link is a plain state object with no thread or future. These methods run under the endpoint's
-/// lock, so none may block.
+/// A link is a plain state object with no thread or future. These methods run under locks, so none
+/// may block.
 pub(crate) trait Link: Send {
     fn profile(&self) -> LinkProfile;
+
+    fn independence(&self) -> Independence {
+        Independence::WhileActive
+    }
 
     /// Whether a frame would leave promptly. While it would not, messages are packed more densely.
     fn has_room(&self) -> bool;
@@ -58,15 +66,56 @@ pub(crate) trait Link: Send {
     /// few and have no body, must be taken even without.
     fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error>;
 
+    /// Sends a frame that has no body, while there is room. `scratch` is for joining its parts.
+    fn send_parts(&mut self, parts: FrameParts<'_>, scratch: &mut Vec<u8>) -> Result<(), Error> {
+        parts.join(scratch);
+        self.send(scratch, None).map(drop)
+    }
+
+    /// Like [`Self::send`], while there is room, and may hold the frame back to go with the next.
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        inbound: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        if let Some(id) = self.send(frame, body)? {
+            inbound.completed(id);
+        }
+        Ok(())
+    }
+
+    /// Sends the frames that were held back. It follows the last of every run of [`Self::feed`].
+    fn uncork(&mut self, _inbound: &mut dyn Inbound) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Does a bounded amount of work, and returns whether there was any.
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error>;
 
     /// Prepares for a sleep. After [`Arm::Sleep`], the poller reports any work that comes before its time.
     fn arm(&mut self) -> Result<Arm, Error>;
 
+    /// It is polled from now on, so its peer need not wake it.
+    fn disarm(&mut self) {}
+
+    /// Frees what a burst of traffic made it allocate. It is called at each heartbeat.
+    fn shrink(&mut self) {}
+
     fn stats(&self) -> LinkStats {
         LinkStats::default()
     }
+}
+
+/// When a link can be used without the endpoint's lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Independence {
+    /// Never, since it does work for other links.
+    None,
+    /// While it is not armed.
+    WhileActive,
+    /// Also while it is armed, which it stays for as long as it has room.
+    Always,
 }
 
 /// How hard a link should look for work.
@@ -84,10 +133,6 @@ pub(crate) enum Effort {
 
 impl Effort {
     /// How often to look where that costs no system call.
-    #[cfg_attr(
-        not(feature = "verbs"),
-        expect(dead_code, reason = "no fabric is built")
-    )]
     fn tries(self) -> u32 {
         if self == Self::Spin { 64 } else { 1 }
     }
@@ -124,9 +169,6 @@ pub(crate) trait SocketLink: Link {
     /// should then send keep-alives.
     fn set_expecting(&mut self, _is_expecting: bool) {}
 
-    /// Frees what a burst of traffic made it allocate.
-    fn shrink(&mut self) {}
-
     /// Drops its views of all memory that it was given, and from now on discards what arrives.
     fn release_buffers(&mut self);
 
@@ -138,6 +180,11 @@ pub(crate) trait SocketLink: Link {
 pub(crate) trait FabricLink: Link {
     /// It is readable when an armed link has work. Nobody asks before [`Self::join`].
     fn fd(&self) -> BorrowedFd<'_>;
+
+    /// The descriptor has been reported. Returns whether it is now quiet, and not only once it is armed.
+    fn acknowledge(&mut self) -> bool {
+        false
+    }
 
     /// Connects to the half that the peer described. It runs without the lock, and may be slow.
     fn join(&mut self, params: &[u8]) -> Result<(), Error>;
@@ -193,11 +240,33 @@ pub(crate) trait FabricProvider: Send + Sync {
     /// perhaps in a forked child, so it may read files and must take no lock.
     fn routes(&self) -> Result<&'static [&'static str], String>;
 
+    /// Says why a peer is not worth asking, given the control link's addresses.
+    fn check_reach(&self, _local: IpAddr, _peer: IpAddr) -> Result<(), &'static str> {
+        Ok(())
+    }
+
+    /// Whether skipping it can leave an RDMA device unused.
+    fn can_use_rdma(&self) -> bool {
+        true
+    }
+
     /// Makes this side's half of a route, and describes it for the peer. `local` is the control
     /// link's address. It runs without the lock, and may be slow.
-    fn open(&self, route: &str, local: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error>;
+    fn open(
+        &self,
+        route: &str,
+        local: IpAddr,
+        role: Role,
+    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error>;
 
     fn count(&self, _counters: &mut ProviderCounters) {}
+}
+
+/// Which side of a handshake a half is for. The dialler's is opened first, and joined last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Dialler,
+    Answerer,
 }
 
 /// What providers add to an endpoint's statistics.
@@ -212,6 +281,7 @@ pub(crate) struct ProviderCounters {
 pub(crate) struct LinkSettings {
     pub(crate) transports: Vec<Transport>,
     pub(crate) device: Option<String>,
+    pub(crate) shm_directory: Option<PathBuf>,
     pub(crate) gid_index: Option<u8>,
     pub(crate) traffic_class: Option<u8>,
     pub(crate) service_level: Option<u8>,
@@ -222,6 +292,7 @@ impl Default for LinkSettings {
         Self {
             transports: Transport::AUTO.to_vec(),
             device: None,
+            shm_directory: None,
             gid_index: None,
             traffic_class: None,
             service_level: None,

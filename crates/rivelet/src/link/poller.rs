@@ -54,7 +54,8 @@ pub(super) enum Interest {
 impl Interest {
     fn flags(self) -> EventFlags {
         match self {
-            Self::Nothing => EventFlags::empty(),
+            // A hang-up is reported whatever is asked for. This way it is only once.
+            Self::Nothing => EventFlags::ONESHOT,
             Self::Read => EventFlags::IN,
             Self::ReadOrWrite => EventFlags::IN | EventFlags::OUT,
         }

@@ -13,7 +13,9 @@ use rivelet_proto::{Error, ErrorKind};
 use super::path::Path;
 use super::poller::Poller;
 use super::registry::{Provider, Transport, require_rdma_device};
-use super::{Acceptor, FabricLink, LinkSettings, ProviderCounters, SocketLink, SocketProvider};
+use super::{
+    Acceptor, FabricLink, LinkSettings, ProviderCounters, Role, SocketLink, SocketProvider,
+};
 
 pub(crate) struct Providers {
     poller: Poller,
@@ -44,11 +46,30 @@ enum Availability {
     Unavailable(String),
 }
 
-impl Survey {
-    /// The routes to try for a connection that was dialled over `control`.
-    pub(crate) fn routes(&self, control: Transport) -> Routes {
+/// What the choice of routes depends on, of a control link.
+#[derive(Clone, Copy)]
+pub(crate) struct Dialled {
+    transport: Transport,
+    local: IpAddr,
+    peer: IpAddr,
+}
+
+impl Dialled {
+    pub(crate) fn of(link: &dyn SocketLink) -> Self {
+        Self {
+            transport: link.transport(),
+            local: link.local_addr().ip(),
+            peer: link.peer_addr().ip(),
+        }
+    }
+}
+
+impl Providers {
+    /// The routes to try for a connection.
+    pub(crate) fn routes(&self, survey: &Survey, dialled: Dialled) -> Routes {
+        let control = dialled.transport;
         let mut routes = Routes::default();
-        for (transport, availability) in &self.0 {
+        for (transport, availability) in &survey.0 {
             let route = |name| Route {
                 name,
                 transport: transport.name(),
@@ -67,6 +88,12 @@ impl Survey {
                     let reason = format!("the connection was dialled over {control}");
                     routes.unavailable.push(skip(reason));
                 }
+                Availability::Routes(_)
+                    if let Provider::Fabric(provider) = self.provider(*transport)
+                        && let Err(reason) = provider.check_reach(dialled.local, dialled.peer) =>
+                {
+                    routes.unavailable.push(skip(reason.to_owned()));
+                }
                 Availability::Routes(names) => {
                     routes.available.extend(names.iter().copied().map(route));
                 }
@@ -75,9 +102,7 @@ impl Survey {
         }
         routes
     }
-}
 
-impl Providers {
     pub(crate) fn new(settings: &LinkSettings) -> Result<Self, Error> {
         let poller = Poller::new()?;
         let make = |transport: &Transport| transport.make_provider()(settings, &poller);
@@ -191,9 +216,10 @@ impl Providers {
         &self,
         route: Route,
         local: IpAddr,
+        role: Role,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         match Transport::named(route.transport).map(|it| self.provider(it)) {
-            Some(Provider::Fabric(provider)) => provider.open(route.name, local),
+            Some(Provider::Fabric(provider)) => provider.open(route.name, local, role),
             _ => unreachable!("only a fabric has routes that are opened"),
         }
     }
@@ -212,7 +238,11 @@ impl Providers {
     /// Warns, once, of a connection that runs on a socket although this host has RDMA.
     pub(crate) fn warn_of_fallback(self: &Arc<Self>, path: &Path) {
         let is_fabric = |transport| matches!(self.provider(transport), Provider::Fabric(_));
-        let skipped = path.skipped().iter().filter(|it| is_fabric(it.transport()));
+        let can_use_rdma = |transport| matches!(self.provider(transport), Provider::Fabric(it) if it.can_use_rdma());
+        let skipped = path
+            .skipped()
+            .iter()
+            .filter(|it| can_use_rdma(it.transport()));
         let reasons = Vec::from_iter(skipped.map(ToString::to_string));
         if is_fabric(path.transport())
             || reasons.is_empty()

@@ -8,7 +8,7 @@ use rivelet_core::sysfs::RdmaDevice;
 use rivelet_proto::{Error, ErrorKind};
 
 use super::poller::Poller;
-use super::{FabricLink, FabricProvider, LinkSettings, SocketProvider};
+use super::{FabricLink, FabricProvider, LinkSettings, Role, SocketProvider};
 
 pub(super) enum Provider {
     Socket(Box<dyn SocketProvider>),
@@ -64,8 +64,8 @@ macro_rules! with_feature {
 }
 
 registry! {
-    /// UCX, on shared memory. Where [`Self::Verbs`] is not allowed it may also use RDMA, and named
-    /// alone, UCX's own TCP transport.
+    /// UCX, which trusts its peers completely and so is used only when it is named. It takes shared
+    /// memory; RDMA where [`Self::Verbs`] is not allowed; and named alone, its own TCP transport.
     Ucx("ucx") => with_feature!("ucx", super::ucx::provider, else || Ok(()));
     /// RDMA verbs.
     Verbs("verbs") => with_feature!("verbs", super::verbs::provider, else require_rdma_device);
@@ -73,12 +73,14 @@ registry! {
     Tcp("tcp") => super::tcp::provider;
     /// Reliable UDP. Naming it makes listeners take UDP too, and handshakes run on it.
     Rudp("rudp") => super::rudp::provider;
+    /// Shared memory, for a peer on this host.
+    Shm("shm") => super::shm::provider;
     #[cfg(feature = "__testing")] Unix("unix") => super::unix::provider;
 }
 
 impl Transport {
     /// What an endpoint allows unless told otherwise, best first.
-    pub const AUTO: &[Self] = &[Self::Ucx, Self::Verbs, Self::Tcp];
+    pub const AUTO: &[Self] = &[Self::Shm, Self::Verbs, Self::Tcp];
 
     /// Every listener takes it, and it is dialled where no other socket link is allowed.
     pub(super) const BOOTSTRAP: Self = Self::Tcp;
@@ -146,7 +148,12 @@ impl FabricProvider for Unbuilt {
         Err(format!("built without the `{}` feature", self.feature))
     }
 
-    fn open(&self, route: &str, _: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(
+        &self,
+        route: &str,
+        _: IpAddr,
+        _: Role,
+    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let text = format!("this build has no link for {route}");
         Err(Error::new(ErrorKind::NoRoute, text))
     }

@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
-use rivelet_proto::leases::LeaseTable;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile};
 use rivelet_proto::session::{Session, Transmit};
 
 use super::poller::{Interest, OwnerKey, Poller, Token};
-use super::{Effort, FabricLink, Link, LinkStats, Polled, SocketLink, poll_frames};
+use super::{Effort, FabricLink, Independence, Link, LinkStats, Polled, SocketLink, poll_frames};
 
 /// How often a fabric is polled for the peer's last frames, once the peer is known to have left.
 const FINAL_POLLS: usize = 256;
@@ -19,6 +18,9 @@ const FINAL_POLLS: usize = 256;
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
 const WAIT_FOR_CAUSE_ON_ONE_HOST: Duration = Duration::from_secs(60);
 
+/// Room for the frames of an idle connection.
+const KEPT: usize = 256;
+
 /// The links' slots in the poller's tokens.
 pub(crate) const CONTROL: u8 = 0;
 const FABRIC: u8 = 1;
@@ -26,6 +28,8 @@ const FABRIC: u8 = 1;
 pub(crate) struct LinkSet {
     control: Box<dyn SocketLink>,
     fabric: Option<Box<dyn FabricLink>>,
+    /// Where a frame is put together.
+    frame: Vec<u8>,
     poller: Poller,
     owner: OwnerKey,
     /// Whether the control link may have work, so that the next poll must look at it.
@@ -45,6 +49,7 @@ impl LinkSet {
         let mut links = Self {
             control,
             fabric: None,
+            frame: Vec::new(),
             poller: poller.clone(),
             owner,
             is_control_due: true,
@@ -105,10 +110,19 @@ impl LinkSet {
 
     #[inline]
     fn carrier_mut(&mut self) -> &mut dyn Link {
+        self.carrier_and_frame().0
+    }
+
+    #[inline]
+    fn carrier_and_frame(&mut self) -> (&mut dyn Link, &mut Vec<u8>) {
         match &mut self.fabric {
-            Some(fabric) => &mut **fabric,
-            None => &mut *self.control,
+            Some(fabric) => (&mut **fabric, &mut self.frame),
+            None => (&mut *self.control, &mut self.frame),
         }
+    }
+
+    pub(crate) fn independence(&self) -> Independence {
+        self.carrier().independence()
     }
 
     pub(crate) fn profile(&self) -> LinkProfile {
@@ -139,6 +153,15 @@ impl LinkSet {
         self.fabric.is_none()
     }
 
+    pub(crate) fn shrink(&mut self) {
+        self.frame.clear();
+        self.frame.shrink_to(KEPT);
+        self.control.shrink();
+        if let Some(fabric) = &mut self.fabric {
+            fabric.shrink();
+        }
+    }
+
     /// Makes the next poll look at the control link.
     pub(crate) fn mark_control_due(&mut self) {
         self.is_control_due = true;
@@ -146,45 +169,30 @@ impl LinkSet {
 
     /// Gives the session what has arrived, and returns whether the links had any work.
     #[inline]
-    pub(crate) fn receive(
-        &mut self,
-        session: &mut Session,
-        leases: &mut LeaseTable,
-        effort: Effort,
-    ) -> bool {
+    pub(crate) fn receive(&mut self, session: &mut Session, effort: Effort) -> bool {
         if self.is_control_due {
-            return self.receive_with_control(session, leases, effort);
+            return self.receive_with_control(session, effort);
         }
-        self.poll_carrier(session, leases, effort)
+        self.poll_carrier(session, effort)
     }
 
     #[inline(never)]
-    fn receive_with_control(
-        &mut self,
-        session: &mut Session,
-        leases: &mut LeaseTable,
-        effort: Effort,
-    ) -> bool {
+    fn receive_with_control(&mut self, session: &mut Session, effort: Effort) -> bool {
         self.is_control_due = false;
         let effort = match effort {
             Effort::Unreported => Effort::Reported,
             more => more,
         };
-        let progress = self.poll_carrier(session, leases, effort);
-        (self.fabric.is_some() && self.read_notice(session, leases)) || progress
+        let progress = self.poll_carrier(session, effort);
+        (self.fabric.is_some() && self.read_notice(session)) || progress
     }
 
     #[inline]
-    fn poll_carrier(
-        &mut self,
-        session: &mut Session,
-        leases: &mut LeaseTable,
-        effort: Effort,
-    ) -> bool {
+    pub(crate) fn poll_carrier(&mut self, session: &mut Session, effort: Effort) -> bool {
         if self.is_fabric_broken {
             return false;
         }
-        let polled = (self.carrier_mut()).poll(&mut session.receiver(leases), effort);
+        let polled = (self.carrier_mut()).poll(session, effort);
         polled.unwrap_or_else(|error| {
             self.handle_failure(session, error);
             true
@@ -213,18 +221,18 @@ impl LinkSet {
     }
 
     /// Returns whether the control link, beside a fabric, shows that the peer has left.
-    fn read_notice(&mut self, session: &mut Session, leases: &mut LeaseTable) -> bool {
+    fn read_notice(&mut self, session: &mut Session) -> bool {
         let Polled { frames, result } = poll_frames(&mut *self.control);
         if frames.is_empty() && result.is_ok() {
             return false;
         }
         for _ in 0..FINAL_POLLS {
-            if !self.poll_carrier(session, leases, Effort::Once) {
+            if !self.poll_carrier(session, Effort::Once) {
                 break;
             }
         }
         for notice in frames {
-            session.receiver(leases).frame(&notice, None);
+            session.frame(&notice, None);
         }
         session.fail(match result {
             Ok(_) => Error::violation("it sent more than a notice on the control link"),
@@ -233,20 +241,13 @@ impl LinkSet {
         true
     }
 
-    /// Sends one frame that the session has written. Returns the id of a body that is already complete.
+    /// Sends a frame that the session has let pass its queue.
     #[inline]
-    pub(crate) fn send(
-        &mut self,
-        session: &mut Session,
-        frame: &[u8],
-        body: Option<OutgoingBody>,
-    ) -> Option<BodyId> {
-        self.carrier_mut()
-            .send(frame, body)
-            .unwrap_or_else(|error| {
-                self.handle_failure(session, error);
-                None
-            })
+    pub(crate) fn send_parts(&mut self, session: &mut Session, parts: FrameParts<'_>) {
+        let (carrier, frame) = self.carrier_and_frame();
+        if let Err(error) = carrier.send_parts(parts, frame) {
+            self.handle_failure(session, error);
+        }
     }
 
     /// Sends the session's frames for as long as the carrier has room and `wanted` holds. Returns
@@ -255,22 +256,28 @@ impl LinkSet {
     pub(crate) fn transmit(
         &mut self,
         session: &mut Session,
-        leases: &mut LeaseTable,
-        frame: &mut Vec<u8>,
         wanted: impl Fn(&Session) -> bool,
     ) -> bool {
-        let mut sent = false;
-        while session.may_transmit()
-            && wanted(session)
-            && self.has_room()
-            && let Some(Transmit { body }) = session.poll_transmit(frame, leases)
-        {
-            sent = true;
-            if let Some(id) = self.send(session, frame, body) {
-                session.receiver(leases).completed(id);
+        let (mut sent, mut is_corked) = (false, false);
+        loop {
+            let result = if session.may_transmit()
+                && wanted(session)
+                && self.has_room()
+                && let Some(Transmit { body }) = session.poll_transmit(&mut self.frame)
+            {
+                (sent, is_corked) = (true, true);
+                let (carrier, frame) = self.carrier_and_frame();
+                carrier.feed(frame, body, session)
+            } else if std::mem::take(&mut is_corked) {
+                // The bodies that this completes can let more go.
+                self.carrier_mut().uncork(session)
+            } else {
+                return sent;
+            };
+            if let Err(error) = result {
+                self.handle_failure(session, error);
             }
         }
-        sent
     }
 
     /// Arms the control link alone. The poller leaves out the fabric meanwhile.
@@ -292,6 +299,17 @@ impl LinkSet {
         Ok(arm)
     }
 
+    pub(crate) fn disarm(&mut self) {
+        self.carrier_mut().disarm();
+    }
+
+    /// The poller has reported the fabric. Returns whether it will not again for the same cause.
+    pub(crate) fn acknowledge_fabric(&mut self) -> bool {
+        self.fabric
+            .as_mut()
+            .is_some_and(|fabric| fabric.acknowledge())
+    }
+
     /// Spares the poller a fabric that is polled anyway, whose descriptor stays readable until it is armed.
     pub(crate) fn mute_fabric(&mut self) {
         if let Some(fabric) = &self.fabric
@@ -300,6 +318,21 @@ impl LinkSet {
             self.is_fabric_muted = true;
             // If it fails, the descriptor is only reported again.
             let _ = (self.poller).change(fabric.fd(), self.token(FABRIC), Interest::Nothing);
+        }
+    }
+
+    /// Has the poller leave out the carrier, which callers poll for themselves. Returns false if the
+    /// control link needs a look first.
+    pub(crate) fn mute_carrier(&mut self) -> bool {
+        self.mute_fabric();
+        !self.is_control_due && (self.fabric.is_some() || self.control.watch(None).is_ok())
+    }
+
+    /// A fabric is left out until it is armed.
+    pub(crate) fn unmute_carrier(&mut self) -> Result<(), Error> {
+        match self.fabric {
+            Some(_) => Ok(()),
+            None => self.set_owner(self.owner),
         }
     }
 

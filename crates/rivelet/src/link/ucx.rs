@@ -22,7 +22,7 @@ use slab::Slab;
 
 use super::poller::Poller;
 use super::registry::{Provider, Transport};
-use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked};
+use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role};
 
 const ROUTE: &str = "ucx";
 const ROUTE_ON_TCP: &str = "ucx-tcp";
@@ -148,7 +148,12 @@ impl FabricProvider for UcxProvider {
     }
 
     /// The parameters are the network namespace as a little-endian `u64`, and the worker's address.
-    fn open(&self, route: &str, local: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(
+        &self,
+        route: &str,
+        local: IpAddr,
+        _: Role,
+    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let (key, mut contexts) = (self.context_key(route, local)?, self.contexts.lock());
         if !contexts.contains_key(&key) {
             contexts.insert(key.clone(), self.make_context(&key)?);

@@ -22,7 +22,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::os::{io_error, random};
 use super::poller::{Interest, OwnerKey, Poller, Token, Watched};
 use super::registry::Provider;
-use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, inline_body};
+use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role, inline_body};
 
 const MAX_BODY: usize = 60 << 10;
 const READS_PER_POLL: usize = 8;
@@ -50,7 +50,7 @@ impl FabricProvider for UnixProvider {
         Ok(&["unix"])
     }
 
-    fn open(&self, _: &str, _: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(&self, _: &str, _: IpAddr, _: Role) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         if self.fault.starts_with('/') && std::fs::remove_file(&self.fault).is_ok() {
             while !Path::new(&self.fault).exists() {
                 std::thread::sleep(Duration::from_millis(1));

@@ -58,10 +58,10 @@ fn auto_picks_the_best_shared_transport(link: Link) {
         .path()
         .skipped()
         .iter()
-        .any(|skipped| skipped.transport() == Transport::Ucx);
+        .any(|skipped| skipped.transport() == Transport::Shm);
     assert_eq!(
         passed_over,
-        link.transport != Transport::Ucx,
+        link.transport != Transport::Shm,
         "{}",
         near.path()
     );
@@ -70,19 +70,12 @@ fn auto_picks_the_best_shared_transport(link: Link) {
         &Endpoint::new().unwrap(),
         &listen(&Endpoint::new().unwrap()),
     );
-    assert_eq!(
-        near.path().transport(),
-        if cfg!(feature = "ucx") {
-            Transport::Ucx
-        } else {
-            Transport::Tcp
-        }
-    );
+    assert_eq!(near.path().transport(), Transport::Shm);
 }
 
 fn no_shared_transport_says_what_was_skipped(link: Link) {
     let other = if link.transport == Transport::Tcp {
-        Transport::Ucx
+        Transport::Shm
     } else {
         Transport::Tcp
     };

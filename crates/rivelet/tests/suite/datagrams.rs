@@ -174,19 +174,12 @@ fn port_can_be_listened_on_again_while_its_connections_live(link: Link) {
 fn handshake_on_udp_can_lead_to_a_fabric(link: Link) {
     let [client, server] = [(); 2].map(|()| {
         Endpoint::builder()
-            .transports([Transport::Ucx, link.transport])
+            .transports([Transport::Shm, link.transport])
             .build()
             .unwrap()
     });
     let (near, far) = connect(&client, &listen(&server));
-    assert_eq!(
-        near.path().transport(),
-        if cfg!(feature = "ucx") {
-            Transport::Ucx
-        } else {
-            link.transport
-        }
-    );
+    assert_eq!(near.path().transport(), Transport::Shm);
     near.send(pattern(1, 1 << 20)).resolve().unwrap();
     near.close().resolve().unwrap();
     assert!(recv(&far).payload() == pattern(1, 1 << 20));

@@ -23,6 +23,7 @@ mod stats;
 mod steady;
 mod strangers;
 mod streams;
+mod tasks;
 mod verbs;
 
 use crate::runner::{Test, tests};

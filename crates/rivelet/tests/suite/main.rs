@@ -18,13 +18,16 @@ mod leases;
 mod messages;
 mod relay;
 mod runner;
+mod same_host;
 mod secrets;
-mod shared_memory;
+mod shm;
 mod shortages;
 mod stats;
 mod steady;
 mod strangers;
 mod streams;
+mod tasks;
+mod ucx;
 #[cfg(feature = "__testing")]
 mod under_the_lock;
 
@@ -34,11 +37,16 @@ use crate::runner::{Test, tests};
 
 fn main() -> std::process::ExitCode {
     // A new fabric is one more line here: whether it is built, and the tests that are its alone.
-    let on_shared_memory = [shared_memory::TESTS, steady::SHARED_MEMORY_TESTS].concat();
+    let on_one_host = |own| [own, same_host::TESTS, steady::SHARED_MEMORY_TESTS].concat();
     runner::run(
         &[
             (Transport::Tcp, true, large_numbers::TESTS),
-            (Transport::Ucx, cfg!(feature = "ucx"), &on_shared_memory),
+            (Transport::Shm, true, &on_one_host(shm::TESTS)),
+            (
+                Transport::Ucx,
+                cfg!(feature = "ucx"),
+                &on_one_host(ucx::TESTS),
+            ),
             (Transport::Rudp, true, datagrams::TESTS),
             #[cfg(feature = "__testing")]
             (Transport::Unix, true, under_the_lock::TESTS),

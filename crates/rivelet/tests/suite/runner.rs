@@ -8,7 +8,7 @@ use rivelet::Transport;
 use crate::fixture::{Link, within_time};
 use crate::{
     budget, child, closing, connecting, dead_peers, dialling, executor, executors, fairness, forks,
-    inbox, leases, messages, secrets, shortages, stats, steady, strangers, streams,
+    inbox, leases, messages, secrets, shortages, stats, steady, strangers, streams, tasks,
 };
 
 pub(crate) type Test = (&'static str, fn(Link));
@@ -39,6 +39,7 @@ const SHARED: &[&[Test]] = &[
     secrets::TESTS,
     shortages::TESTS,
     executors::TESTS,
+    tasks::TESTS,
 ];
 
 /// Each link comes with whether it is built, and the tests that are its alone. Every test runs once

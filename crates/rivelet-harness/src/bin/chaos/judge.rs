@@ -111,7 +111,7 @@ fn overlap(one: &Range<Time>, other: &Range<Time>) -> bool {
 
 /// Only the control link of these goes through the firewall.
 fn is_fabric(link: &str) -> bool {
-    matches!(link, "ucx" | "verbs")
+    matches!(link, "shm" | "ucx" | "verbs")
 }
 
 impl Judge<'_> {

@@ -89,7 +89,7 @@ fn main() -> Result<()> {
     );
     let links: &[&str] = match args.device {
         Some(_) => &["verbs"],
-        None => &["ucx", "tcp", "rudp"],
+        None => &["shm", "ucx", "tcp", "rudp"],
     };
     for link in links {
         ensure!(

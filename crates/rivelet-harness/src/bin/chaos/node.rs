@@ -55,19 +55,31 @@ pub(crate) fn run(args: Args, process: Process) -> Result<()> {
         .liveness_timeout(args.liveness)
         .connect_timeout(2 * args.liveness);
     // The dialler's order decides, so every endpoint comes to carry each kind of link.
-    let (builder, host) = match (&args.device, process.node % 3) {
-        (Some(name), _) => (
+    let (builder, host) = match &args.device {
+        Some(name) => (
             builder.transports([Transport::Verbs]).device(name),
             SHARED_ADDRESS,
         ),
-        (None, 0) => (
-            builder.transports([Transport::Ucx, Transport::Tcp, Transport::Rudp]),
-            Ipv4Addr::UNSPECIFIED,
-        ),
-        (None, _) => (
-            builder.transports([Transport::Tcp, Transport::Rudp, Transport::Ucx]),
-            Ipv4Addr::UNSPECIFIED,
-        ),
+        None => {
+            let first = [
+                Transport::Ucx,
+                Transport::Tcp,
+                Transport::Shm,
+                Transport::Tcp,
+            ];
+            let first = first[usize::from(process.node) % first.len()];
+            let rest = [
+                Transport::Tcp,
+                Transport::Rudp,
+                Transport::Shm,
+                Transport::Ucx,
+            ];
+            // Where the socket that is dialled comes first, it is the link.
+            (
+                builder.transports([first].into_iter().chain(rest)),
+                Ipv4Addr::UNSPECIFIED,
+            )
+        }
     };
     let node = Node {
         endpoint: builder.build()?,

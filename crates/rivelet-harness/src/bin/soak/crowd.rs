@@ -14,14 +14,16 @@ use crate::pair::{accept, builder, recv, wait};
 use crate::trial::Trial;
 use crate::usage::{Usage, processor_time};
 
-const MAX_IDLE_COST: i64 = 32 << 10;
+/// Of heap, and with all of the shared memory that both ends use.
+const MAX_IDLE_HEAP: i64 = 32 << 10;
+const MAX_IDLE_COST: i64 = 64 << 10;
 /// An endpoint for each peer would take more threads and descriptors than a process gets.
 const PEERS_PER_ENDPOINT: usize = 100;
 /// Each peer sends these, and is pulled from and pulls, so that every queue has had to grow.
 const SIZES: [usize; 4] = [8, 4000, 8000, 70_000];
 const SPANS: u64 = 1000;
-/// Spare memory is given up at a heartbeat, of which this holds two.
-const REST: Duration = Duration::from_millis(4500);
+/// Spare memory is given up at a heartbeat, of which this holds three.
+const REST: Duration = Duration::from_millis(6500);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Figures {
@@ -58,11 +60,17 @@ pub(crate) fn check(args: &Args) -> Result<()> {
             each(after.shared - before.shared) / 1024.0,
             100.0 * idle_load,
         );
-        if link != Transport::Ucx && after.heap - before.heap > MAX_IDLE_COST * peers as i64 {
+        let (heap, shared) = (after.heap - before.heap, after.shared - before.shared);
+        let is_cheap =
+            heap <= MAX_IDLE_HEAP * peers as i64 && heap + shared <= MAX_IDLE_COST * peers as i64;
+        if link != Transport::Ucx && !is_cheap {
             costly.push(link);
         }
     }
-    ensure!(costly.is_empty(), "a peer on {costly:?} costs over 32 KiB");
+    ensure!(
+        costly.is_empty(),
+        "a peer on {costly:?} costs over 32 KiB of heap, or 64 KiB in all"
+    );
     Ok(())
 }
 
@@ -94,6 +102,8 @@ pub(crate) fn host(link: Transport, peers: usize, idle: bool) -> Result<Figures>
     let listener = endpoint.listen("127.0.0.1:0")?;
     let host = listener.local_addr();
     let visitors = Trial::Visitors { peers, host }.start(link)?;
+    // Its first use allocates, which is no peer's cost.
+    noise::bytes(0, 0);
     let (before, start) = (Usage::now(&[&endpoint])?, Instant::now());
     let mut connections = Vec::new();
     for _ in 0..peers {

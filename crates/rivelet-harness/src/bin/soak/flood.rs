@@ -14,7 +14,7 @@ use crate::trial::Trial;
 use crate::usage::{heap, peak_resident};
 use crate::{Args, PATIENCE};
 
-/// On private writable mappings. It leaves out UCX's shared memory, and what is mapped but unusable.
+/// On private writable mappings. It leaves out shared memory, and what is mapped but unusable.
 const CAP: u64 = 768 << 20;
 const PAUSE: Duration = Duration::from_millis(10);
 

@@ -32,7 +32,7 @@ struct Args {
     /// Run only these
     checks: Vec<Check>,
     /// The links to run them on
-    #[arg(long, value_delimiter = ',', default_value = "ucx,tcp,rudp")]
+    #[arg(long, value_delimiter = ',', default_value = "shm,ucx,tcp,rudp")]
     link: Vec<Transport>,
     /// Smaller and shorter forms, which judge no time
     #[arg(long)]

@@ -15,7 +15,8 @@ pub(crate) struct Usage {
     pub(crate) resident: i64,
     pub(crate) descriptors: usize,
     pub(crate) threads: usize,
-    /// In `/dev/shm` and in System V segments, of every process in the sandbox.
+    /// In `/dev/shm` and in System V segments, of every process in the sandbox; and in this
+    /// process's memfds.
     pub(crate) shared: i64,
 }
 
@@ -33,9 +34,31 @@ impl Usage {
             descriptors: fs::read_dir("/proc/self/fd")?.count(),
             threads: fs::read_dir("/proc/self/task")?.count(),
             shared: ((files.f_blocks - files.f_bfree) * files.f_frsize) as i64
-                + sizes.flat_map(str::parse::<i64>).sum::<i64>(),
+                + sizes.flat_map(str::parse::<i64>).sum::<i64>()
+                + memfd_bytes()?,
         })
     }
+}
+
+/// The pages that mapped memfds have allocated, whichever process touched them.
+fn memfd_bytes() -> Result<i64> {
+    let (maps, page) = (
+        fs::read_to_string("/proc/self/maps")?,
+        rustix::param::page_size(),
+    );
+    let mut pages = 0;
+    for line in maps.lines().filter(|line| line.contains("/memfd:")) {
+        let mut bounds = line
+            .split(['-', ' '])
+            .map(|at| usize::from_str_radix(at, 16));
+        let mut next = || anyhow::Ok(bounds.next().context("a mapping has no range")??);
+        let (start, end) = (next()?, next()?);
+        let mut states = vec![0u8; (end - start) / page];
+        // SAFETY: there is a byte for each page. A range that has since been unmapped is refused.
+        unsafe { libc::mincore(start as *mut _, end - start, states.as_mut_ptr()) };
+        pages += states.iter().filter(|&&state| state & 1 == 1).count();
+    }
+    Ok((pages * page) as i64)
 }
 
 pub(crate) fn heap() -> i64 {

@@ -148,7 +148,8 @@ impl Player<'_> {
     where
         F: Future<Output: Send> + Unpin + Send + 'static,
     {
-        // One that is kept and never polled again must block nobody.
+        // One that is kept and never polled again must block nobody. Each holds its queue up for 100 ms,
+        // so they are rare.
         let mut _forsaken = None;
         while self.random.u8(..3) == 0 {
             let mut future = start();
@@ -161,7 +162,7 @@ impl Player<'_> {
                 }
             }
             self.team.counts.dropped.fetch_add(1, SeqCst);
-            if self.random.bool() {
+            if self.random.u16(..500) == 0 {
                 _forsaken = Some(future);
             }
         }

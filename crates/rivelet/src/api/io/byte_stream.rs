@@ -5,12 +5,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use rivelet_core::Buffer;
-use rivelet_core::drive::{Operation, Signal, Unusable, Wait};
+use rivelet_core::drive::{Operation, Patience, Signal, Unusable, Wait};
 use rivelet_proto::{Error, Message};
 
 use super::stream_state::{Finisher, Reader};
 use crate::api::connection::{Connection, Handle};
-use crate::engine::{Dispatch, Engine};
+use crate::engine::{Datapath, Dispatch, Engine};
 
 /// The most that one write takes. Several fit in the default window, so that reading and writing overlap.
 const MAX_WRITE: usize = 256 << 10;
@@ -97,6 +97,9 @@ impl ByteStream {
                 bytes.extend_from_slice(&slice[..slice.len().min(len - bytes.len())]);
             }
             let mut message = Message::from(bytes);
+            if let Some(()) = handle.directly(|path| path.send(&mut message, Dispatch::AtOnce)) {
+                return Poll::Ready(Ok(len));
+            }
             let sent = handle.with(|it, shared| it.send(shared, &mut message, Dispatch::AtOnce));
             if sent.map_err(Error::from)?? {
                 return Poll::Ready(Ok(len));
@@ -185,13 +188,17 @@ impl Operation for AwaitingCredit {
         true
     }
 
+    fn attempt_directly(&mut self, handle: &Handle, _: Patience) -> Option<Self::Output> {
+        handle.on_datapath(Datapath::check_credit).map(Ok)
+    }
+
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let (connection, shared) = handle.state(engine);
+        let (mut connection, shared) = handle.state(engine);
         connection.poll_credit(shared)
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.writable())
+        Some(handle.entry(engine).writable())
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {

@@ -8,10 +8,11 @@ use futures_sink::Sink;
 use rivelet_core::drive::Wait;
 use rivelet_proto::{Error, ErrorKind, Message};
 
+use super::coalescing::Coalescing;
 use super::stream_state::{Finisher, Reader};
 use crate::api::connection::Connection;
 use crate::api::ops::messages::Sending;
-use crate::engine::{Dispatch, OpenConnection};
+use crate::engine::{Datapath, Dispatch};
 
 /// A connection as a [`Sink`] and a [`Stream`] of messages.
 ///
@@ -30,12 +31,15 @@ pub struct MessageStream {
     pending: Option<Wait<Sending>>,
     /// Whether an accepted message may be waiting for others to share its frame.
     needs_flush: bool,
+    /// Only where a flush is costly.
+    coalescing: Option<Coalescing>,
     finisher: Finisher,
 }
 
 impl MessageStream {
     pub(in crate::api) fn new(connection: Connection) -> Self {
         Self {
+            coalescing: connection.0.is_on_socket().then(Coalescing::default),
             connection,
             reader: Reader::default(),
             pending: None,
@@ -58,7 +62,7 @@ impl MessageStream {
         if let Some(pending) = &mut self.pending {
             pending.operation_mut().dispatch = dispatch;
             let sent = ready!(Pin::new(pending).poll(cx));
-            (self.pending, self.needs_flush) = (None, dispatch == Dispatch::Batched);
+            (self.pending, self.needs_flush) = (None, dispatch == Dispatch::Corked);
             sent?;
         }
         Poll::Ready(Ok(()))
@@ -74,9 +78,11 @@ impl Stream for MessageStream {
         if this.reader.has_ended() {
             return Poll::Ready(None);
         }
-        this.reader
-            .poll(&this.connection, cx)
-            .map(Result::transpose)
+        let received = ready!(this.reader.poll(&this.connection, cx));
+        if let Some(coalescing) = &mut this.coalescing {
+            coalescing.handle_received();
+        }
+        Poll::Ready(received.transpose())
     }
 }
 
@@ -85,7 +91,7 @@ impl Sink<Message> for MessageStream {
 
     #[inline]
     fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.poll_pending(cx, Dispatch::Batched)
+        self.poll_pending(cx, Dispatch::Corked)
     }
 
     #[inline]
@@ -97,9 +103,12 @@ impl Sink<Message> for MessageStream {
             ));
         }
         self.connection.limits().check(&message)?;
+        if let Some(coalescing) = &mut self.coalescing {
+            coalescing.handle_sent();
+        }
         let sending = Sending {
             message,
-            dispatch: Dispatch::Batched,
+            dispatch: Dispatch::Corked,
         };
         self.pending = Some(Wait::new(self.connection.0.clone(), sending));
         Ok(())
@@ -107,10 +116,21 @@ impl Sink<Message> for MessageStream {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let has_unsent = self.pending.is_some() || self.needs_flush;
+        if has_unsent
+            && self
+                .coalescing
+                .as_mut()
+                .is_some_and(|it| it.should_wait(cx))
+        {
+            return Poll::Pending;
+        }
         let sent = self.poll_pending(cx, Dispatch::AtOnce)?;
         // Even if one is still pending: its credit may depend on those before it.
-        if std::mem::take(&mut self.needs_flush) {
-            self.connection.0.with(OpenConnection::flush_queued)?;
+        if std::mem::take(&mut self.needs_flush)
+            && self.connection.0.directly(Datapath::flush).is_none()
+        {
+            (self.connection.0).with(|connection, shared| connection.flush_queued(shared))?;
         }
         sent.map(Ok)
     }

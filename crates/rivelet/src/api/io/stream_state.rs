@@ -5,7 +5,7 @@
 //! the same task.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use rivelet_core::drive::Wait;
 use rivelet_proto::{Error, Message};
@@ -29,6 +29,8 @@ fn poll_in<F: Future + Unpin>(
 #[derive(Debug, Default)]
 pub(super) struct Reader {
     next: Option<Wait<Receiving<true>>>,
+    /// How often the readers had been notified before `next` was last polled, and with which waker.
+    last_poll: Option<(u32, Waker)>,
     end: Option<Result<(), Error>>,
 }
 
@@ -43,10 +45,22 @@ impl Reader {
         if let Some(end) = &self.end {
             return Poll::Ready(end.clone().map(|()| None));
         }
-        let received = ready!(poll_in(&mut self.next, cx, || Wait::new(
-            connection.0.clone(),
-            Receiving::default()
-        )));
+        let notifications = connection.0.datapath().notifications();
+        if self.next.as_ref().is_some_and(Wait::awaits_only_its_signal)
+            && let Some((before, waker)) = &self.last_poll
+            && *before == notifications
+            && waker.will_wake(cx.waker())
+        {
+            return Poll::Pending;
+        }
+        let start = || Wait::new(connection.0.clone(), Receiving);
+        let Poll::Ready(received) = poll_in(&mut self.next, cx, start) else {
+            match &mut self.last_poll {
+                Some((before, waker)) if waker.will_wake(cx.waker()) => *before = notifications,
+                last_poll => *last_poll = Some((notifications, cx.waker().clone())),
+            }
+            return Poll::Pending;
+        };
         match &received {
             Ok(Some(_)) => {}
             Ok(None) => self.end = Some(Ok(())),

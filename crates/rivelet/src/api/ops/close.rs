@@ -26,7 +26,7 @@ impl Operation for Closing {
     type Output = Result<(), Error>;
 
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let (connection, shared) = handle.state(engine);
+        let (mut connection, shared) = handle.state(engine);
         connection.with_session(shared, |session| match self.0 {
             Stage::Closed => session.poll_closed(),
             _ => session.poll_finished(),
@@ -34,7 +34,7 @@ impl Operation for Closing {
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.progressed())
+        Some(handle.entry(engine).progressed())
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {
@@ -62,13 +62,14 @@ impl Operation for AwaitingEnd {
     const NEVER_SPINS: bool = true;
 
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let session = handle.state(engine).0.session();
+        let (connection, _) = handle.state(engine);
+        let session = connection.session();
         let end = session.end()?.clone();
         Some(end.map(|()| session.peer_reason().clone()))
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.progressed())
+        Some(handle.entry(engine).progressed())
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {

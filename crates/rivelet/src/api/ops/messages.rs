@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rivelet_core::drive::{Operation, Signal, Unusable, Wait};
+use rivelet_core::drive::{Operation, Patience, Signal, Unusable, Wait};
 use rivelet_proto::{Error, Failure, Message};
 
 use crate::api::connection::Handle;
@@ -36,8 +36,12 @@ impl Operation for Sending {
     }
 
     #[inline(always)]
+    fn attempt_directly(&mut self, handle: &Handle, _: Patience) -> Option<Self::Output> {
+        (handle.on_datapath(|path| path.send(&mut self.message, self.dispatch))).map(Ok)
+    }
+
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let (connection, shared) = handle.state(engine);
+        let (mut connection, shared) = handle.state(engine);
         match connection.send(shared, &mut self.message, self.dispatch) {
             Ok(is_accepted) => is_accepted.then_some(Ok(())),
             Err(error) => Some(Err(Failure::new(error, std::mem::take(&mut self.message)))),
@@ -45,7 +49,7 @@ impl Operation for Sending {
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.writable())
+        Some(handle.entry(engine).writable())
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {
@@ -78,14 +82,14 @@ impl Operation for Flushing {
     type Output = Result<(), Error>;
 
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let (connection, shared) = handle.state(engine);
+        let (mut connection, shared) = handle.state(engine);
         let accepted = || connection.session().traffic().messages_sent;
         let count = *self.count.get_or_insert_with(accepted);
         connection.poll_flush(shared, count)
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.writable())
+        Some(handle.entry(engine).writable())
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {
@@ -101,14 +105,11 @@ rivelet_core::future! {
 impl Recv {
     #[inline]
     pub(in crate::api) fn new(handle: Handle) -> Self {
-        Self(Wait::new(handle, Receiving::default()))
+        Self(Wait::new(handle, Receiving))
     }
 }
 
-#[derive(Default)]
-pub(in crate::api) struct Receiving<const IN_STREAM: bool> {
-    has_begun: bool,
-}
+pub(in crate::api) struct Receiving<const IN_STREAM: bool>;
 
 impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     type Source = Engine;
@@ -122,21 +123,32 @@ impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     }
 
     #[inline(always)]
+    fn attempt_directly(&mut self, handle: &Handle, patience: Patience) -> Option<Self::Output> {
+        (handle.on_datapath(|path| path.recv(patience))).map(|message| Ok(Some(message)))
+    }
+
+    #[inline(always)]
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let (connection, shared) = handle.state(engine);
-        if std::mem::replace(&mut self.has_begun, true) {
-            connection.recv_again(shared)
-        } else {
-            connection.recv(shared)
-        }
+        let (mut connection, shared) = handle.state(engine);
+        connection.recv_passively(shared)
+    }
+
+    fn prepare_to_spin(&mut self, handle: &Handle, engine: &mut Engine) -> u32 {
+        let (mut connection, shared) = handle.state(engine);
+        connection.activate(shared);
+        connection.take_direct_hits()
+    }
+
+    fn leaves_armed(&self, engine: &Engine) -> bool {
+        engine.has_no_active_connection()
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.readable())
+        Some(handle.entry(engine).readable())
     }
 
     fn cancel(&mut self, handle: &Handle, engine: &mut Engine) {
-        let (connection, shared) = handle.state(engine);
+        let (mut connection, shared) = handle.state(engine);
         connection.cancel_recv(shared);
     }
 
@@ -167,7 +179,7 @@ impl Operation for Pinging {
     type Output = Result<Duration, Error>;
 
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
-        let (connection, shared) = handle.state(engine);
+        let (mut connection, shared) = handle.state(engine);
         let rtt = connection.with_session(shared, |session| {
             let (number, at) = *self
                 .sent
@@ -178,7 +190,7 @@ impl Operation for Pinging {
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {
-        Some(handle.state(engine).0.progressed())
+        Some(handle.entry(engine).progressed())
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {

@@ -130,7 +130,7 @@ impl State {
                 memory: memory.take(),
                 spans,
             };
-            let (connection, shared) = engine.connection(id);
+            let (mut connection, shared) = engine.connection(id);
             Ok(Self::Started(
                 id,
                 connection.start_transfer(shared, request),
@@ -235,7 +235,7 @@ impl<F: Finish> Operation for Transferring<F> {
         let (result, memory) = match &mut self.state {
             State::Refused(error, memory) => (Err(error.clone()), memory.take()),
             State::Started(connection, id) => {
-                let (connection, shared) = engine.connection(*connection);
+                let (mut connection, shared) = engine.connection(*connection);
                 connection.take_transfer(shared, *id)?
             }
         };
@@ -246,12 +246,12 @@ impl<F: Finish> Operation for Transferring<F> {
         let State::Started(connection, id) = self.state else {
             return None;
         };
-        Some(engine.connection(connection).0.transfer_finished(id))
+        Some(engine.entry(connection).transfer_finished(id))
     }
 
     fn cancel(&mut self, _: &Driver, engine: &mut Engine) {
         if let State::Started(connection, id) = self.state {
-            let (connection, shared) = engine.connection(connection);
+            let (mut connection, shared) = engine.connection(connection);
             connection.cancel_transfer(shared, id);
         }
     }

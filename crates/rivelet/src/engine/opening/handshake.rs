@@ -15,7 +15,7 @@ use crate::engine::offload::{Completion, Offload, contain};
 use crate::engine::table::Id;
 use crate::link::providers::Providers;
 use crate::link::set::LinkSet;
-use crate::link::{FabricLink, Polled, poll_frames};
+use crate::link::{FabricLink, Polled, Role, poll_frames};
 
 pub(in crate::engine) type HandshakeId = Id<Handshaking>;
 
@@ -148,6 +148,7 @@ impl Handshaking {
         let Some(fabric) = self.links.fabric_mut() else {
             return false;
         };
+        fabric.acknowledge();
         let Polled { frames, result } = poll_frames(&mut **fabric);
         match result {
             Ok(progress) => {
@@ -204,7 +205,11 @@ impl Handshaking {
             return Err(refusal.clone());
         }
         let (providers, local) = (fabrics.providers.clone(), self.links.control().local_addr());
-        let open = move || providers.open_fabric(route, local.ip());
+        let role = match self.origin {
+            Origin::Dialled(_) => Role::Dialler,
+            Origin::Accepted(_) => Role::Answerer,
+        };
+        let open = move || providers.open_fabric(route, local.ip(), role);
         self.offload(fabrics, open, peer_params);
         Ok(())
     }
@@ -269,6 +274,11 @@ impl Handshaking {
         };
         match armed {
             Ok(arm) => arm.and(Arm::Sleep(Some(self.protocol.poll_timeout()))),
+            // If it was the control link, that fails again when it is armed alone.
+            Err(error) if self.protocol.is_probing() => {
+                self.protocol.handle_fabric_failure(&error.to_string());
+                Arm::Ready
+            }
             Err(error) => {
                 self.protocol.fail(error);
                 Arm::Ready

@@ -16,7 +16,7 @@ use crate::engine::config::Config;
 use crate::engine::shared::Shared;
 use crate::link::SocketLink;
 use crate::link::os::random;
-use crate::link::providers::Providers;
+use crate::link::providers::{Dialled, Providers};
 
 pub(super) struct Local {
     incarnation: Incarnation,
@@ -66,7 +66,7 @@ impl Local {
         let mut params = LocalParams {
             expected: request.expected,
             hello: request.hello.clone(),
-            routes: request.survey.routes(link.transport()),
+            routes: self.providers.routes(&request.survey, Dialled::of(&*link)),
             ..self.params()?
         };
         // Only where there are no names are these all the addresses that the listener had.

@@ -38,7 +38,7 @@ use super::shutdown::Shutdown;
 use super::stats::RefusedHandshakes;
 use super::timers::earliest;
 use crate::link::os::{io_error, is_out_of_descriptors};
-use crate::link::providers::Providers;
+use crate::link::providers::{Dialled, Providers};
 use crate::link::{Acceptor, SocketLink};
 
 /// A handshake that still has work after this many steps lets the others have a turn.
@@ -113,7 +113,7 @@ impl Opening {
         let error = Error::new(ErrorKind::Closed, "the dialler gave up");
         self.dials.finish(id, Err(error), &mut self.handshakes);
         if let Some(Ok(opened)) = self.dials.take_outcome(id) {
-            cx.connections.get_mut(opened.id).release(cx.shared);
+            cx.connections.get_mut(opened.id).open().release(cx.shared);
         }
         self.poll(cx);
     }
@@ -151,7 +151,7 @@ impl Opening {
     fn close_listener(&mut self, cx: &mut Context<'_>, id: ListenerId) {
         let reason = Reason::new(0, "the listener has closed");
         for unaccepted in self.listeners.close(id) {
-            let connection = cx.connections.get_mut(unaccepted.id);
+            let mut connection = cx.connections.get_mut(unaccepted.id).open();
             connection.with_session(cx.shared, |session| session.abort(reason.clone()));
             connection.release(cx.shared);
         }
@@ -245,8 +245,8 @@ impl Opening {
             peer,
             address: control.peer_addr(),
         };
-        let (transport, filter) = (
-            control.transport(),
+        let (dialled, filter) = (
+            Dialled::of(control),
             self.listeners.params(listener).filter.clone(),
         );
         let (providers, reporter) = (self.local.providers().clone(), self.offload.reporter());
@@ -254,7 +254,7 @@ impl Opening {
             let allowed = filter.map_or(Ok(()), |filter| filter.decide(&hello));
             reporter.report(Completion::Opening(OpeningEvent::Decision {
                 handshake: id,
-                decision: allowed.map(|()| providers.survey().routes(transport)),
+                decision: allowed.map(|()| providers.routes(&providers.survey(), dialled)),
             }));
         });
     }

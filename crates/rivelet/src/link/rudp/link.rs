@@ -15,7 +15,7 @@ use super::demux::SharedSocket;
 use crate::link::os::canonical;
 use crate::link::poller::{Poller, Token};
 use crate::link::registry::Transport;
-use crate::link::{Effort, Link, LinkStats, SocketLink, inline_body};
+use crate::link::{Effort, Independence, Link, LinkStats, SocketLink, inline_body};
 
 /// With its frame and its headers, a body of this size is one batch of segmentation offload.
 const MAX_BODY: usize = 60 << 10;
@@ -174,6 +174,10 @@ impl Link for RudpLink {
             max_body: MAX_BODY,
             is_ordered: true,
         }
+    }
+
+    fn independence(&self) -> Independence {
+        Independence::None
     }
 
     fn has_room(&self) -> bool {

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_core::fork::ParentOnly;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{BodyId, FrameParts, Inbound, LinkProfile, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -23,7 +23,7 @@ use self::writer::Writer;
 use super::os::{canonical, unreachable_error};
 use super::poller::{Interest, Poller, Token, Watched};
 use super::registry::{Provider, Transport};
-use super::{Acceptor, Effort, Link, LinkSettings, SocketLink, SocketProvider};
+use super::{Acceptor, Effort, Independence, Link, LinkSettings, SocketLink, SocketProvider};
 
 const PREAMBLE: &[u8; 8] = b"RIVELET\n";
 const PREFIX: usize = 8;
@@ -146,8 +146,12 @@ impl Link for TcpLink {
         }
     }
 
+    fn independence(&self) -> Independence {
+        Independence::Always
+    }
+
     fn has_room(&self) -> bool {
-        self.writer.is_idle()
+        self.writer.has_room()
     }
 
     /// An exit with input unread resets the connection, and the kernel then drops what it has not
@@ -163,14 +167,45 @@ impl Link for TcpLink {
     }
 
     fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        self.writer.send(&self.socket, frame, body)
+        let mut completed = None;
+        self.writer.push(&[frame], body);
+        self.writer.write(&self.socket, |id| completed = Some(id))?;
+        Ok(completed)
+    }
+
+    fn send_parts(&mut self, parts: FrameParts<'_>, _: &mut Vec<u8>) -> Result<(), Error> {
+        self.writer
+            .push(&[&parts.head, parts.header, parts.payload], None);
+        self.writer.write(&self.socket, drop).map(drop)
+    }
+
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        inbound: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        if self.writer.push(&[frame], body) {
+            self.uncork(inbound)?;
+        }
+        Ok(())
+    }
+
+    fn uncork(&mut self, inbound: &mut dyn Inbound) -> Result<(), Error> {
+        if self.writer.has_room() {
+            self.writer
+                .write(&self.socket, |id| inbound.completed(id))?;
+        }
+        Ok(())
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
         if effort == Effort::Unreported && self.writer.is_idle() && !self.reader.is_paused() {
             return Ok(false);
         }
-        let wrote = self.writer.flush(&self.socket, inbound)?;
+        let wrote = self
+            .writer
+            .write(&self.socket, |id| inbound.completed(id))?;
         let read = self.reader.read(&self.socket, inbound);
         // A failed write is reported only after all that the peer sent, which may say why.
         match (read, self.writer.failure()) {
@@ -179,6 +214,10 @@ impl Link for TcpLink {
             (Err(ReadError::Socket(error)), None) => Err(self.explain(&error)),
             (Ok(read), _) => Ok(read || wrote),
         }
+    }
+
+    fn shrink(&mut self) {
+        self.writer.shrink();
     }
 
     fn arm(&mut self) -> Result<Arm, Error> {
@@ -219,13 +258,9 @@ impl SocketLink for TcpLink {
         self.reader.has_read()
     }
 
-    fn shrink(&mut self) {
-        self.writer.shrink();
-    }
-
     fn release_buffers(&mut self) {
         self.reader.discard_all();
-        self.writer.copy_body();
+        self.writer.copy_bodies();
     }
 
     fn finish(&mut self) {

@@ -1,44 +1,27 @@
 //! Cuts a stream into frames, and reads bodies straight into place.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
 use std::io;
 
-use rivelet_core::Exposed;
-use rivelet_proto::link_io::{BodyId, Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
+use rivelet_proto::link_io::{Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
 use super::{PREAMBLE, PREFIX};
+use crate::link::incoming_body::IncomingBody;
 
 const BUFFER: usize = 2 * MAX_FRAME;
 const READS_PER_POLL: usize = 8;
 /// After a body another is likely, so little is read with its frame: those bytes must be copied.
 const AFTER_BODY: usize = 512;
+/// Copying a body of up to this size costs less than a system call for it.
+const SHORT_BODY: usize = 32 << 10;
+const LARGE_BUFFER: usize = 256 << 10;
 
-/// The part of a body that has not arrived.
-#[derive(Debug)]
-struct Incoming {
-    left: usize,
-    /// Nothing, for a body that is discarded.
-    id: Option<BodyId>,
-    targets: VecDeque<Exposed>,
-    /// How much of the first target is filled.
-    filled: usize,
-}
-
-impl Incoming {
-    fn advance(&mut self, len: usize) {
-        self.left -= len;
-        self.filled += len;
-        if self
-            .targets
-            .pop_front_if(|target| target.len() == self.filled)
-            .is_some()
-        {
-            self.filled = 0;
-        }
-    }
+thread_local! {
+    /// Lent to a reader for one poll, so that no connection needs a large buffer of its own.
+    static SPARE: Cell<Box<[u8]>> = Cell::default();
 }
 
 /// Why a stream cannot be read.
@@ -63,8 +46,10 @@ pub struct Reader {
     /// The bytes of `buffer` that are read and not yet used.
     start: usize,
     end: usize,
-    body: Option<Incoming>,
+    body: Option<IncomingBody>,
     after_body: bool,
+    /// Whether the last body was short, so that more of those are likely.
+    has_short_bodies: bool,
     seen_preamble: bool,
     has_read: bool,
     /// Whether whole frames may be waiting in `buffer`.
@@ -79,6 +64,7 @@ impl Default for Reader {
             end: 0,
             body: None,
             after_body: false,
+            has_short_bodies: false,
             seen_preamble: false,
             has_read: false,
             paused: false,
@@ -101,12 +87,7 @@ impl Reader {
 
     /// Treats the rest of the stream as one endless body that nobody wants.
     pub(super) fn discard_all(&mut self) {
-        self.body = Some(Incoming {
-            left: usize::MAX,
-            id: None,
-            targets: VecDeque::new(),
-            filled: 0,
-        });
+        self.body = Some(IncomingBody::endless());
     }
 
     /// Returns whether anything arrived.
@@ -119,7 +100,36 @@ impl Reader {
             self.use_buffer(inbound)?;
             return Ok(true);
         }
-        for round in 0..READS_PER_POLL {
+        if !self.has_short_bodies || self.buffer.len() == LARGE_BUFFER {
+            return self.read_rounds(socket, inbound, READS_PER_POLL);
+        }
+        let large = (SPARE.try_with(Cell::take).ok().filter(|it| !it.is_empty()))
+            .unwrap_or_else(|| vec![0; LARGE_BUFFER].into());
+        let own = self.move_to(large);
+        let result = self.read_rounds(socket, inbound, 2);
+        // Only a session that has ended leaves more than part of a frame.
+        if self.end - self.start <= own.len() {
+            let large = self.move_to(own);
+            let _ = SPARE.try_with(|spare| spare.set(large));
+        }
+        result
+    }
+
+    /// Returns the old buffer.
+    fn move_to(&mut self, mut buffer: Box<[u8]>) -> Box<[u8]> {
+        let len = self.end - self.start;
+        buffer[..len].copy_from_slice(&self.buffer[self.start..self.end]);
+        (self.start, self.end) = (0, len);
+        std::mem::replace(&mut self.buffer, buffer)
+    }
+
+    fn read_rounds(
+        &mut self,
+        socket: &Socket,
+        inbound: &mut dyn Inbound,
+        rounds: usize,
+    ) -> Result<bool, ReadError> {
+        for round in 0..rounds {
             let filled_all = match self.read_once(socket) {
                 Ok(filled_all) => filled_all,
                 // A failure is met again at the next poll, after what arrived has been dealt with.
@@ -144,11 +154,12 @@ impl Reader {
     /// Returns whether the read got all that it asked for, so that more may be waiting.
     fn read_once(&mut self, socket: &Socket) -> io::Result<bool> {
         let (asked, got);
-        if let Some(body) = &mut self.body
-            && let Some(target) = body.targets.front()
+        if !self.has_short_bodies
+            && let Some(body) = &mut self.body
+            && let Some((target, offset)) = body.target()
         {
-            asked = target.len() - body.filled;
-            got = target.read_from(body.filled, socket)?;
+            asked = target.len() - offset;
+            got = target.read_from(offset, socket)?;
             body.advance(got);
         } else {
             if self.start > 0 {
@@ -158,7 +169,7 @@ impl Reader {
             asked = if self.after_body && self.end == 0 {
                 AFTER_BODY
             } else {
-                BUFFER - self.end
+                self.buffer.len() - self.end
             };
             got = recv(
                 socket,
@@ -196,14 +207,8 @@ impl Reader {
             self.start += PREFIX + frame_len;
             self.paused = !inbound.frame(frame, (len > 0).then_some(OfferedBody { id: 0, len }));
             if len > 0 {
-                let placement = inbound.placement_in_order()?;
-                let (id, targets) = placement.target.unzip();
-                self.body = Some(Incoming {
-                    left: len,
-                    id,
-                    targets: targets.unwrap_or_default().into(),
-                    filled: 0,
-                });
+                self.has_short_bodies = len <= SHORT_BODY;
+                self.body = Some(IncomingBody::new(len, inbound.placement_in_order()?));
             }
         }
         Ok(())
@@ -215,21 +220,21 @@ impl Reader {
         let Some(body) = &mut self.body else {
             return Ok(true);
         };
-        while body.left > 0 && self.start < self.end {
+        while body.left() > 0 && self.start < self.end {
             let mut bytes =
-                &self.buffer[self.start..self.end.min(self.start.saturating_add(body.left))];
-            if let Some(target) = body.targets.front() {
-                bytes = &bytes[..bytes.len().min(target.len() - body.filled)];
-                target.copy_in(body.filled, bytes)?;
+                &self.buffer[self.start..self.end.min(self.start.saturating_add(body.left()))];
+            if let Some((target, offset)) = body.target() {
+                bytes = &bytes[..bytes.len().min(target.len() - offset)];
+                target.copy_in(offset, bytes)?;
             }
             body.advance(bytes.len());
             self.start += bytes.len();
         }
-        let Some(done) = self.body.take_if(|body| body.left == 0) else {
+        let Some(done) = self.body.take_if(|body| body.left() == 0) else {
             return Ok(false);
         };
-        self.after_body = true;
-        if let Some(id) = done.id {
+        self.after_body = !self.has_short_bodies;
+        if let Some(id) = done.finish() {
             inbound.completed(id);
         }
         Ok(true)

@@ -1,10 +1,11 @@
-//! Writes a frame and its body with one system call, and keeps what the socket did not take.
+//! Gathers frames and their bodies into one system call, and keeps what the socket did not take.
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
 
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{BodyId, Inbound, OutgoingBody};
+use rivelet_proto::link_io::{BodyId, OutgoingBody};
 use rustix::net::SendFlags;
 use socket2::Socket;
 
@@ -15,10 +16,21 @@ const FLAGS: i32 = SendFlags::NOSIGNAL.bits() as i32;
 /// Room for the frames of an idle connection.
 const KEPT: usize = 256;
 
+/// A batch is written once it has this many bodies, bytes of bodies, or bytes of frames.
+const BATCH_BODIES: usize = 60;
+const BATCH_BODY_BYTES: usize = 256 << 10;
+const BATCH_FRAME_BYTES: usize = 24 << 10;
+
 pub(super) struct Writer {
+    /// The frames, with their prefixes.
     unsent: Vec<u8>,
-    /// What is left of the body that follows `unsent`.
-    body: Option<OutgoingBody>,
+    /// What is left of each body, after so many bytes of `unsent` since the one before.
+    bodies: VecDeque<(usize, OutgoingBody)>,
+    /// How much of `unsent` comes before the last body, and the bytes of all bodies.
+    before_last_body: usize,
+    body_bytes: usize,
+    /// Whether the last write left anything.
+    is_blocked: bool,
     finishing: bool,
     has_written: bool,
     failure: Option<io::Error>,
@@ -28,7 +40,10 @@ impl Writer {
     pub(super) fn new() -> Self {
         Self {
             unsent: PREAMBLE.to_vec(),
-            body: None,
+            bodies: VecDeque::new(),
+            before_last_body: 0,
+            body_bytes: 0,
+            is_blocked: true,
             finishing: false,
             has_written: false,
             failure: None,
@@ -37,7 +52,12 @@ impl Writer {
 
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.unsent.is_empty() && self.body.is_none()
+        self.unsent.is_empty() && self.bodies.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        !self.is_blocked
     }
 
     pub(super) fn has_written(&self) -> bool {
@@ -48,81 +68,108 @@ impl Writer {
         self.failure.as_ref()
     }
 
-    pub(super) fn send(
-        &mut self,
-        socket: &Socket,
-        frame: &[u8],
-        body: Option<OutgoingBody>,
-    ) -> Result<Option<BodyId>, Error> {
-        debug_assert!(
-            self.body.is_none(),
-            "a session sends only when there is room"
-        );
+    /// Adds a frame to the batch, and returns whether that should be written now.
+    pub(super) fn push(&mut self, frame: &[&[u8]], body: Option<OutgoingBody>) -> bool {
+        let frame_len: usize = frame.iter().map(|part| part.len()).sum();
         let body_len = body.as_ref().map_or(0, |body| body.bytes.len());
-        let prefix: [u8; PREFIX] = (frame.len() as u64 | (body_len as u64) << 32).to_le_bytes();
+        let prefix: [u8; PREFIX] = (frame_len as u64 | (body_len as u64) << 32).to_le_bytes();
         self.unsent.extend_from_slice(&prefix);
-        self.unsent.extend_from_slice(frame);
-        self.body = body;
-        Ok(self.write(socket)?.1)
+        for part in frame {
+            self.unsent.extend_from_slice(part);
+        }
+        if let Some(body) = body {
+            let since_last = self.unsent.len() - self.before_last_body;
+            self.bodies.push_back((since_last, body));
+            self.before_last_body = self.unsent.len();
+            self.body_bytes += body_len;
+        }
+        self.bodies.len() >= BATCH_BODIES
+            || self.body_bytes >= BATCH_BODY_BYTES
+            || self.unsent.len() >= BATCH_FRAME_BYTES
     }
 
-    /// Returns whether anything was written.
+    /// Writes once, reports each body that has gone whole, and returns whether anything was written.
     #[inline]
-    pub(super) fn flush(
+    pub(super) fn write(
         &mut self,
         socket: &Socket,
-        inbound: &mut dyn Inbound,
+        completed: impl FnMut(BodyId),
     ) -> Result<bool, Error> {
         if self.is_idle() {
             return Ok(false);
         }
-        let (wrote, id) = self.write(socket)?;
-        if let Some(id) = id {
-            inbound.completed(id);
-        }
-        Ok(wrote)
-    }
-
-    fn write(&mut self, socket: &Socket) -> Result<(bool, Option<BodyId>), Error> {
-        let result = match &self.body {
-            _ if self.failure.is_some() => return Ok((false, None)),
-            None => socket.send_with_flags(&self.unsent, FLAGS),
-            Some(body) => socket.send_vectored_with_flags(
-                &[&self.unsent, body.bytes.bytes()?].map(IoSlice::new),
-                FLAGS,
-            ),
+        self.is_blocked = true;
+        let result = match self.failure {
+            Some(_) => return Ok(false),
+            None if self.bodies.is_empty() => socket.send_with_flags(&self.unsent, FLAGS),
+            None => self.write_with_bodies(socket)?,
         };
-        let written = match result {
-            Ok(written) => written,
+        match result {
+            Ok(written) => self.advance(written, completed),
             Err(error) => {
                 self.failure =
                     Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
-                return Ok((false, None));
+                return Ok(false);
             }
-        };
-        self.has_written = true;
-        let of_body = written.saturating_sub(self.unsent.len());
-        self.unsent.drain(..written - of_body);
-        let done = self.body.take_if(|body| {
-            body.bytes = body.bytes.slice(of_body..);
-            body.bytes.is_empty()
-        });
+        }
+        (self.has_written, self.is_blocked) = (true, !self.is_idle());
         if self.finishing {
             self.finish(socket);
         }
-        Ok((true, done.map(|body| body.id)))
+        Ok(true)
+    }
+
+    /// What is unsent, in order.
+    fn runs(&self) -> impl Iterator<Item = Result<&[u8], Error>> {
+        let mut rest = &self.unsent[..];
+        let with_bodies = self.bodies.iter().flat_map(move |(before, body)| {
+            let frames = rest.split_off(..*before).expect("the frames are there");
+            [Ok(frames), body.bytes.bytes().map_err(Error::from)]
+        });
+        with_bodies.chain([Ok(&self.unsent[self.before_last_body..])])
+    }
+
+    #[inline(never)]
+    fn write_with_bodies(&self, socket: &Socket) -> Result<io::Result<usize>, Error> {
+        let (mut slices, mut count) = ([IoSlice::new(&[]); 2 * BATCH_BODIES + 1], 0);
+        for (slice, run) in slices.iter_mut().zip(self.runs()) {
+            *slice = IoSlice::new(run?);
+            count += 1;
+        }
+        Ok(socket.send_vectored_with_flags(&slices[..count], FLAGS))
+    }
+
+    fn advance(&mut self, mut written: usize, mut completed: impl FnMut(BodyId)) {
+        let mut of_frames = 0;
+        while let Some((before, body)) = self.bodies.front_mut() {
+            let of_these = written.min(*before);
+            let of_body = (written - of_these).min(body.bytes.len());
+            *before -= of_these;
+            of_frames += of_these;
+            written -= of_these + of_body;
+            self.body_bytes -= of_body;
+            if of_body < body.bytes.len() {
+                body.bytes = body.bytes.slice(of_body..);
+                break;
+            }
+            let id = body.id;
+            self.bodies.pop_front();
+            completed(id);
+        }
+        self.before_last_body -= of_frames;
+        self.unsent.drain(..of_frames + written);
     }
 
     pub(super) fn shrink(&mut self) {
         self.unsent.shrink_to(KEPT);
+        self.bodies.shrink_to_fit();
     }
 
-    /// Replaces the unsent part of a body with a copy, so that its owner can have it back.
-    pub(super) fn copy_body(&mut self) {
-        if let Some(body) = self.body.take() {
-            self.unsent
-                .extend_from_slice(body.bytes.bytes().unwrap_or_default());
-        }
+    /// Replaces the unsent parts of bodies with copies, so that their owners can have them back.
+    pub(super) fn copy_bodies(&mut self) {
+        self.unsent = Vec::from_iter(self.runs().flatten()).concat();
+        self.bodies.clear();
+        (self.before_last_body, self.body_bytes) = (0, 0);
     }
 
     pub(super) fn finish(&mut self, socket: &Socket) {

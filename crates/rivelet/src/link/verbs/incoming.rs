@@ -73,7 +73,13 @@ impl Incoming {
         self.offers.is_empty()
     }
 
-    pub(super) fn place(&mut self, Placement { body: key, target }: Placement, rings: &Rings) {
+    pub(super) fn place(
+        &mut self,
+        Placement {
+            body: key, target, ..
+        }: Placement,
+        rings: &Rings,
+    ) {
         let Some((id, targets)) = target else {
             return self
                 .answers

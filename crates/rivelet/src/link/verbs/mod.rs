@@ -27,7 +27,9 @@ use self::pinning::Pinning;
 use self::rings::Rings;
 use super::poller::Poller;
 use super::registry::{Provider, require_rdma_device};
-use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, ProviderCounters};
+use super::{
+    Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, ProviderCounters, Role,
+};
 
 const COMPLETIONS_PER_POLL: usize = 64;
 
@@ -53,7 +55,12 @@ impl FabricProvider for VerbsProvider {
         Ok(&["verbs"])
     }
 
-    fn open(&self, _: &str, local: IpAddr) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(
+        &self,
+        _: &str,
+        local: IpAddr,
+        _: Role,
+    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let settings = &self.0;
         let (device, port) = choice::choose(settings.device.as_deref(), local)?;
         let mut options = PairOptions::reliable()

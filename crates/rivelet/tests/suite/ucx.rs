@@ -1,12 +1,11 @@
-//! What holds only on shared memory. A test that fills `/dev/shm` has a small one of its own.
+//! What holds only on UCX's shared memory. A test that fills `/dev/shm` has a small one of its own.
 
 use std::fs::{self, File};
-use std::time::Duration;
 
-use rivelet::{Connection, ErrorKind, Transport};
+use rivelet::{Connection, Transport};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
-use crate::child::{Child, is_alone};
+use crate::child::is_alone;
 use crate::executor::Resolve;
 use crate::fixture::{Link, accept, connect, eventually, listen, pattern, recv};
 use crate::shortages::{Load, settle};
@@ -14,7 +13,6 @@ use crate::shortages::{Load, settle};
 crate::tests! {
     each_lack_of_shared_memory_falls_back,
     connection_outlives_a_full_dev_shm,
-    idle_peer_that_dialled_rudp_is_seen_to_die,
 }
 
 const SMALL_SHM: &str = r#"unshare --map-root-user --mount sh -ec 'mount -t tmpfs -o size=32m tmpfs /dev/shm; exec "$@"' sh"#;
@@ -81,16 +79,4 @@ fn connection_outlives_a_full_dev_shm(link: Link) {
     exchange(&pair.near, &pair.far);
     Load::open().assert_idle();
     pair.near.close().resolve().unwrap();
-}
-
-fn idle_peer_that_dialled_rudp_is_seen_to_die(link: Link) {
-    let server = link.builder().transports([Transport::Ucx, Transport::Rudp]);
-    let listener = listen(&server.liveness_timeout(Duration::MAX).build().unwrap());
-    let (mut child, far) = Child::client(link, "idle-dialling-rudp", &listener);
-    assert_eq!(far.path().transport(), Transport::Ucx);
-    child.kill();
-    assert_eq!(
-        far.closed().resolve().unwrap_err().kind(),
-        ErrorKind::Disconnected
-    );
 }
