@@ -19,13 +19,13 @@ for set in "$@"; do
                 libnuma-dev libibverbs-dev librdmacm-dev util-linux)
             ;;
         check)
-            packages+=(shellcheck mount strace time iproute2 nftables)
+            packages+=(shellcheck python3-venv mount strace time iproute2 nftables)
             cargo_tools+=(deny@0.22.3)
             ;;
         semver) cargo_tools+=(semver-checks@0.51.0) ;;
         valgrind) packages+=(valgrind) ;;
         faults) packages+=(mount iproute2 nftables) ;;
-        bench) packages+=(iproute2 iperf3 perftest) ;;
+        bench) packages+=(iproute2 iperf3 mount perftest python3-venv) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)

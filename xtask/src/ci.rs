@@ -12,6 +12,9 @@ use crate::{faults, lab, layering};
 /// The harness's workspaces of their own, which `--all` and `--workspace` do not reach.
 const APART: [&str; 4] = ["compare", "fuzz", "peers/velo-0.12", "peers/velo-0.21"];
 
+const PYTHON: &str = "crates/rivelet-harness/peers/nixl_reads.py";
+const PYTHON_LINTERS: &str = "ruff==0.14.10 mypy==1.19.1";
+
 fn manifest(workspace: &str) -> String {
     format!("crates/rivelet-harness/{workspace}/Cargo.toml")
 }
@@ -27,6 +30,14 @@ pub(crate) fn run() -> Result<()> {
         .map(|entry| Ok(entry?.path()))
         .collect::<Result<Vec<PathBuf>>>()?;
     step(command("shellcheck", ".ci/run").args(scripts))?;
+    let linters = process::python_with("linters", PYTHON_LINTERS)?;
+    for (linter, arguments) in [
+        ("ruff", "format --check --no-cache"),
+        ("ruff", "check --no-cache"),
+        ("mypy", "--strict --cache-dir target/mypy"),
+    ] {
+        step(command(linters.join(linter), arguments).arg(PYTHON))?;
+    }
     step(&mut cargo(
         "deny --all-features --locked check licenses bans sources",
     ))?;

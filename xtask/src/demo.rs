@@ -9,8 +9,7 @@ use crate::process::{self, Background, command};
 const FILE_SIZE: usize = 256 << 20;
 
 pub(crate) fn run() -> Result<()> {
-    process::install("build")?;
-    let rivelet = process::build_rivelet()?;
+    let rivelet = process::build_rivelet("--no-default-features")?;
 
     println!("\nRound trips between two processes");
     let (server, address) = Background::listen(&mut command(&rivelet, "serve"))?;

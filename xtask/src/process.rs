@@ -107,12 +107,25 @@ pub(crate) fn metadata() -> Result<Value> {
 }
 
 /// Builds the `rivelet` command with optimisation, and returns its path.
-pub(crate) fn build_rivelet() -> Result<PathBuf> {
-    if !Path::new("target/ucx/done").exists() {
+pub(crate) fn build_rivelet(flags: &str) -> Result<PathBuf> {
+    if flags.is_empty() && !Path::new("target/ucx/done").exists() {
         eprintln!("The first build compiles UCX, which takes a few minutes.");
     }
-    let build = "build --release --locked --package rivelet-cli";
-    Ok(executables(build, "rivelet")?.remove(0))
+    let build = format!("build --release --locked --package rivelet-cli {flags}");
+    Ok(executables(&build, "rivelet")?.remove(0))
+}
+
+/// Makes a Python environment that has `packages`, and returns the folder of its programs.
+pub(crate) fn python_with(name: &str, packages: &str) -> Result<PathBuf> {
+    let folder = root().join("target/python").join(name);
+    let (programs, done) = (folder.join("bin"), folder.join("packages"));
+    if !std::fs::read_to_string(&done).is_ok_and(|installed| installed == packages) {
+        step(command("python3", "-m venv --clear").arg(&folder))?;
+        let install = format!("install --quiet --disable-pip-version-check {packages}");
+        step(&mut command(programs.join("pip"), &install))?;
+        std::fs::write(done, packages)?;
+    }
+    Ok(programs)
 }
 
 /// A process that is killed when this is dropped.

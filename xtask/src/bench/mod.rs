@@ -62,6 +62,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     };
     if args.device.is_none() {
         process::run(&mut command("ip", "link set lo up"))?;
+        // A peer that is killed leaves its files there.
+        process::run(&mut command("mount", "-t tmpfs tmpfs /dev/shm"))?;
     }
     let programs = serde_json::from_str(programs)?;
     let mut bench = Bench::new(&programs, args.device.as_deref());
@@ -70,8 +72,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if !args.json {
         println!(
-            "{:<24}{:>12}{:>12}  {:<13}{:<28}target",
-            "row", "rivelet", "peer", "unit", "ratio (least to most)"
+            "{:<24}{:>12}{:>12}  {:<13}{:<28}{:<7}target",
+            "row", "rivelet", "peer", "unit", "ratio (least to most)", "p99"
         );
     }
     let mut results = Map::new();
@@ -91,9 +93,14 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 }
 
 fn run_row(args: &Args, bench: &mut Bench<'_>, row: &Row) -> Result<Value> {
-    let pairs = (0..args.pairs)
-        .map(|_| Ok((bench.measure(&row.ours)?, bench.measure(&row.peer)?)))
-        .collect::<Result<Vec<(f64, f64)>>>()?;
+    let (mut pairs, mut tails) = (Vec::new(), Vec::new());
+    for _ in 0..args.pairs {
+        let (ours, our_p99) = bench.measure_with_tail(&row.ours)?;
+        let (peer, peer_p99) = bench.measure_with_tail(&row.peer)?;
+        pairs.push((ours, peer));
+        tails.extend(our_p99.zip(peer_p99).map(|(ours, peer)| ours / peer));
+    }
+    let p99_ratio = (!tails.is_empty()).then(|| spread(tails.into_iter())[1]);
     let [_, ours, _] = spread(pairs.iter().map(|pair| pair.0));
     let [_, peer, _] = spread(pairs.iter().map(|pair| pair.1));
     let [least, ratio, most] = spread(pairs.iter().map(|pair| pair.0 / pair.1));
@@ -101,16 +108,17 @@ fn run_row(args: &Args, bench: &mut Bench<'_>, row: &Row) -> Result<Value> {
     if !args.json {
         let digits = if ours < 100.0 { 3 } else { 0 };
         println!(
-            "{:<24}{ours:>12.digits$}{peer:>12.digits$}  {:<13}{:<28}{}{}",
+            "{:<24}{ours:>12.digits$}{peer:>12.digits$}  {:<13}{:<28}{:<7}{}{}",
             row.name,
             row.unit,
             format!("{ratio:.2} ({least:.2} to {most:.2})"),
+            p99_ratio.map_or(String::new(), |ratio| format!("{ratio:.2}")),
             row.target,
             if met { "" } else { ": MISSED" }
         );
     }
     Ok(
-        json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio, "least": least, "most": most, "met": met}),
+        json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio, "least": least, "most": most, "p99_ratio": p99_ratio, "met": met}),
     )
 }
 
@@ -118,7 +126,8 @@ fn remark(args: &Args) -> &'static str {
     match &args.device {
         None => {
             "docs/performance.md names each peer.\n\
-             In shm-rate rivelet takes messages in batches and packs them into frames, and ucx_perftest does not. \
+             The column p99 is the ratio of the calls' 99th percentiles.\n\
+             In shm-rate and shm-rate-fed rivelet packs messages into frames, and ucx_perftest does not. \
              The peer of the rudp rows is quinn, which also encrypts."
         }
         Some(device) if device.starts_with("rxe") => {
@@ -137,7 +146,7 @@ fn prepare_and_run_again(args: &Args, rows: Vec<Row>) -> Result<()> {
     let programs = Programs::prepare(wanted, args.perftest.as_deref())?;
     let mut inner = match &args.device {
         // `ucx_perftest` listens on every interface, so it runs where there is only loopback.
-        None => command("unshare", "--map-root-user --net"),
+        None => command("unshare", "--map-root-user --net --mount"),
         Some(device) if lab::provides(device) => {
             let mut vm = lab::vm()?;
             vm.env("RDMA_VM_CPUS", "2");

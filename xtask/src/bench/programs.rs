@@ -11,6 +11,8 @@ use crate::interop;
 use crate::process::{self, cargo};
 
 const FOLDER: &str = "target/bench";
+/// What it would bring besides is for GPUs.
+const NIXL: &str = "--no-deps nixl-cu12==1.5.1 numpy==2.4.6";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Program {
@@ -18,6 +20,8 @@ pub(super) enum Program {
     Compare,
     ComparePlain,
     Velo,
+    /// A Python that has it.
+    Nixl,
     UcxPerftest,
     Iperf,
     IbSendLat,
@@ -40,7 +44,7 @@ impl Programs {
                 continue;
             }
             let path = match (program, perftest) {
-                (Program::Rivelet, _) => process::build_rivelet()?,
+                (Program::Rivelet, _) => process::build_rivelet("")?,
                 (Program::Compare, _) => build("compare", "compare", "", "compare")?,
                 (Program::ComparePlain, _) => build(
                     "compare",
@@ -49,6 +53,7 @@ impl Programs {
                     "compare-plain",
                 )?,
                 (Program::Velo, _) => build("peers/velo-0.21", "velo-latency", "", "velo-latency")?,
+                (Program::Nixl, _) => process::python_with("nixl", NIXL)?.join("python"),
                 (Program::UcxPerftest, Some(given)) => given.to_owned(),
                 (Program::UcxPerftest, None) => interop::install_ucx()
                     .context("without conda-forge's ucx_perftest, name another with --perftest")?

@@ -80,85 +80,127 @@ fn facade(arguments: &str, link: Link) -> Side {
 
 /// The rows that need no RDMA device.
 pub(super) fn on_one_host() -> Vec<Row> {
-    let mut rows = Vec::from(links());
-    rows.extend(on_tokio());
+    let mut rows = shared_memory();
+    rows.extend(other_links());
+    rows.extend(under_tokio_main());
+    rows.extend(on_one_thread());
     rows.extend(disturbances());
     rows
 }
 
 #[rustfmt::skip]
-fn links() -> [Row; 12] {
-    use Link::{Rudp, Shm, Tcp};
+fn shared_memory() -> Vec<Row> {
+    use Link::Shm;
     use Target::{AtLeast, AtMost};
 
-    let messages = Side::Rivelet {
+    let command = |arguments: &str, figure| Side::Rivelet {
         link: Shm,
-        arguments: "--test bandwidth --size 1MiB --messages".to_owned(),
-        figure: "/mib_per_s",
+        arguments: arguments.to_owned(),
+        figure,
     };
-    let rate = |flag| Side::Rivelet {
-        link: Shm,
-        arguments: format!("--test rate --size 8 {flag}"),
-        figure: "/msgs_per_s",
+    let messages = command("--test bandwidth --size 1MiB --messages", "/mib_per_s");
+    let reads = |name, blocks: usize, size: usize, least| {
+        let shape = format!("--blocks {blocks} --size {size}");
+        row(name, "MiB/s", facade(&format!("pulls {shape}"), Shm), Side::Nixl(shape), AtLeast(least))
     };
-    [
-        row("ucx-latency", "µs", plain("ucx", Shm.path()), Side::UcxLatency(8), AtMost(1.25)),
-        row("shm-latency", "µs", Side::latency(Shm, 8), Side::UcxLatency(8), AtMost(2.5)),
-        row("shm-rate", "messages/s", rate(""), Side::UcxRate, AtLeast(1.5)),
-        row("shm-rate-singly", "messages/s", rate("--singly"), Side::UcxRate, Target::None),
-        row("shm-bandwidth", "MiB/s", Side::pushes(Shm, MIB), Side::UcxBandwidth(MIB), AtLeast(0.9)),
+    vec![
+        row("shm-latency", "µs", facade("echo", Shm), Side::UcxLatency(8), AtMost(1.5)),
+        row("shm-iceoryx", "µs", facade("echo", Shm), plain("iceoryx", "iceoryx2"), AtMost(0.4)),
+        row("shm-velo", "µs", facade("echo", Shm), Side::Velo, AtMost(0.1)),
+        row("shm-rate-singly", "messages/s", facade("stream", Shm), Side::UcxRate, AtLeast(1.5)),
+        row("shm-rate-fed", "messages/s", command("--test rate --singly", "/msgs_per_s"), Side::UcxRate, Target::None),
+        row("shm-rate", "messages/s", command("--test rate", "/msgs_per_s"), Side::UcxRate, AtLeast(1.5)),
+        row("shm-bandwidth", "MiB/s", facade(&format!("hot-pulls --size {MIB}"), Shm), Side::UcxBandwidth(MIB), AtLeast(1.2)),
         row("shm-bandwidth-messages", "MiB/s", messages, Side::UcxBandwidth(MIB), Target::None),
-        row("shm-velo", "µs", Side::latency(Shm, 8), Side::Velo, AtMost(0.1)),
+        reads("shm-read-64m", 1, 64 * MIB, 1.2),
+        reads("shm-scatter-32k", 4096, 32 << 10, 1.8),
+        reads("shm-scatter-4k", 100_000, 4 << 10, 3.5),
+    ]
+}
+
+#[rustfmt::skip]
+fn other_links() -> Vec<Row> {
+    use Link::{Rudp, Tcp};
+    use Target::{AtLeast, AtMost};
+
+    vec![
+        row("ucx-latency", "µs", plain("ucx", "ucx (posix, cma)"), Side::UcxLatency(8), AtMost(1.25)),
         row("tcp-latency", "µs", Side::latency(Tcp, 8), plain("socket", "socket"), AtMost(1.2)),
         row("tcp-bandwidth", "MiB/s", Side::pushes(Tcp, MIB), Side::Iperf, AtLeast(0.9)),
+        row("tcp-scatter-4k", "MiB/s", facade("pulls --blocks 100000 --size 4096", Tcp), facade(&format!("pulls --size {}", 64 * MIB), Tcp), AtLeast(0.7)),
         row("file-long-path", "MiB/s", Side::FileOnLongPath, Side::IperfOnLongPath, AtLeast(0.8)),
         row("rudp-latency", "µs", Side::latency(Rudp, 8), plain("quic-latency", "quic"), AtMost(0.4)),
         row("rudp-bandwidth", "MiB/s", Side::pushes(Rudp, MIB), plain("quic-bandwidth", "quic"), AtLeast(2.0)),
     ]
 }
 
-/// Each workload beside itself on tokio's TCP: on the current-thread runtime, on the multi-thread
-/// one, and without rivelet's `tokio` feature. The last two need only be no worse than TCP.
-fn on_tokio() -> Vec<Row> {
+/// Beside the same on tokio's TCP, as most programs run: on its multi-thread runtime, with no pinning.
+#[rustfmt::skip]
+fn under_tokio_main() -> Vec<Row> {
     use Target::{AtLeast, AtMost};
 
+    const CALLS: &str = "calls/s";
+    const LOAD: &str = "% of a core";
+    let (level, cheap) = (AtLeast(0.95), AtMost(1.5));
     let workloads = [
-        ("crowded", "calls/s", "calls --clients 16", AtLeast(2.0)),
-        ("one-core", "calls/s", "calls", AtLeast(1.0)),
-        ("tarpc", "µs", "tarpc", AtMost(1.0 / 3.0)),
-        ("tonic", "µs", "tonic", AtMost(1.0 / 1.5)),
-    ];
-    let variants = [
-        ("", "", Cores::OneEach, Build::Adapters),
-        (
-            "-multi-thread",
-            "--multi-thread",
-            Cores::Any,
-            Build::Adapters,
-        ),
-        ("-no-feature", "", Cores::OneEach, Build::Plain),
+        ("tarpc-1", CALLS, "tarpc", AtLeast(4.0), level),
+        ("tarpc-16", CALLS, "tarpc --clients 16", AtLeast(2.0), level),
+        ("tarpc-256", CALLS, "tarpc --clients 256", AtLeast(1.5), level),
+        ("tonic-1", CALLS, "tonic", AtLeast(2.5), level),
+        ("tonic-16", CALLS, "tonic --clients 16", AtLeast(1.3), level),
+        ("tonic-1mb", CALLS, "tonic --clients 4 --size 1000000", AtLeast(1.3), level),
+        ("echo-100", CALLS, "calls --size 64 --clients 100", AtLeast(5.0), level),
+        ("echo-400", CALLS, "calls --size 64 --clients 400", AtLeast(4.0), level),
+        ("computing", CALLS, "tarpc --clients 4 --work 1000", level, level),
+        ("load-100", LOAD, "tarpc-load --rate 100 --seconds 1", cheap, cheap),
+        ("load-5000", LOAD, "tarpc-load --rate 5000", cheap, cheap),
     ];
     let mut rows = Vec::new();
-    for (suffix, flag, cores, build) in variants {
-        for (name, unit, workload, target) in workloads {
-            let side = |link: Option<Link>| Side::Compare {
-                arguments: format!("{workload} {flag} {}", link.map_or("--tcp", |_| "")),
-                link,
-                path: link.map_or("tokio", Link::path),
-                cores: if name == "one-core" {
-                    Cores::Same
-                } else {
-                    cores
-                },
-                build,
-            };
-            let target = match target {
-                _ if suffix.is_empty() => target,
-                AtMost(_) => AtMost(1.0),
-                _ => AtLeast(1.0),
-            };
-            let name = format!("{name}{suffix}");
-            rows.push(row(&name, unit, side(Some(Link::Shm)), side(None), target));
+    for (name, unit, workload, on_shm, on_tcp) in workloads {
+        let arguments = format!("{workload} --multi-thread");
+        let side = |link| on_tokio(&arguments, link, Cores::Any, Build::Adapters);
+        for (suffix, link, target) in [("shm", Link::Shm, on_shm), ("tcp", Link::Tcp, on_tcp)] {
+            rows.push(row(&format!("{name}-{suffix}"), unit, side(Some(link)), side(None), target));
+        }
+    }
+    let threads = |arguments| on_tokio(arguments, Some(Link::Shm), Cores::Any, Build::Adapters);
+    rows.push(row("two-threads", CALLS, threads("threads"), threads("threads --separate"), AtLeast(0.85)));
+    rows
+}
+
+/// A workload of `compare` on a link, or else on tokio's own TCP.
+fn on_tokio(arguments: &str, link: Option<Link>, cores: Cores, build: Build) -> Side {
+    Side::Compare {
+        arguments: format!("{arguments} {}", link.map_or("--tcp", |_| "")),
+        link,
+        path: link.map_or("tokio", Link::path),
+        cores,
+        build,
+    }
+}
+
+/// Shared memory beside tokio's TCP on the current-thread runtime, with and without rivelet's `tokio`
+/// feature. Without it, it need only be no worse.
+fn on_one_thread() -> Vec<Row> {
+    let workloads = [
+        ("crowded", "calls --clients 16", Cores::OneEach, 2.0),
+        ("one-core", "calls", Cores::Same, 1.0),
+        ("tarpc", "tarpc", Cores::OneEach, 3.0),
+        ("tonic", "tonic", Cores::OneEach, 1.5),
+    ];
+    let mut rows = Vec::new();
+    for (suffix, build) in [("", Build::Adapters), ("-no-feature", Build::Plain)] {
+        for (name, workload, cores, least) in workloads {
+            let [ours, peer] =
+                [Some(Link::Shm), None].map(|link| on_tokio(workload, link, cores, build));
+            let target = Target::AtLeast(if suffix.is_empty() { least } else { 1.0 });
+            rows.push(row(
+                &format!("{name}{suffix}"),
+                "calls/s",
+                ours,
+                peer,
+                target,
+            ));
         }
     }
     rows

@@ -17,6 +17,8 @@ const SECONDS_ON_DEVICE: f64 = 1.5;
 /// What each side moves on the long path.
 const LONG_PATH_BYTES: u64 = 256 << 20;
 
+const NIXL_SCRIPT: &str = "crates/rivelet-harness/peers/nixl_reads.py";
+
 const LOOPBACK: &str = "127.0.0.1";
 
 /// With only these transports, UCX runs on shared memory or fails.
@@ -34,7 +36,7 @@ impl Link {
     /// How the path that rivelet reports must begin.
     pub(super) fn path(self) -> &'static str {
         match self {
-            Self::Shm => "ucx (posix, cma)",
+            Self::Shm => "shm",
             Self::Tcp => "tcp",
             Self::Rudp => "rudp",
             Self::Verbs => "verbs (",
@@ -102,6 +104,8 @@ pub(super) enum Side {
     UcxRate,
     UcxBandwidth(usize),
     Velo,
+    /// With the arguments of `compare pulls`.
+    Nixl(String),
     Iperf,
     /// `rivelet send` to `rivelet recv`, at a round trip of 50 ms.
     FileOnLongPath,
@@ -140,6 +144,7 @@ impl Side {
             } => Program::ComparePlain,
             Self::UcxLatency(_) | Self::UcxRate | Self::UcxBandwidth(_) => Program::UcxPerftest,
             Self::Velo => Program::Velo,
+            Self::Nixl(_) => Program::Nixl,
             Self::Iperf | Self::IperfOnLongPath => Program::Iperf,
             Self::IbSendLatency => Program::IbSendLat,
             Self::IbReadBandwidth => Program::IbReadBw,
@@ -153,6 +158,7 @@ pub(super) struct Bench<'a> {
     device: Option<&'a str>,
     /// A port that a server has just left cannot be bound again, so each takes the next.
     port: u16,
+    last_p99: Option<f64>,
 }
 
 impl<'a> Bench<'a> {
@@ -161,7 +167,13 @@ impl<'a> Bench<'a> {
             programs,
             device,
             port: 0,
+            last_p99: None,
         }
+    }
+
+    /// The figure, and where `compare` timed each call, their 99th percentile in microseconds.
+    pub(super) fn measure_with_tail(&mut self, side: &Side) -> Result<(f64, Option<f64>)> {
+        Ok((self.measure(side)?, self.last_p99.take()))
     }
 
     pub(super) fn measure(&mut self, side: &Side) -> Result<f64> {
@@ -182,14 +194,20 @@ impl<'a> Bench<'a> {
                 ..
             } => {
                 let variables = link.map(|link| ("RIVELET_TRANSPORTS", link.transports()));
-                compare(cores.pin(program), arguments, variables.as_slice(), path)
+                self.compare(cores.pin(program), arguments, variables.as_slice(), path)
             }
             // It has two threads a side, which would only take turns on one core.
-            Side::Velo => compare(
+            Side::Velo => self.compare(
                 Cores::Any.pin(program),
                 "",
                 &[("UCX_TLS", "posix,sysv"), ("UCX_MM_ERROR_HANDLING", "y")],
                 "velo on posix,sysv",
+            ),
+            Side::Nixl(arguments) => self.compare(
+                Cores::OneEach.pin(program),
+                &format!("{NIXL_SCRIPT} {arguments}"),
+                &[("NIXL_LOG_LEVEL", "WARN"), ("OPENBLAS_NUM_THREADS", "1")],
+                "nixl on shared memory",
             ),
             Side::UcxLatency(size) => {
                 Ok(self.ucx(program, "ucp_am_lat", *size, 1_000_000, 3)? * 2.0)
@@ -314,29 +332,28 @@ impl<'a> Bench<'a> {
         let report = process::output(client.arg(host).args(port))?;
         server.finish().map(|()| report)
     }
-}
 
-fn compare(
-    mut sides: [Command; 2],
-    arguments: &str,
-    variables: &[(&str, &str)],
-    path: &str,
-) -> Result<f64> {
-    for side in &mut sides {
-        side.args(arguments.split_whitespace())
-            .envs(variables.iter().copied());
-        if !arguments.contains("--seconds") {
-            side.args(["--seconds", &SECONDS.to_string()]);
+    fn compare(
+        &mut self,
+        mut sides: [Command; 2],
+        arguments: &str,
+        variables: &[(&str, &str)],
+        path: &str,
+    ) -> Result<f64> {
+        for side in &mut sides {
+            side.args(arguments.split_whitespace())
+                .envs(variables.iter().copied());
+            if !arguments.contains("--seconds") {
+                side.args(["--seconds", &SECONDS.to_string()]);
+            }
         }
+        let [mut server, mut client] = sides;
+        // It complains when its client exits.
+        let (_server, address) = Background::listen(server.stderr(Stdio::null()))?;
+        let result = process::json(client.args(["--dial", &address]))?;
+        self.last_p99 = result["p99_us"].as_f64();
+        checked(&result, path, "/figure")
     }
-    let [mut server, mut client] = sides;
-    // It complains when its client exits.
-    let (_server, address) = Background::listen(server.stderr(Stdio::null()))?;
-    checked(
-        &process::json(client.args(["--dial", &address]))?,
-        path,
-        "/figure",
-    )
 }
 
 /// The figure in `result`, if that was measured on the `expected` path.
@@ -383,7 +400,7 @@ mod tests {
 
     #[test]
     fn figure_from_another_path_is_refused() {
-        let result = serde_json::json!({"path": "tcp; ucx skipped", "figure": 2.5});
+        let result = serde_json::json!({"path": "tcp; shm skipped", "figure": 2.5});
         assert_eq!(checked(&result, "tcp", "/figure").unwrap(), 2.5);
         assert!(checked(&result, Link::Shm.path(), "/figure").is_err());
     }

@@ -4,6 +4,9 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
 use anyhow::{Result, ensure};
+use iceoryx2::port::publisher::Publisher;
+use iceoryx2::port::subscriber::Subscriber;
+use iceoryx2::prelude::{Config, LogLevel, Node, NodeBuilder, SemanticString, ipc, set_log_level};
 use rivelet_ucx::{Context, EndpointId, Event, Protocol, Worker, WorkerAddress};
 
 use crate::timing::mean_micros;
@@ -23,7 +26,7 @@ fn echo(mut channel: impl Channel) -> Result<()> {
 
 fn round_trips(args: &Args, channel: &mut impl Channel) -> Result<f64> {
     let mut number = 0;
-    mean_micros(args.time(), || {
+    mean_micros(args.time(), 100, || {
         number += 1;
         channel.send(number)?;
         ensure!(channel.recv()? == number, "the echo was changed");
@@ -70,10 +73,10 @@ pub(crate) fn serve_socket(args: &Args, at: &str) -> Result<()> {
 }
 
 pub(crate) fn time_socket(args: &Args, address: &str) -> Result<Outcome> {
-    Ok(Outcome {
-        figure: round_trips(args, &mut Socket::new(TcpStream::connect(address)?)?)?,
-        path: "socket".to_owned(),
-    })
+    Ok(Outcome::new(
+        round_trips(args, &mut Socket::new(TcpStream::connect(address)?)?)?,
+        "socket",
+    ))
 }
 
 struct Ucx {
@@ -131,8 +134,62 @@ pub(crate) fn time_ucx(args: &Args, address: &str) -> Result<Outcome> {
     let lanes = ucx.worker.lanes(ucx.peer)?;
     let mut names = Vec::from_iter(lanes.iter().map(|lane| lane.transport()));
     names.dedup();
-    Ok(Outcome {
-        figure,
-        path: format!("ucx ({})", names.join(", ")),
-    })
+    Ok(Outcome::new(figure, format!("ucx ({})", names.join(", "))))
+}
+
+struct Iceoryx {
+    publisher: Publisher<ipc::Service, u64, ()>,
+    subscriber: Subscriber<ipc::Service, u64, ()>,
+    _node: Node<ipc::Service>,
+}
+
+impl Iceoryx {
+    /// Its files go under `root`.
+    fn new(root: &str, [outward, inward]: [&str; 2]) -> Result<Self> {
+        set_log_level(LogLevel::Error);
+        let mut config = Config::default();
+        (config.global).set_root_path(&iceoryx2::prelude::Path::new(root.as_bytes())?);
+        let node = NodeBuilder::new().config(&config).create()?;
+        let service = |way: &str| -> Result<_> {
+            let builder = node.service_builder(&format!("{root}/{way}").as_str().try_into()?);
+            Ok(builder
+                .publish_subscribe::<u64>()
+                .history_size(0)
+                .open_or_create()?)
+        };
+        Ok(Self {
+            publisher: service(outward)?.publisher_builder().create()?,
+            subscriber: service(inward)?.subscriber_builder().create()?,
+            _node: node,
+        })
+    }
+}
+
+impl Channel for Iceoryx {
+    #[inline]
+    fn send(&mut self, number: u64) -> Result<()> {
+        self.publisher.loan_uninit()?.write_payload(number).send()?;
+        Ok(())
+    }
+
+    #[inline]
+    fn recv(&mut self) -> Result<u64> {
+        loop {
+            if let Some(sample) = self.subscriber.receive()? {
+                return Ok(*sample);
+            }
+        }
+    }
+}
+
+pub(crate) fn serve_iceoryx(args: &Args) -> Result<()> {
+    let root = format!("/dev/shm/iceoryx-{}", std::process::id());
+    let channel = Iceoryx::new(&root, ["answers", "calls"])?;
+    args.announce(root)?;
+    echo(channel)
+}
+
+pub(crate) fn time_iceoryx(args: &Args, root: &str) -> Result<Outcome> {
+    let mut channel = Iceoryx::new(root, ["calls", "answers"])?;
+    Ok(Outcome::new(round_trips(args, &mut channel)?, "iceoryx2"))
 }

@@ -1,40 +1,61 @@
-//! Calls of 8 bytes each way, with a task for each connection on both sides.
+//! Echoes of up to 64 bytes, with a task for each connection on both sides.
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use rivelet::Connection;
-use rustix::time::{ClockId, clock_gettime};
-use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::load::{self, Caller};
+use crate::timing::processor_time;
 use crate::{Args, Outcome, net};
 
-enum Channel {
+const MAX_SIZE: usize = 64;
+
+enum Link {
     Rivelet(Connection),
     Tcp(TcpStream),
 }
 
+struct Channel {
+    link: Link,
+    size: usize,
+}
+
 impl Channel {
+    fn new(args: &Args, link: Link) -> Self {
+        let size = args.size.clamp(8, MAX_SIZE);
+        Self { link, size }
+    }
+
+    /// A message is its number, repeated.
     async fn send(&mut self, number: u64) -> Result<()> {
-        match self {
-            Self::Rivelet(connection) => (connection.send(number.to_le_bytes()).await)
+        let words = [number.to_le_bytes(); MAX_SIZE / 8];
+        let bytes = &words.as_flattened()[..self.size];
+        match &mut self.link {
+            Link::Rivelet(connection) => (connection.send(bytes).await)
                 .map_err(|failure| rivelet::Error::from(failure).into()),
-            Self::Tcp(stream) => Ok(stream.write_u64_le(number).await?),
+            Link::Tcp(stream) => Ok(stream.write_all(bytes).await?),
         }
     }
 
     async fn recv(&mut self) -> Result<u64> {
-        match self {
-            Self::Rivelet(connection) => {
-                let message = connection.recv().await?.unwrap_or_default();
-                Ok(u64::from_le_bytes(message.payload().try_into()?))
+        let size = self.size;
+        let number = |bytes: &[u8]| {
+            let words = bytes.as_chunks().0;
+            let is_whole = bytes.len() == size && words.iter().all(|word| *word == words[0]);
+            ensure!(is_whole, "a message was changed");
+            Ok(u64::from_le_bytes(words[0]))
+        };
+        match &mut self.link {
+            Link::Rivelet(connection) => {
+                number(connection.recv().await?.unwrap_or_default().payload())
             }
             // With room to spare, tokio sees that the socket is drained and saves a system call.
-            Self::Tcp(stream) => {
-                let mut bytes = [0; 16];
+            Link::Tcp(stream) => {
+                let mut bytes = [0; 2 * MAX_SIZE];
                 let len = stream.read(&mut bytes).await?;
-                Ok(u64::from_le_bytes(bytes[..len].try_into()?))
+                number(&bytes[..len])
             }
         }
     }
@@ -45,19 +66,13 @@ impl Channel {
             self.send(number).await?;
         }
     }
+}
 
-    /// Counts the calls that end between the two times.
-    async fn call(mut self, from: Instant, until: Instant) -> Result<u64> {
-        let mut counted = 0;
-        for number in 0.. {
-            self.send(number).await?;
-            ensure!(self.recv().await? == number, "the echo was changed");
-            match Instant::now() {
-                now if now >= until => break,
-                now => counted += u64::from(now >= from),
-            }
-        }
-        Ok(counted)
+impl Caller for Channel {
+    async fn call(&mut self, number: u64) -> Result<()> {
+        self.send(number).await?;
+        ensure!(self.recv().await? == number, "the echo was changed");
+        Ok(())
     }
 }
 
@@ -65,12 +80,12 @@ pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
     if args.tcp {
         let listener = net::listen_tcp(args, at).await?;
         loop {
-            tokio::spawn(Channel::Tcp(net::accept_tcp(&listener).await?).echo());
+            tokio::spawn(Channel::new(args, Link::Tcp(net::accept_tcp(&listener).await?)).echo());
         }
     }
     let listener = net::listen(args, at)?;
     while let Some(connection) = listener.accept().await? {
-        tokio::spawn(Channel::Rivelet(connection).echo());
+        tokio::spawn(Channel::new(args, Link::Rivelet(connection)).echo());
     }
     Ok(())
 }
@@ -80,11 +95,19 @@ async fn connect(args: &Args, address: &str) -> Result<(Vec<Channel>, String)> {
     let count = args.clients + args.idle;
     let (mut channels, path) = if args.tcp {
         let streams = try_join_all((0..count).map(|_| net::connect_tcp(address))).await?;
-        let channels = Vec::from_iter(streams.into_iter().map(Channel::Tcp));
+        let channels = Vec::from_iter(
+            streams
+                .into_iter()
+                .map(|it| Channel::new(args, Link::Tcp(it))),
+        );
         (channels, net::TCP.to_owned())
     } else {
         let (connections, path) = net::connect_many(address, count).await?;
-        let channels = Vec::from_iter(connections.into_iter().map(Channel::Rivelet));
+        let channels = Vec::from_iter(
+            connections
+                .into_iter()
+                .map(|it| Channel::new(args, Link::Rivelet(it))),
+        );
         (channels, path)
     };
     for idle in channels.split_off(args.clients) {
@@ -95,18 +118,13 @@ async fn connect(args: &Args, address: &str) -> Result<(Vec<Channel>, String)> {
 
 pub(crate) async fn rate(args: &Args, address: &str) -> Result<Outcome> {
     let (channels, path) = connect(args, address).await?;
-    let from = Instant::now() + args.time() / 10;
-    let start = |channel: Channel| tokio::spawn(channel.call(from, from + args.time()));
-    let counts = try_join_all(channels.into_iter().map(start)).await?;
-    let figure = counts.into_iter().sum::<Result<u64>>()? as f64 / args.seconds;
-    Ok(Outcome { figure, path })
+    load::measure(args, channels, path).await
 }
 
 pub(crate) async fn idle(args: &Args, address: &str) -> Result<Outcome> {
     let (_channels, path) = connect(args, address).await?;
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
-    let before = used()?;
+    let before = processor_time();
     tokio::time::sleep(args.time()).await;
-    let figure = (used()? - before).as_secs_f64() / args.seconds * 100.0;
-    Ok(Outcome { figure, path })
+    let figure = (processor_time() - before).as_secs_f64() / args.seconds * 100.0;
+    Ok(Outcome::new(figure, path))
 }

@@ -64,8 +64,8 @@ pub(crate) async fn delay(args: &Args, address: &str) -> Result<Outcome> {
         ended.await?.context("the transfer failed")?;
     }
     delays.sort_unstable();
-    Ok(Outcome {
-        figure: delays[delays.len() * 99 / 100] as f64 / 1000.0,
-        path: server.path().to_string(),
-    })
+    Ok(Outcome::new(
+        delays[delays.len() * 99 / 100] as f64 / 1000.0,
+        server.path().to_string(),
+    ))
 }

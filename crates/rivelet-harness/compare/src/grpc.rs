@@ -1,4 +1,4 @@
-//! One unary tonic call after another.
+//! Unary tonic calls, on one connection.
 
 mod generated {
     tonic::include_proto!("greeter");
@@ -13,7 +13,7 @@ use tonic::{Request, Response};
 use self::generated::greeter_client::GreeterClient;
 use self::generated::greeter_server::{Greeter, GreeterServer};
 use self::generated::{Greeting, Guest};
-use crate::timing::Timer;
+use crate::load::{self, Caller};
 use crate::{Args, Outcome, net};
 
 struct Host;
@@ -21,7 +21,7 @@ struct Host;
 #[tonic::async_trait]
 impl Greeter for Host {
     async fn greet(&self, request: Request<Guest>) -> tonic::Result<Response<Greeting>> {
-        let text = format!("Welcome, {}", request.get_ref().name);
+        let text = format!("Welcome, with {} bytes", request.get_ref().name.len());
         Ok(Greeting { text }.into())
     }
 }
@@ -39,7 +39,7 @@ pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
         .await?)
 }
 
-pub(crate) async fn latency(args: &Args, address: &str) -> Result<Outcome> {
+pub(crate) async fn rate(args: &Args, address: &str) -> Result<Outcome> {
     let dialler = Channel::from_shared(format!("http://{address}"))?;
     let (channel, path) = if args.tcp {
         (dialler.connect().await?, net::TCP.to_owned())
@@ -52,16 +52,27 @@ pub(crate) async fn latency(args: &Args, address: &str) -> Result<Outcome> {
         });
         (dialler.connect_with_connector(connector).await?, path)
     };
-    let (mut client, mut timer) = (GreeterClient::new(channel), Timer::new(args.time()));
-    loop {
-        let greeting = client
-            .greet(Guest { name: "Ada".into() })
-            .await?
-            .into_inner();
-        ensure!(greeting.text == "Welcome, Ada", "the answer was changed");
-        if let Some(figure) = timer.count(1) {
-            return Ok(Outcome { figure, path });
-        }
+    let visitor = Visitor {
+        client: GreeterClient::new(channel),
+        name: "a".repeat(args.size),
+        welcome: format!("Welcome, with {} bytes", args.size),
+    };
+    load::measure(args, vec![visitor; args.clients], path).await
+}
+
+#[derive(Clone)]
+struct Visitor {
+    client: GreeterClient<Channel>,
+    name: String,
+    welcome: String,
+}
+
+impl Caller for Visitor {
+    async fn call(&mut self, _: u64) -> Result<()> {
+        let name = self.name.clone();
+        let greeting = self.client.greet(Guest { name }).await?.into_inner();
+        ensure!(greeting.text == self.welcome, "the answer was changed");
+        Ok(())
     }
 }
 

@@ -2,12 +2,16 @@
 #![forbid(unsafe_code)]
 
 mod bare;
+mod blocking;
 mod calls;
 mod disturbance;
 mod grpc;
+mod load;
 mod net;
+mod pulls;
 mod quic;
 mod rpc;
+mod threads;
 mod timing;
 
 use std::fs;
@@ -22,6 +26,16 @@ use tokio::runtime;
 enum Workload {
     /// Microseconds for a round trip through rivelet-ucx alone
     Ucx,
+    /// Microseconds for a round trip on iceoryx2's publish and subscribe
+    Iceoryx,
+    /// Microseconds for a round trip with rivelet's blocking calls
+    Echo,
+    /// Messages a second with those, a call for each
+    Stream,
+    /// MiB a second for pulls of one block that stays in the cache
+    HotPulls,
+    /// MiB a second for pulls of shuffled blocks
+    Pulls,
     /// Microseconds for a round trip on a TCP socket that spins
     Socket,
     /// Microseconds for a round trip on a QUIC stream
@@ -30,9 +44,13 @@ enum Workload {
     QuicBandwidth,
     /// Calls a second, with one task for each connection
     Calls,
-    /// Microseconds for a tarpc call
+    /// Round trips a second of two threads in the client alone
+    Threads,
+    /// Calls a second of tarpc
     Tarpc,
-    /// Microseconds for a tonic call
+    /// The percentage of a core that a tarpc server uses at a steady rate of calls
+    TarpcLoad,
+    /// Calls a second of tonic
     Tonic,
     /// The percentage of a core that the client uses while nothing is sent
     Idle,
@@ -59,12 +77,27 @@ struct Args {
     tcp: bool,
     #[arg(long)]
     multi_thread: bool,
-    /// Connections that make calls
+    /// Tasks that make calls: each on a connection of its own in `calls`, and otherwise all on one
     #[arg(long, default_value_t = 1)]
     clients: usize,
     /// Connections that stay idle
     #[arg(long, default_value_t = 0)]
     idle: usize,
+    /// The bytes of a block, or of a request
+    #[arg(long, default_value_t = 8)]
+    size: usize,
+    /// How many blocks a pull has
+    #[arg(long, default_value_t = 1)]
+    blocks: usize,
+    /// Calls a second, where they are paced
+    #[arg(long, default_value_t = 100)]
+    rate: u32,
+    /// How many microseconds a tarpc handler computes
+    #[arg(long, default_value_t = 0)]
+    work: u64,
+    /// Give each thread an endpoint of its own
+    #[arg(long)]
+    separate: bool,
     /// Push large buffers meanwhile
     #[arg(long)]
     bulk: bool,
@@ -89,15 +122,31 @@ impl Args {
 struct Outcome {
     figure: f64,
     path: String,
+    p99_us: Option<f64>,
+}
+
+impl Outcome {
+    fn new(figure: f64, path: impl ToString) -> Self {
+        let path = path.to_string();
+        Self {
+            figure,
+            path,
+            p99_us: None,
+        }
+    }
 }
 
 async fn serve(args: &Args, at: &str) -> Result<()> {
     match args.workload {
         Workload::Ucx => bare::serve_ucx(args, at),
+        Workload::Iceoryx => bare::serve_iceoryx(args),
+        Workload::Echo => blocking::serve_echo(args, at),
+        Workload::Stream => blocking::serve_stream(args, at),
+        Workload::HotPulls | Workload::Pulls => pulls::serve(args, at),
         Workload::Socket => bare::serve_socket(args, at),
         Workload::QuicLatency | Workload::QuicBandwidth => quic::serve(args, at).await,
-        Workload::Calls | Workload::Idle => calls::serve(args, at).await,
-        Workload::Tarpc => rpc::serve(args, at).await,
+        Workload::Calls | Workload::Idle | Workload::Threads => calls::serve(args, at).await,
+        Workload::Tarpc | Workload::TarpcLoad => rpc::serve(args, at).await,
         Workload::Tonic => grpc::serve(args, at).await,
         Workload::Delay => disturbance::serve(args, at).await,
     }
@@ -106,13 +155,20 @@ async fn serve(args: &Args, at: &str) -> Result<()> {
 async fn measure(args: &Args, address: &str) -> Result<Outcome> {
     match args.workload {
         Workload::Ucx => bare::time_ucx(args, address),
+        Workload::Iceoryx => bare::time_iceoryx(args, address),
+        Workload::Echo => blocking::time_echo(args, address),
+        Workload::Stream => blocking::time_stream(args, address),
+        Workload::HotPulls => pulls::time_hot(args, address),
+        Workload::Pulls => pulls::time_cold(args, address),
         Workload::Socket => bare::time_socket(args, address),
         Workload::QuicLatency => quic::latency(args, address).await,
         Workload::QuicBandwidth => quic::bandwidth(args, address).await,
         Workload::Calls => calls::rate(args, address).await,
         Workload::Idle => calls::idle(args, address).await,
-        Workload::Tarpc => rpc::latency(args, address).await,
-        Workload::Tonic => grpc::latency(args, address).await,
+        Workload::Tarpc => rpc::rate(args, address).await,
+        Workload::TarpcLoad => rpc::server_load(args, address).await,
+        Workload::Threads => threads::rate(args),
+        Workload::Tonic => grpc::rate(args, address).await,
         Workload::Delay => disturbance::delay(args, address).await,
     }
 }

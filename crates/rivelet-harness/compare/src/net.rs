@@ -1,6 +1,6 @@
 //! Listening and connecting, on rivelet with its default settings and on tokio's TCP.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rivelet::{Connection, Endpoint, Listener};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -15,6 +15,10 @@ pub(crate) fn listen(args: &Args, at: &str) -> Result<Listener> {
     let listener = endpoint()?.listen(at)?;
     args.announce(&listener.address().dial_points()[0])?;
     Ok(listener)
+}
+
+pub(crate) fn accept_one(args: &Args, at: &str) -> Result<Connection> {
+    (listen(args, at)?.accept().wait()?).context("the listener has closed")
 }
 
 /// `count` connections of one endpoint, and the path that they all took.

@@ -51,10 +51,7 @@ async fn connect(address: &str) -> Result<Connection> {
 }
 
 fn outcome(figure: f64) -> Outcome {
-    Outcome {
-        figure,
-        path: "quic".to_owned(),
-    }
+    Outcome::new(figure, "quic")
 }
 
 pub(crate) async fn latency(args: &Args, address: &str) -> Result<Outcome> {

@@ -3,6 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+/// What all of this process's threads have used.
+pub(crate) fn processor_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).expect("it is not negative")
+}
 
 /// Counts steps until its time is up.
 pub(crate) struct Timer {
@@ -34,13 +40,16 @@ impl Timer {
     }
 }
 
-/// The mean microseconds of a step that is too short to read the clock each time.
-pub(crate) fn mean_micros(time: Duration, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
-    const BATCH: u32 = 100;
+/// The mean microseconds of a step. The clock is read once for each `batch` of them.
+pub(crate) fn mean_micros(
+    time: Duration,
+    batch: u32,
+    mut step: impl FnMut() -> Result<()>,
+) -> Result<f64> {
     let mut timer = Timer::new(time);
     loop {
-        (0..BATCH).try_for_each(|_| step())?;
-        if let Some(mean) = timer.count(BATCH) {
+        (0..batch).try_for_each(|_| step())?;
+        if let Some(mean) = timer.count(batch) {
             return Ok(mean);
         }
     }
