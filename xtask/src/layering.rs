@@ -225,11 +225,30 @@ fn banned_words(folder: &Path, words: &[&str]) -> Result<Vec<String>> {
     Ok(faults)
 }
 
+/// The words of prose and of identifiers, in lower case.
+fn words(text: &str) -> Vec<String> {
+    let (mut spaced, mut is_after_lower) = (String::new(), false);
+    for letter in text.chars() {
+        if std::mem::replace(&mut is_after_lower, letter.is_lowercase()) && letter.is_uppercase() {
+            spaced.push(' ');
+        }
+        spaced.push(letter.to_ascii_lowercase());
+    }
+    Vec::from_iter(
+        spaced
+            .split(|it: char| !it.is_alphabetic())
+            .map(str::to_owned),
+    )
+}
+
 fn named_links(folder: &Path) -> Result<Vec<String>> {
     let mut faults = Vec::new();
     for source in sources(folder)? {
-        let text = source.text.to_lowercase().replace("hashmap", "");
-        for link in LINKS.iter().filter(|link| text.contains(**link)) {
+        let words = words(&source.text);
+        for link in LINKS
+            .iter()
+            .filter(|link| words.iter().any(|word| word == **link))
+        {
             faults.push(source.fault(&format!("may not name {link}")));
         }
     }

@@ -11,5 +11,6 @@ pub mod sysfs;
 
 pub use drive::Unusable;
 pub use memory::{
-    Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, OutOfMemory, Piece, Pool, Region,
+    Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, OutOfMemory, Piece, Pool,
+    Region, prefetch,
 };

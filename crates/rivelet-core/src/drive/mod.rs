@@ -8,7 +8,8 @@
 //! A task on tokio never drives. It is *hosted*: it sleeps on its waker, and one *driver task* polls for
 //! all such waiters, spins, and then arms the source and has the runtime watch its descriptor.
 //!
-//! Before any of this, an operation may be attempted [directly](Operation::attempt_directly).
+//! Before any of this, an operation may be attempted [directly](Operation::attempt_directly), or await a
+//! socket of its own through a [`Watch`].
 //!
 //! # A waiter's states
 //!
@@ -65,16 +66,19 @@ mod state;
 #[cfg(feature = "tokio")]
 mod task;
 mod wait;
+mod waiter;
+mod watch;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::task::Context;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 pub use backoff::Backoff;
 pub use driver::Driver;
 pub use signal::Signal;
 pub use wait::Wait;
+pub use watch::Watch;
 
 use crate::defer::{self, Job};
 use crate::fork::Inherited;
@@ -104,6 +108,12 @@ pub trait Source: Send + 'static {
 
     /// Whether large buffers are moving, which makes waiters spin six times as long.
     fn is_transferring(&self) -> bool {
+        false
+    }
+
+    /// Whether a poll costs a system call and work comes in batches, so that a driver task would only
+    /// take the processor from those who make the next batch.
+    fn is_pipelined(&self) -> bool {
         false
     }
 
@@ -198,6 +208,23 @@ pub trait Operation: Unpin {
         _handle: &Self::Handle,
         _patience: Patience,
     ) -> Option<Self::Output> {
+        None
+    }
+
+    /// Whether the handle may have a [`Watch`] for [`Self::poll_watched`]. It takes no lock.
+    #[inline(always)]
+    fn has_watch(_handle: &Self::Handle) -> bool {
+        false
+    }
+
+    /// Like [`Self::attempt_directly`], and waits on the handle's [`Watch`]. It is called until it
+    /// gives no more [`Poll::Pending`]. After `None` the operation turns to the driver.
+    #[inline(always)]
+    fn poll_watched(
+        &mut self,
+        _handle: &Self::Handle,
+        _cx: &mut Context<'_>,
+    ) -> Option<Poll<Self::Output>> {
         None
     }
 

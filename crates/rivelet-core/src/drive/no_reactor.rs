@@ -1,6 +1,7 @@
 //! How a future yields and sleeps on an executor that we know nothing about.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 /// There is no such runtime.
@@ -13,6 +14,18 @@ pub(super) fn runtime_of_task() -> Option<RuntimeId> {
 }
 
 pub(super) fn spawn_driver_task<T>(_shared: T, _generation: u64) {}
+
+pub(super) enum Registration {}
+
+impl Registration {
+    pub(super) fn new(_socket: Arc<dyn AsFd + Send + Sync>) -> Option<Self> {
+        None
+    }
+
+    pub(super) fn poll_read(&self, _: &mut Context<'_>, _: impl FnOnce() -> bool) -> Poll<bool> {
+        match *self {}
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Reactor {}

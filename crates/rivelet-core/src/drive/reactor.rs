@@ -1,9 +1,10 @@
 //! How a future yields and sleeps on tokio. On any other executor each of these falls back to
 //! what `no_reactor.rs` does.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use parking_lot::Mutex;
@@ -21,10 +22,71 @@ pub(super) fn runtime_of_task() -> Option<RuntimeId> {
     Handle::try_current().ok().map(|handle| handle.id())
 }
 
+struct Descriptor {
+    number: RawFd,
+    _owner: Arc<dyn AsFd + Send + Sync>,
+}
+
+impl AsRawFd for Descriptor {
+    fn as_raw_fd(&self) -> RawFd {
+        self.number
+    }
+}
+
+/// Adds a descriptor to the reactor of the current runtime, whose id is given.
+fn register(runtime: Id, owner: Arc<dyn AsFd + Send + Sync>) -> Option<AsyncFd<Descriptor>> {
+    /// A runtime built without `enable_io` says so only by panicking, which under `panic = "abort"`
+    /// ends the process. It is not asked again.
+    static WITHOUT_IO: Mutex<Option<Id>> = Mutex::new(None);
+
+    if WITHOUT_IO.try_lock().is_some_and(|it| *it == Some(runtime)) {
+        return None;
+    }
+    let descriptor = Descriptor {
+        number: owner.as_fd().as_raw_fd(),
+        _owner: owner,
+    };
+    // SAFETY: the descriptor was borrowed from `_owner`, which is shared from then on and dropped with it.
+    let register = AssertUnwindSafe(|| unsafe {
+        AsyncFd::register_with_interest(descriptor, Interest::READABLE)
+    });
+    let registered = catch_unwind(register);
+    if registered.is_err()
+        && let Some(mut without_io) = WITHOUT_IO.try_lock()
+    {
+        *without_io = Some(runtime);
+    }
+    registered.ok()?.ok()
+}
+
+/// A socket in the reactor of one runtime.
+pub(super) struct Registration(AsyncFd<Descriptor>);
+
+impl Registration {
+    pub(super) fn new(socket: Arc<dyn AsFd + Send + Sync>) -> Option<Self> {
+        register(runtime_of_task()?, socket).map(Self)
+    }
+
+    #[inline]
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        read: impl FnOnce() -> bool,
+    ) -> Poll<bool> {
+        let Ok(mut event) = ready!(self.0.poll_read_ready(cx)) else {
+            return Poll::Ready(false);
+        };
+        if read() {
+            event.clear_ready();
+        }
+        Poll::Ready(true)
+    }
+}
+
 /// The source's descriptor in the reactor of the runtime that slept on it last. It is missing if
 /// that runtime refused it.
 #[derive(Default)]
-pub(super) struct Reactor(Mutex<Option<(Id, Option<AsyncFd<OwnedFd>>)>>);
+pub(super) struct Reactor(Mutex<Option<(Id, Option<AsyncFd<Descriptor>>)>>);
 
 impl Reactor {
     /// Has the current runtime wake the task when `fd` next becomes readable, if it can.
@@ -38,13 +100,7 @@ impl Reactor {
         };
         if slot.as_ref().is_none_or(|(known, _)| *known != runtime) {
             let Ok(fd) = fd.try_clone() else { return false };
-            // A runtime built without `enable_io` says so only by panicking, which under
-            // `panic = "abort"` ends the process.
-            // SAFETY: an `OwnedFd` stays open, and is the same descriptor, until it is dropped.
-            let register = AssertUnwindSafe(|| unsafe {
-                AsyncFd::register_with_interest(fd, Interest::READABLE)
-            });
-            *slot = Some((runtime, catch_unwind(register).ok().and_then(Result::ok)));
+            *slot = Some((runtime, register(runtime, Arc::new(fd))));
         }
         let Some((_, Some(fd))) = &*slot else {
             return false;

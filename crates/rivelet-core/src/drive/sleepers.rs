@@ -9,6 +9,9 @@ use crate::defer::{self, Job};
 pub(super) struct Ticket(u64);
 
 impl Ticket {
+    /// It is before all that are handed out.
+    pub(super) const FIRST: Self = Self(0);
+
     pub(super) fn advance(&mut self) -> Self {
         self.0 += 1;
         *self

@@ -120,7 +120,8 @@ impl<S: Source> DriverTask<S> {
         self.has_yielded_core = should_yield_core;
         let goes_on = (progress && woken == 0)
             || woken >= BATCH
-            || state.may_spin(state.spin.idle_since(now), now);
+            || (state.may_spin(state.spin.idle_since(now), now)
+                && !(self.reminder.is_some() && state.source.is_pipelined()));
         if !goes_on {
             Next::Sleep
         } else if woken > 0 || self.yielded.is_none() || now - start >= self.slice {

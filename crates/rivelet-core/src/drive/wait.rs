@@ -8,9 +8,10 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::parker::Parker;
-use super::sleepers::{Sleepers, Ticket};
-use super::state::{Round, Shared, State};
-use super::{Arm, Handle, Operation, Patience, Signal, Source, after_unlock, reactor};
+use super::sleepers::Ticket;
+use super::state::Round;
+use super::waiter::{List, Phase, Waiter};
+use super::{Arm, Handle, Operation, Patience, Source, after_unlock, reactor};
 
 /// The most that a direct attempt spins. A future has an executor's other work waiting behind it.
 const DIRECT_SPIN_OF_THREAD: Duration = Duration::from_micros(20);
@@ -22,41 +23,6 @@ pub struct Wait<O: Operation> {
     handle: O::Handle,
     operation: O,
     waiter: Waiter,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Waiter {
-    phase: Phase,
-    /// Its name as the leader, and its place in the lists of sleepers.
-    ticket: Ticket,
-    /// Whether it fell asleep on the descriptor.
-    is_on_descriptor: bool,
-    /// The list that it fell asleep on.
-    list: List,
-    /// For an operation that takes turns: its place in the queue, from its first failure on.
-    place: Option<Ticket>,
-    /// Whether it was behind another in that queue when it last looked.
-    is_behind: bool,
-    /// Whether its last poll found it hosted and unwoken. One that the runtime cut short found nothing.
-    is_undisturbed: bool,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum List {
-    #[default]
-    Bystanders,
-    Followers,
-    Hosted,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Phase {
-    #[default]
-    New,
-    /// The clock is first read after a fruitless round, which the fastest waits never have.
-    Spinning(Option<Instant>),
-    Asleep,
-    Done,
 }
 
 /// Who runs a step.
@@ -382,188 +348,6 @@ impl<O: Operation> Wait<O> {
     }
 }
 
-impl Waiter {
-    #[inline]
-    fn is_leader<S>(&self, state: &State<S>) -> bool {
-        state.leader == Some(self.ticket)
-    }
-
-    #[cold]
-    fn wake_up<O: Operation>(
-        &self,
-        shared: &Shared<O::Source>,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-    ) {
-        if let Some(signal) = operation.signal(handle, &mut state.source) {
-            signal.sleepers.remove(self.ticket);
-        }
-        self.sleepers(state).remove(self.ticket);
-        if self.is_leader(state) {
-            shared.is_leader_asleep.store(false, Relaxed);
-            state.sweep_next();
-        }
-    }
-
-    /// Becomes the leader, unless it was already spinning when another did. Returns false for a
-    /// follower that was woken although another waiter is driving, and should go back to sleep.
-    #[inline]
-    fn try_to_lead<S>(&mut self, shared: &Shared<S>, state: &mut State<S>) -> bool {
-        let has_other_leader = state.leader.is_some() && !self.is_leader(state);
-        match self.phase {
-            Phase::Spinning(_) if has_other_leader => return true,
-            Phase::Spinning(_) => {}
-            Phase::Asleep if has_other_leader && !shared.is_leader_asleep.load(Relaxed) => {
-                state.is_promotion_futile = true;
-                return false;
-            }
-            _ => {
-                *self = Self {
-                    phase: Phase::Spinning(None),
-                    ticket: state.tickets.advance(),
-                    is_on_descriptor: false,
-                    ..*self
-                }
-            }
-        }
-        state.leader = Some(self.ticket);
-        shared.is_leader_asleep.store(false, Relaxed);
-        true
-    }
-
-    /// The driver's list that it is on while it sleeps.
-    fn sleepers<'a, S>(&self, state: &'a mut State<S>) -> &'a mut Sleepers {
-        match self.list {
-            List::Bystanders => &mut state.bystanders,
-            List::Followers => &mut state.followers,
-            List::Hosted => &mut state.hosting.waiters,
-        }
-    }
-
-    /// Registers `waker` with the operation's signal. The caller adds it to the driver's list.
-    fn sleep_on_signal<O: Operation>(
-        &mut self,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-        waker: &Waker,
-    ) {
-        (self.phase, self.ticket) = (Phase::Asleep, state.tickets.advance());
-        let Some(signal) = operation.signal(handle, &mut state.source) else {
-            return;
-        };
-        if let Some(place) = self.place_in_tail() {
-            signal.queue.sleep(place, waker);
-        } else {
-            signal.sleepers.add(self.ticket, waker);
-            if self.place.is_some() {
-                signal.queue.set_head_asleep(true);
-            }
-        }
-    }
-
-    /// Gives a sleeper its latest waker. Returns false if it has been woken.
-    fn refresh<O: Operation>(
-        &self,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-        waker: &Waker,
-    ) -> bool {
-        let on_signal = |signal: &mut Signal| match self.place_in_tail() {
-            Some(place) => signal.queue.refresh(place, waker),
-            None => signal.sleepers.refresh(self.ticket, waker),
-        };
-        (operation.signal(handle, &mut state.source)).is_some_and(on_signal)
-            && self.sleepers(state).refresh(self.ticket, waker)
-    }
-
-    fn place_in_tail(&self) -> Option<Ticket> {
-        self.place.filter(|_| self.is_behind)
-    }
-
-    /// Returns whether the operation may be attempted now.
-    #[inline(always)]
-    fn enter_queue<O: Operation>(
-        &mut self,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-    ) -> bool {
-        self.is_behind = false;
-        if operation.takes_turns()
-            && let Some(signal) = operation.signal(handle, &mut state.source)
-            && !signal.queue.is_empty()
-        {
-            let place = *self.place.get_or_insert_with(|| state.tickets.advance());
-            self.is_behind = !signal.queue.enter(Some(place), &state.turn_timers);
-        }
-        !self.is_behind
-    }
-
-    /// Makes a waiter whose attempt has failed the head of its queue.
-    #[inline(always)]
-    fn hold_turn<O: Operation>(
-        &mut self,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-    ) {
-        if operation.takes_turns()
-            && !self.is_behind
-            && let Some(signal) = operation.signal(handle, &mut state.source)
-        {
-            let place = *self.place.get_or_insert_with(|| state.tickets.advance());
-            signal.queue.hold(place);
-        }
-    }
-
-    #[inline(always)]
-    fn leave_queue<O: Operation>(
-        &mut self,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-    ) {
-        if let Some(place) = self.place.take()
-            && let Some(signal) = operation.signal(handle, &mut state.source)
-        {
-            signal.queue.leave(place);
-        }
-    }
-
-    #[inline(always)]
-    fn finish<O: Operation>(
-        &mut self,
-        shared: &Shared<O::Source>,
-        state: &mut State<O::Source>,
-        operation: &O,
-        handle: &O::Handle,
-    ) {
-        if operation.takes_turns() && !O::KEEPS_TURN {
-            self.leave_queue(state, operation, handle);
-        }
-        self.leave(shared, state);
-    }
-
-    /// Ends the wait, and promotes a follower if this waiter was the leader or was itself promoted.
-    #[inline(always)]
-    fn leave<S: Source>(&mut self, shared: &Shared<S>, state: &mut State<S>) {
-        let was_promoted = self.phase == Phase::Asleep && state.leader.is_none();
-        if self.is_leader(state) || was_promoted {
-            state.leader = None;
-            if !state.is_promotion_futile {
-                state.followers.wake_latest();
-            }
-            shared.wake_watching_task(state);
-        } else {
-            shared.wake_sleeping_leader(state);
-        }
-        self.phase = Phase::Done;
-    }
-}
-
 impl<O: Operation> Wait<O> {
     /// Attempts the operation, and leaves the driving to the driver task. Gives nothing if the waiter
     /// must drive for itself.
@@ -615,6 +399,22 @@ impl<O: Operation> Wait<O> {
         Some(Poll::Pending)
     }
 
+    /// A waiter on a [`Watch`](super::Watch) has come before any that the driver knows, and keeps that place.
+    #[inline(always)]
+    fn poll_watched(&mut self, cx: &mut Context<'_>) -> Option<Poll<O::Output>> {
+        let may_watch = self.waiter.place.is_none_or(|place| place == Ticket::FIRST);
+        if !(self.waiter.phase == Phase::New && may_watch && O::has_watch(&self.handle)) {
+            return None;
+        }
+        let polled =
+            (self.handle.driver()).directly(|| self.operation.poll_watched(&self.handle, cx))?;
+        (self.waiter.phase, self.waiter.place) = match polled {
+            Poll::Ready(_) => (Phase::Done, None),
+            Poll::Pending => (Phase::New, Some(Ticket::FIRST)),
+        };
+        Some(polled)
+    }
+
     #[inline(never)]
     fn poll_with_lock(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
         if let Some(polled) = self.poll_hosted(cx) {
@@ -650,9 +450,14 @@ impl<O: Operation> Future for Wait<O> {
         } else {
             DIRECT_SPIN_OF_FUTURE
         };
-        reactor::cooperate(cx, |cx| match this.attempt_directly(false, spin) {
-            Some(output) => Poll::Ready(output),
-            None => this.poll_with_lock(cx),
+        reactor::cooperate(cx, |cx| {
+            if let Some(polled) = this.poll_watched(cx) {
+                return polled;
+            }
+            match this.attempt_directly(false, spin) {
+                Some(output) => Poll::Ready(output),
+                None => this.poll_with_lock(cx),
+            }
         })
     }
 }

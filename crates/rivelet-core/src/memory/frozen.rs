@@ -62,12 +62,7 @@ impl Frozen {
     #[doc(hidden)]
     #[inline]
     pub fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        for byte in self.host_bytes().iter().step_by(64) {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            // SAFETY: every x86-64 has the instruction, which is only a hint.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast()) };
-        }
+        super::prefetch(self.host_bytes());
     }
 
     /// Another view of part of the same bytes.

@@ -47,6 +47,23 @@ impl From<OutOfMemory> for std::io::Error {
     }
 }
 
+/// Begins to bring a value into the cache.
+#[doc(hidden)]
+#[inline]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    expect(unused_variables, reason = "it does nothing")
+)]
+pub fn prefetch<T: ?Sized>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of_val(value)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        let line = std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset);
+        // SAFETY: every x86-64 has the instruction, which is only a hint.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line) };
+    }
+}
+
 fn try_zeroed(len: usize) -> Result<Vec<u8>, OutOfMemory> {
     (bytemuck::try_zeroed_vec(len).map(with_huge_pages)).map_err(|()| OutOfMemory { len })
 }

@@ -257,6 +257,12 @@ impl Session {
         self.receive_queue.has_ready()
     }
 
+    /// How many messages are whole, and wait to be received.
+    #[inline]
+    pub fn unread_messages(&self) -> usize {
+        self.receive_queue.ready_len()
+    }
+
     /// Counts the next message as received, and returns whether there is one.
     #[inline(always)]
     pub fn claim(&mut self) -> bool {
@@ -279,6 +285,12 @@ impl Session {
     /// Whether the peer's next message waits for the budget.
     pub fn is_starved(&self) -> bool {
         self.receive_queue.quota.is_starved()
+    }
+
+    /// Whether nothing but input stands between a `recv` and its message.
+    #[inline]
+    pub fn awaits_only_its_link(&self) -> bool {
+        self.end.is_none() && self.closing.peer == Stage::Open && !self.is_starved()
     }
 
     /// Says whether a `recv` waits for the message that the peer has no quota for.

@@ -89,6 +89,11 @@ impl ReceiveQueue {
         !self.ready.is_empty()
     }
 
+    #[inline]
+    pub(super) fn ready_len(&self) -> usize {
+        self.ready.len()
+    }
+
     /// It changes whenever more of any message arrives.
     pub(super) fn progress(&self) -> (u64, usize) {
         (self.begun, self.missing)

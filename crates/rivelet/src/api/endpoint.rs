@@ -24,8 +24,8 @@ use crate::link::providers::Providers;
 /// One process's place on the network: it listens, connects and lends memory.
 ///
 /// Clones are the same endpoint. It lives for as long as any of its handles does, and has one
-/// lock and one background thread. Another thread, started on first need, sets fabrics up and takes
-/// them down. To use many cores, make an endpoint for each.
+/// background thread. Another thread, started on first need, sets fabrics up and takes them down.
+/// Threads that exchange messages on different connections do not wait for each other.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Inner>);
 

@@ -7,10 +7,16 @@
 //! A third kind is *self-polled*: its callers poll it without the endpoint's lock. It is neither active
 //! nor armed, and the engine only checks at each tick that they still do.
 
+use std::time::Duration;
+
 use super::connection::ConnectionId;
 
 /// A wake-up costs both sides about as much as this many polls of memory.
 const POLLS_PER_WAKE_UP: u32 = 256;
+
+/// So many messages at once are a batch, which counts for as long as so many later arrivals.
+const BATCH: usize = 3;
+const BATCH_MEMORY: u8 = 8;
 
 /// A connection's part of the set, which it keeps itself so that the hot path touches nothing else.
 #[derive(Default)]
@@ -25,6 +31,8 @@ pub(super) struct Activity {
     is_self_polled: bool,
     /// Whether it is in the list of those, which it leaves only at a tick.
     is_listed: bool,
+    /// For how long the checks have found that its callers did not poll it.
+    unpolled: Duration,
 }
 
 impl Activity {
@@ -40,6 +48,15 @@ impl Activity {
     /// The list that [`ActiveSet::take_self_polled`] gave no longer has it.
     pub(super) fn unlist(&mut self) {
         self.is_listed = false;
+    }
+
+    /// Returns for how long its callers have not polled it.
+    pub(super) fn note_check(&mut self, is_polled: bool, interval: Duration) -> Duration {
+        self.unpolled = match is_polled {
+            true => Duration::ZERO,
+            false => self.unpolled + interval,
+        };
+        self.unpolled
     }
 
     #[inline]
@@ -83,6 +100,8 @@ pub(super) struct ActiveSet {
     self_polled: Vec<ConnectionId>,
     /// Those that were still warm when they were armed for a sleep.
     warm: Vec<ConnectionId>,
+    /// Above zero while a socket has lately brought a batch.
+    batches: u8,
 }
 
 impl ActiveSet {
@@ -152,6 +171,10 @@ impl ActiveSet {
     pub(super) fn leave_to_callers(&mut self, id: ConnectionId, activity: &mut Activity) {
         self.remove(id, activity);
         activity.is_self_polled = true;
+        self.keep_self_polled(id, activity);
+    }
+
+    pub(super) fn keep_self_polled(&mut self, id: ConnectionId, activity: &mut Activity) {
         if !std::mem::replace(&mut activity.is_listed, true) {
             self.self_polled.push(id);
         }
@@ -164,6 +187,24 @@ impl ActiveSet {
 
     pub(super) fn has_self_polled(&self) -> bool {
         !self.self_polled.is_empty()
+    }
+
+    /// A reader of a socket has been woken for so many messages.
+    #[inline]
+    pub(super) fn note_arrival(&mut self, messages: usize) {
+        self.batches = match messages {
+            BATCH.. => BATCH_MEMORY,
+            _ => self.batches.saturating_sub(1),
+        };
+    }
+
+    pub(super) fn is_pipelined(&self) -> bool {
+        self.batches > 0 && self.system_calls == self.members.len()
+    }
+
+    /// About how many sockets are busy, whoever polls them.
+    pub(super) fn busy_sockets(&self) -> usize {
+        self.system_calls + self.self_polled.len()
     }
 
     #[inline]

@@ -27,6 +27,9 @@ use crate::link::set::LinkSet;
 
 /// A connection that has no work for between one and two of these is armed.
 const IDLE_INTERVAL: Duration = Duration::from_millis(1);
+/// Self-polled connections are checked as often, or where there are many, after this long for each.
+const CHECK_INTERVAL_EACH: Duration = Duration::from_micros(40);
+const MAX_CHECK_INTERVAL: Duration = Duration::from_millis(8);
 
 /// What an inbox has for its next `recv`.
 pub(crate) enum Arrival {
@@ -44,6 +47,8 @@ pub(super) struct Connections {
     /// Heartbeats are counted from this time, so that those of many sessions leave together.
     epoch: Instant,
     next_idle_check: Instant,
+    /// When the self-polled connections were last checked, and how long until they are again.
+    last_check: (Instant, Duration),
     /// Room for the self-polled connections.
     to_check: Vec<ConnectionId>,
     /// What the connections that have been removed carried.
@@ -60,6 +65,7 @@ impl Connections {
             budget: Budget::new(config.receive_budget(), config.limits.max_message),
             epoch: Instant::now(),
             next_idle_check: Instant::now(),
+            last_check: (Instant::now(), IDLE_INTERVAL),
             to_check: Vec::new(),
             retired: Traffic::default(),
             fallbacks: 0,
@@ -231,7 +237,7 @@ impl Connections {
         let check = shared
             .active
             .has_self_polled()
-            .then_some(self.next_idle_check);
+            .then(|| self.last_check.0 + self.last_check.1);
         earliest([check, shared.timers.next()])
     }
 
@@ -246,16 +252,25 @@ impl Connections {
                     connection.arm_if_idle(shared);
                 }
             });
-            shared.active.take_self_polled(&mut self.to_check);
-            for id in self.to_check.drain(..) {
-                progress |= self
-                    .table
-                    .get_mut(id)
-                    .is_some_and(|it| it.check_self_polled(shared));
-            }
+        }
+        if now >= self.last_check.0 + self.last_check.1 {
+            progress |= self.check_self_polled(shared, now);
         }
         while let Some(id) = shared.timers.pop_due(now) {
             progress |= self.table[id].open().handle_timeout(shared, now);
+        }
+        progress
+    }
+
+    fn check_self_polled(&mut self, shared: &mut Shared, now: Instant) -> bool {
+        shared.active.take_self_polled(&mut self.to_check);
+        let next = CHECK_INTERVAL_EACH * self.to_check.len() as u32;
+        let next = next.clamp(IDLE_INTERVAL, MAX_CHECK_INTERVAL);
+        let (_, interval) = std::mem::replace(&mut self.last_check, (now, next));
+        let mut progress = false;
+        for id in self.to_check.drain(..) {
+            let connection = self.table.get_mut(id);
+            progress |= connection.is_some_and(|it| it.check_self_polled(shared, interval));
         }
         progress
     }

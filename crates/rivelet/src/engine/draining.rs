@@ -111,7 +111,7 @@ impl Draining {
 
     /// Takes the control link of a handshake that failed.
     pub(super) fn add_refused(&mut self, control: Box<dyn SocketLink>, leases: &mut Leases) {
-        let owns_descriptor = control.owns_descriptor();
+        let owns_descriptor = control.own_socket().is_some();
         let id = self.insert(control, None, Vec::new());
         if owns_descriptor {
             self.expendable.insert(id);

@@ -33,6 +33,7 @@ use rivelet_proto::{Error, Reason};
 pub(crate) use self::config::Config;
 pub(crate) use self::connection::{
     ConnectionId, ConnectionInfo, Datapath, Dispatch, Entry, OpenConnection, Outcome, Received,
+    WaitId,
 };
 pub(crate) use self::connections::Arrival;
 use self::connections::Connections;
@@ -97,9 +98,10 @@ impl Engine {
         self.connections.get_mut(id)
     }
 
-    /// Whether every connection is armed or self-polled, and none is waited for by the budget.
-    pub(crate) fn has_no_active_connection(&self) -> bool {
-        self.shared.active.len() == 0 && !self.connections.has_budget_work()
+    /// Whether every connection is armed, and none is waited for by the budget.
+    pub(crate) fn is_all_armed(&self) -> bool {
+        let active = &self.shared.active;
+        active.len() == 0 && !active.has_self_polled() && !self.connections.has_budget_work()
     }
 
     /// The newest connection to `peer` that can start a transfer.
@@ -319,6 +321,10 @@ impl Source for Engine {
 
     fn is_transferring(&self) -> bool {
         self.connections.is_any_transferring(&self.shared)
+    }
+
+    fn is_pipelined(&self) -> bool {
+        self.shared.active.is_pipelined()
     }
 
     fn is_settled(&self) -> bool {

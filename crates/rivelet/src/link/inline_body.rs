@@ -24,6 +24,13 @@ pub(super) fn encode<T>(
     Ok(send(&[&(frame.len() as u16).to_le_bytes(), frame, body]))
 }
 
+/// Lets go of a body that has been copied.
+pub(super) fn complete(body: Option<OutgoingBody>, inbound: &mut dyn Inbound) {
+    if let Some(id) = body.map(|body| body.id) {
+        inbound.completed(id);
+    }
+}
+
 /// Gives one message to `inbound`, and returns whether that wants more.
 pub(super) fn deliver(message: &[u8], inbound: &mut dyn Inbound) -> Result<bool, Error> {
     let (frame, body) = message

@@ -28,14 +28,15 @@ pub(crate) mod verbs;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{BodyId, FrameParts, Inbound, LinkProfile, OfferedBody, OutgoingBody};
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OfferedBody, OutgoingBody};
 
 use self::poller::Token;
 use self::registry::Transport;
@@ -60,30 +61,25 @@ pub(crate) trait Link: Send {
         false
     }
 
-    /// Sends a frame, and returns the id of its body if the link has already finished with that.
+    /// Sends a frame that has no body.
     ///
     /// A session sends only while there is room. A handshake's frames and the last notice, which are
-    /// few and have no body, must be taken even without.
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error>;
+    /// few, must be taken even without.
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error>;
 
-    /// Sends a frame that has no body, while there is room. `scratch` is for joining its parts.
+    /// The same, while there is room. `scratch` is for joining the frame's parts.
     fn send_parts(&mut self, parts: FrameParts<'_>, scratch: &mut Vec<u8>) -> Result<(), Error> {
         parts.join(scratch);
-        self.send(scratch, None).map(drop)
+        self.send(scratch)
     }
 
-    /// Like [`Self::send`], while there is room, and may hold the frame back to go with the next.
+    /// Sends a frame and its body, while there is room. It may hold them back to go with the next.
     fn feed(
         &mut self,
         frame: &[u8],
         body: Option<OutgoingBody>,
         inbound: &mut dyn Inbound,
-    ) -> Result<(), Error> {
-        if let Some(id) = self.send(frame, body)? {
-            inbound.completed(id);
-        }
-        Ok(())
-    }
+    ) -> Result<(), Error>;
 
     /// Sends the frames that were held back. It follows the last of every run of [`Self::feed`].
     fn uncork(&mut self, _inbound: &mut dyn Inbound) -> Result<(), Error> {
@@ -152,8 +148,15 @@ pub(crate) trait SocketLink: Link {
     /// Has the poller report the link as `token` from now on, or not at all.
     fn watch(&mut self, token: Option<Token>) -> Result<(), Error>;
 
-    /// Whether dropping the link frees a file descriptor.
-    fn owns_descriptor(&self) -> bool;
+    /// Its socket, unless other links share that. The poller reports such a socket until it is drained.
+    fn own_socket(&self) -> Option<Arc<dyn AsFd + Send + Sync>> {
+        None
+    }
+
+    /// Whether the last poll left nothing unread in its own socket.
+    fn is_drained(&self) -> bool {
+        true
+    }
 
     fn local_addr(&self) -> SocketAddr;
 

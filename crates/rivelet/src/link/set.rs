@@ -217,7 +217,7 @@ impl LinkSet {
         };
         let notice = session.handle_fabric_failure(Instant::now() + wait, error);
         // A link that cannot take it has ended, which the next poll finds out.
-        let _ = self.control.send(&notice, None);
+        let _ = self.control.send(&notice);
     }
 
     /// Returns whether the control link, beside a fabric, shows that the peer has left.
@@ -342,7 +342,7 @@ impl LinkSet {
         self.control.release_buffers();
         if let Some(notice) = notice {
             // A link that cannot take it has ended, which draining finds out.
-            let _ = self.control.send(notice, None);
+            let _ = self.control.send(notice);
         }
         ClosedLinks {
             fabric: self.detach(),

@@ -242,22 +242,34 @@ impl Link for UcxLink {
         self.is_on_shared_memory && self.queued == 0
     }
 
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        let endpoint = self.endpoint.expect("a link is joined before it is used");
-        if let Some(OutgoingBody { id, bytes }) = body {
-            let posted = self
-                .worker
-                .send(
-                    endpoint,
-                    MESSAGE_ID,
-                    frame.into(),
-                    bytes.try_into()?,
-                    Protocol::Rendezvous,
-                    id.0 as u64,
-                )
-                .map_err(link_error)?;
-            return Ok((posted == Posted::Done).then_some(id));
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        inbound: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        let Some(OutgoingBody { id, bytes }) = body else {
+            return self.send(frame);
+        };
+        let posted = self
+            .worker
+            .send(
+                self.endpoint.expect("a link is joined before it is used"),
+                MESSAGE_ID,
+                frame.into(),
+                bytes.try_into()?,
+                Protocol::Rendezvous,
+                id.0 as u64,
+            )
+            .map_err(link_error)?;
+        if posted == Posted::Done {
+            inbound.completed(id);
         }
+        Ok(())
+    }
+
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
+        let endpoint = self.endpoint.expect("a link is joined before it is used");
         let is_sent = frame.len() <= MAX_BORROWED
             && (self.worker.try_send(endpoint, MESSAGE_ID, &[], frame)).map_err(link_error)?;
         if !is_sent {
@@ -274,7 +286,7 @@ impl Link for UcxLink {
                 .map_err(link_error)?;
             self.queued += usize::from(posted == Posted::Pending);
         }
-        Ok(None)
+        Ok(())
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {

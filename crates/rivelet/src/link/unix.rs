@@ -14,7 +14,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, MAX_FRAME, OutgoingBody};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -84,6 +84,18 @@ struct UnixLink {
 }
 
 impl UnixLink {
+    fn send_message(&mut self, frame: &[u8], body: Option<&OutgoingBody>) -> Result<(), Error> {
+        let flags = SendFlags::NOSIGNAL.bits() as i32;
+        inline_body::encode(frame, body, |parts| {
+            let slices = [0, 1, 2].map(|at| io::IoSlice::new(parts[at]));
+            if !self.unsent.is_empty()
+                || (self.socket.send_vectored_with_flags(&slices, flags)).is_err()
+            {
+                self.unsent.push_back(parts.concat());
+            }
+        })
+    }
+
     /// Returns whether it sent anything. Reading reports a peer that has gone, after its last frames.
     fn flush(&mut self) -> bool {
         let (waiting, flags) = (self.unsent.len(), SendFlags::NOSIGNAL.bits() as i32);
@@ -113,17 +125,19 @@ impl Link for UnixLink {
         self.unsent.is_empty()
     }
 
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        let flags = SendFlags::NOSIGNAL.bits() as i32;
-        inline_body::encode(frame, body.as_ref(), |parts| {
-            let slices = [0, 1, 2].map(|at| io::IoSlice::new(parts[at]));
-            if !self.unsent.is_empty()
-                || (self.socket.send_vectored_with_flags(&slices, flags)).is_err()
-            {
-                self.unsent.push_back(parts.concat());
-            }
-        })?;
-        Ok(body.map(|body| body.id))
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
+        self.send_message(frame, None)
+    }
+
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        inbound: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        self.send_message(frame, body.as_ref())?;
+        inline_body::complete(body, inbound);
+        Ok(())
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, _: Effort) -> Result<bool, Error> {

@@ -53,7 +53,7 @@ impl Reader {
         {
             return Poll::Pending;
         }
-        let start = || Wait::new(connection.0.clone(), Receiving);
+        let start = || Wait::new(connection.0.clone(), Receiving::default());
         let Poll::Ready(received) = poll_in(&mut self.next, cx, start) else {
             match &mut self.last_poll {
                 Some((before, waker)) if waker.will_wake(cx.waker()) => *before = notifications,

@@ -1,12 +1,13 @@
 //! Sending, flushing, receiving and pinging.
 
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use rivelet_core::drive::{Operation, Patience, Signal, Unusable, Wait};
 use rivelet_proto::{Error, Failure, Message};
 
 use crate::api::connection::Handle;
-use crate::engine::{Dispatch, Engine, Received};
+use crate::engine::{Dispatch, Engine, Received, WaitId};
 
 rivelet_core::future! {
     /// The future of [`send`](crate::Connection::send) and [`feed`](crate::Connection::feed).
@@ -105,11 +106,14 @@ rivelet_core::future! {
 impl Recv {
     #[inline]
     pub(in crate::api) fn new(handle: Handle) -> Self {
-        Self(Wait::new(handle, Receiving))
+        Self(Wait::new(handle, Receiving::default()))
     }
 }
 
-pub(in crate::api) struct Receiving<const IN_STREAM: bool>;
+#[derive(Default)]
+pub(in crate::api) struct Receiving<const IN_STREAM: bool> {
+    wait: Option<WaitId>,
+}
 
 impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     type Source = Engine;
@@ -128,6 +132,17 @@ impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     }
 
     #[inline(always)]
+    fn has_watch(handle: &Handle) -> bool {
+        handle.datapath().is_watched()
+    }
+
+    #[inline(never)]
+    fn poll_watched(&mut self, handle: &Handle, cx: &mut Context<'_>) -> Option<Poll<Received>> {
+        let polled = handle.on_datapath(|path| path.poll_recv(cx, &mut self.wait))?;
+        Some(polled.map(|message| Ok(Some(message))))
+    }
+
+    #[inline(always)]
     fn attempt(&mut self, handle: &Handle, engine: &mut Engine) -> Option<Self::Output> {
         let (mut connection, shared) = handle.state(engine);
         connection.recv_passively(shared)
@@ -140,7 +155,7 @@ impl<const IN_STREAM: bool> Operation for Receiving<IN_STREAM> {
     }
 
     fn leaves_armed(&self, engine: &Engine) -> bool {
-        engine.has_no_active_connection()
+        engine.is_all_armed()
     }
 
     fn signal<'a>(&self, handle: &Handle, engine: &'a mut Engine) -> Option<&'a mut Signal> {

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use rivelet_core::drive::{Backoff, Patience};
+use rivelet_core::drive::{Backoff, Patience, Watch};
 use rivelet_proto::session::Session;
 use rivelet_proto::{Error, Message};
 
-use super::Dispatch;
+use super::{Dispatch, WaitId};
 use crate::link::set::LinkSet;
 use crate::link::{Effort, Independence};
 
@@ -31,7 +31,7 @@ pub(crate) struct Outcome<T> {
 }
 
 impl<T> Outcome<T> {
-    const DECLINED: Self = Self {
+    pub(super) const DECLINED: Self = Self {
         result: None,
         needs_engine: false,
     };
@@ -42,7 +42,9 @@ impl<T> Outcome<T> {
 pub(crate) struct Datapath {
     state: Mutex<State>,
     /// Set by callers that poll the link themselves. The engine clears it when it looks.
-    is_self_polled: AtomicBool,
+    pub(super) is_self_polled: AtomicBool,
+    /// Whether the state has a watch.
+    pub(super) is_watched: AtomicBool,
     /// How often the readers have been notified.
     notifications: AtomicU32,
 }
@@ -59,8 +61,12 @@ pub(super) struct State {
     pub(super) has_writers: bool,
     /// How many direct spins have got their message, since the engine last asked.
     pub(super) hits: u32,
+    /// The socket, while it is left to the task that receives from it. That has no other waiter.
+    pub(super) watch: Option<Watch>,
+    /// Names the latest wait on a watch.
+    pub(super) last_wait: WaitId,
     independence: Independence,
-    sends_since_poll: u32,
+    pub(super) sends_since_poll: u32,
     streak: u32,
     backoff: Backoff,
 }
@@ -144,7 +150,7 @@ impl State {
 
     /// What has changed matters to nobody unless this says so.
     #[inline(always)]
-    fn needs_engine(&mut self) -> bool {
+    pub(super) fn needs_engine(&mut self) -> bool {
         let changes = self.session.changes();
         if changes.other
             | (changes.readable & self.has_readers)
@@ -154,8 +160,8 @@ impl State {
             return true;
         }
         self.session.take_changes();
-        // The engine looks at a connection that is not armed within a tick or two.
-        (self.is_armed || self.session.is_transferring())
+        // The engine looks at any other connection within a tick or two.
+        (self.is_armed || self.watch.is_some() || self.session.is_transferring())
             && (self.session.may_transmit() || !self.links.as_ref().is_some_and(LinkSet::has_room))
     }
 }
@@ -165,6 +171,8 @@ impl Datapath {
         Self {
             state: Mutex::new(State {
                 session,
+                watch: None,
+                last_wait: WaitId::default(),
                 independence: links.independence(),
                 links: Some(links),
                 is_armed: false,
@@ -176,6 +184,7 @@ impl Datapath {
                 backoff: Backoff::default(),
             }),
             is_self_polled: false.into(),
+            is_watched: false.into(),
             notifications: 0.into(),
         }
     }

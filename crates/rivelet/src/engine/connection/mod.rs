@@ -6,6 +6,7 @@
 mod datapath;
 mod meter;
 mod polling;
+mod watched;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use rivelet_proto::{Error, ErrorKind, Limits, Message, Reason, Undelivered};
 use self::datapath::State;
 pub(crate) use self::datapath::{Datapath, Outcome};
 use self::meter::Meter;
+pub(crate) use self::watched::WaitId;
 use super::active::{Activity, PollCost};
 use super::directory::Listing;
 use super::inboxes::{InboxId, MemberId, Membership};
@@ -80,6 +82,8 @@ struct Control {
     activity: Activity,
     poll_cost: PollCost,
     is_level_triggered: bool,
+    /// How many messages have been received through the engine since it last had a watch.
+    receives: u32,
     readable: Signal,
     writable: Signal,
     progressed: Signal,
@@ -225,6 +229,10 @@ impl OpenConnection<'_> {
         } else if !self.path.is_armed {
             self.activate(shared);
         }
+        if is_claimed && self.control.poll_cost == PollCost::SystemCall {
+            (shared.active).note_arrival(self.path.session.unread_messages());
+            self.consider_watch(shared);
+        }
         self.path.session.take_claimed(is_claimed)
     }
 
@@ -234,6 +242,9 @@ impl OpenConnection<'_> {
 
     /// A `recv` has been dropped. Any other that waits must ask the budget again.
     pub(crate) fn cancel_recv(&mut self, shared: &mut Shared) {
+        if self.datapath.is_watched() {
+            self.activate(shared);
+        }
         if self.path.session.is_starved() {
             self.with_session(shared, |session| session.set_awaited(false));
             self.wake_readers(shared);

@@ -1,9 +1,9 @@
 //! What the engine does to a connection: opening it, polling and arming it, and taking it down.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rivelet_core::drive::{Arm, Signal};
+use rivelet_core::drive::{Arm, Signal, Watch};
 use rivelet_proto::session::{Changes, Session, Stage, TransferId};
 use rivelet_proto::{Error, Traffic};
 
@@ -12,8 +12,14 @@ use super::{ConnectionInfo, Control, Datapath, Entry, OpenConnection};
 use crate::engine::active::{Activity, PollCost};
 use crate::engine::draining::Destroyed;
 use crate::engine::shared::Shared;
+use crate::link::Effort;
 use crate::link::set::{CONTROL, ClosedLinks, LinkSet};
-use crate::link::{Effort, Independence};
+
+/// With this many busy sockets, each is left to its task once that has received so many messages.
+const CROWD: usize = 3;
+const RECEIVES_BEFORE_WATCH: u32 = 16;
+/// How long a socket is left to a task that waits and does not read, whose runtime may be blocked.
+const WATCH_PATIENCE: Duration = Duration::from_millis(32);
 
 impl Entry {
     /// `describe` is given the connection's datapath.
@@ -28,7 +34,7 @@ impl Entry {
         } else {
             PollCost::MemoryRead
         };
-        let is_level_triggered = links.control().independence() != Independence::None;
+        let is_level_triggered = links.control().own_socket().is_some();
         let (timeout, datapath) = (
             session.poll_timeout(),
             Arc::new(Datapath::new(session, links)),
@@ -39,6 +45,7 @@ impl Entry {
             id: info.id,
             poll_cost,
             is_level_triggered,
+            receives: 0,
             activity: Activity::default(),
             readable: Signal::default(),
             writable: Signal::default(),
@@ -108,15 +115,22 @@ impl Entry {
             .is_ok()
     }
 
-    /// Takes a connection back from callers who have not polled it for a tick. Returns whether it did.
-    pub(in crate::engine) fn check_self_polled(&mut self, shared: &mut Shared) -> bool {
+    /// Takes a connection back from callers who have not polled it since the last check, which was
+    /// `interval` ago. Returns whether that found any work.
+    pub(in crate::engine) fn check_self_polled(
+        &mut self,
+        shared: &mut Shared,
+        interval: Duration,
+    ) -> bool {
         let Control { id, activity, .. } = &mut self.control;
         activity.unlist();
         if !activity.is_self_polled() {
             return false;
         }
-        if self.datapath.take_is_self_polled() {
-            shared.active.leave_to_callers(*id, activity);
+        let is_polled = self.datapath.take_is_self_polled();
+        let unpolled = activity.note_check(is_polled, interval);
+        if is_polled || (unpolled < WATCH_PATIENCE && self.datapath.is_awaited()) {
+            shared.active.keep_self_polled(*id, activity);
             return false;
         }
         let mut connection = self.open();
@@ -124,8 +138,12 @@ impl Entry {
         connection.poll_out_of_line(shared, Effort::Once)
     }
 
+    /// A task that waits on the watch came before whoever asks, so it is given the first turn.
     #[inline]
     pub(crate) fn readable(&mut self) -> &mut Signal {
+        if self.datapath.is_watched() {
+            (self.datapath).recall_waiter(&mut self.datapath.lock(), &mut self.control.readable);
+        }
         &mut self.control.readable
     }
 
@@ -165,6 +183,9 @@ impl OpenConnection<'_> {
             links.disarm();
         }
         self.datapath.end_streak(path);
+        if self.datapath.is_watched() {
+            self.datapath.end_watch(path, &mut self.control.readable);
+        }
         if self.control.activity.is_self_polled()
             && let Some(Err(error)) = path.links.as_mut().map(LinkSet::unmute_carrier)
         {
@@ -182,6 +203,28 @@ impl OpenConnection<'_> {
             (shared.active).leave_to_callers(self.control.id, &mut self.control.activity);
         }
         is_left
+    }
+
+    /// A message has been received through the engine. In a crowd, the next need not be.
+    #[inline(never)]
+    pub(super) fn consider_watch(&mut self, shared: &mut Shared) {
+        self.control.receives += 1;
+        if self.control.receives < RECEIVES_BEFORE_WATCH {
+            return;
+        }
+        self.control.receives = 0;
+        let links = self.path.links.as_ref().filter(|links| links.has_room());
+        if shared.active.busy_sockets() >= CROWD
+            && !self.path.session.may_transmit()
+            && let Some(socket) = links.and_then(|links| links.control().own_socket())
+        {
+            self.activate(shared);
+            if let Some(watch) = Watch::new(socket)
+                && self.leave_to_callers(shared)
+            {
+                self.datapath.begin_watch(&mut self.path, watch);
+            }
+        }
     }
 
     /// Moves both directions on, and returns whether there was any work.
@@ -412,6 +455,7 @@ impl OpenConnection<'_> {
             let peer = self.control.info.peer_addr;
             rivelet_core::log!(DEBUG, "connection with {peer} failed: {error}");
         }
+        (self.datapath).end_watch(&mut self.path, &mut self.control.readable);
         self.control.meter.note_link(links.stats());
         let notice = self.path.session.teardown();
         if shared.shutdown.has_begun() {

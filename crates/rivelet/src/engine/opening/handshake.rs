@@ -123,7 +123,7 @@ impl Handshaking {
         progress |= self.act(fabrics);
         while let Some(frame) = self.protocol.poll_transmit() {
             progress = true;
-            if let Err(error) = self.links.control_mut().send(&frame, None) {
+            if let Err(error) = self.links.control_mut().send(&frame) {
                 self.protocol.fail(error);
             }
         }
@@ -181,7 +181,7 @@ impl Handshaking {
                 }
                 FabricAction::Send(frame) => {
                     let fabric = self.links.fabric_mut().expect("a half is joined first");
-                    fabric.send(&frame, None).map(drop)
+                    fabric.send(&frame)
                 }
                 FabricAction::Close => {
                     self.close_fabric(fabrics.offload);

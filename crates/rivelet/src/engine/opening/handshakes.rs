@@ -134,7 +134,7 @@ impl Handshakes {
                 since,
                 host: link.peer_addr().ip(),
                 has_greeted: protocol.has_heard(),
-                owns_descriptor: link.owns_descriptor(),
+                owns_descriptor: link.own_socket().is_some(),
             })
         })
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, MAX_FRAME, OutgoingBody};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_rudp::{Config, Connection, ConnectionError, Identity, Request};
 
@@ -142,6 +142,20 @@ impl RudpLink {
         outcome.sent_any
     }
 
+    /// The body is copied, because its packets may have to be sent again.
+    fn send_message(&mut self, frame: &[u8], body: Option<&OutgoingBody>) -> Result<(), Error> {
+        let connection = &mut self.state.lock().connection;
+        // A failure of the connection is reported by `poll`, after the messages that came before it.
+        if let Err(error) = inline_body::encode(frame, body, |it| connection.send(it))?
+            && connection.error().is_none()
+        {
+            return Err(Error::new(ErrorKind::Fabric, error.to_string()));
+        }
+        self.is_ack_delayed = false;
+        self.flush(connection, Instant::now());
+        Ok(())
+    }
+
     /// Fails once the connection has ended.
     fn check(&self, connection: &Connection) -> Result<(), Error> {
         let is_open = connection.is_established();
@@ -184,18 +198,19 @@ impl Link for RudpLink {
         self.state.lock().connection.unsent() == 0
     }
 
-    /// The body is copied, because its packets may have to be sent again.
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        let connection = &mut self.state.lock().connection;
-        // A failure of the connection is reported by `poll`, after the messages that came before it.
-        if let Err(error) = inline_body::encode(frame, body.as_ref(), |it| connection.send(it))?
-            && connection.error().is_none()
-        {
-            return Err(Error::new(ErrorKind::Fabric, error.to_string()));
-        }
-        self.is_ack_delayed = false;
-        self.flush(connection, Instant::now());
-        Ok(body.map(|body| body.id))
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
+        self.send_message(frame, None)
+    }
+
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        inbound: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        self.send_message(frame, body.as_ref())?;
+        inline_body::complete(body, inbound);
+        Ok(())
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
@@ -273,10 +288,6 @@ impl SocketLink for RudpLink {
     fn watch(&mut self, token: Option<Token>) -> Result<(), Error> {
         self.state.lock().token = token;
         Ok(())
-    }
-
-    fn owns_descriptor(&self) -> bool {
-        false
     }
 
     fn local_addr(&self) -> SocketAddr {

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{BodyId, FrameParts, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_shm::{Channel, Connector, Listener, Ticket};
 
@@ -94,14 +94,14 @@ impl FabricProvider for ShmProvider {
                 let ticket = listener.ticket().to_bytes().to_vec();
                 (Half::Listening(listener), ticket)
             }
-            Role::Answerer if self.has_directory => (
-                Half::Connecting(self.connector.clone(), OTHER_DIRECTORY),
-                Vec::new(),
-            ),
-            Role::Answerer => (
-                Half::Connecting(self.connector.clone(), ELSEWHERE),
-                Vec::new(),
-            ),
+            Role::Answerer => {
+                let advice = if self.has_directory {
+                    OTHER_DIRECTORY
+                } else {
+                    ELSEWHERE
+                };
+                (Half::Connecting(self.connector.clone(), advice), Vec::new())
+            }
         };
         let link = ShmLink {
             half: Some(Box::new(half)),
@@ -163,8 +163,20 @@ impl Link for ShmLink {
         self.writer.is_idle()
     }
 
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        (self.writer).send(self.channel.as_mut().expect(JOINED), frame, body)
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
+        (self.writer).send_parts(self.channel.as_mut().expect(JOINED), [frame])
+    }
+
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        inbound: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        if let Some(id) = (self.writer).send(self.channel.as_mut().expect(JOINED), frame, body)? {
+            inbound.completed(id);
+        }
+        Ok(())
     }
 
     fn send_parts(&mut self, parts: FrameParts<'_>, _: &mut Vec<u8>) -> Result<(), Error> {

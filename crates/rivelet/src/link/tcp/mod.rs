@@ -8,11 +8,13 @@ mod writer;
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_core::fork::ParentOnly;
-use rivelet_proto::link_io::{BodyId, FrameParts, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -50,7 +52,7 @@ impl SocketProvider for TcpProvider {
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn SocketLink>, Error> {
         let link = stream_socket(peer).and_then(|socket| match socket.connect(&peer.into()) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
-            _ => TcpLink::new(Watched::new(socket, &self.0), peer),
+            _ => TcpLink::new(socket, &self.0, peer),
         });
         Ok(Box::new(link.map_err(|error| unreachable_error(&error))?))
     }
@@ -88,13 +90,12 @@ impl Acceptor for TcpAcceptor {
         })?;
         socket.set_nonblocking(true)?;
         let peer = peer.ok_or(io::ErrorKind::InvalidData)?;
-        let socket = Watched::new(socket, self.0.poller());
-        Ok(Box::new(TcpLink::new(socket, peer)?))
+        Ok(Box::new(TcpLink::new(socket, self.0.poller(), peer)?))
     }
 }
 
 struct TcpLink {
-    socket: Watched<ParentOnly<Socket>>,
+    socket: Watched<Arc<ParentOnly<Socket>>>,
     local: SocketAddr,
     peer: SocketAddr,
     reader: Reader,
@@ -102,14 +103,14 @@ struct TcpLink {
 }
 
 impl TcpLink {
-    fn new(socket: Watched<ParentOnly<Socket>>, peer: SocketAddr) -> io::Result<Self> {
+    fn new(socket: ParentOnly<Socket>, poller: &Poller, peer: SocketAddr) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
         // After a failure nothing else would end a connection to a host that has gone.
         socket.set_keepalive(true)?;
         let local = socket.local_addr()?.as_socket();
         Ok(Self {
-            socket,
+            socket: Watched::new(Arc::new(socket), poller),
             local: canonical(local.ok_or(io::ErrorKind::InvalidData)?),
             peer: canonical(peer),
             reader: Reader::default(),
@@ -166,11 +167,9 @@ impl Link for TcpLink {
         polled.is_ok() && restored.is_ok() && socket[0].revents() == PollFlags::OUT
     }
 
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        let mut completed = None;
-        self.writer.push(&[frame], body);
-        self.writer.write(&self.socket, |id| completed = Some(id))?;
-        Ok(completed)
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
+        self.writer.push(&[frame], None);
+        self.writer.write(&self.socket, drop).map(drop)
     }
 
     fn send_parts(&mut self, parts: FrameParts<'_>, _: &mut Vec<u8>) -> Result<(), Error> {
@@ -242,8 +241,12 @@ impl SocketLink for TcpLink {
         self.socket.set_token(token)
     }
 
-    fn owns_descriptor(&self) -> bool {
-        true
+    fn own_socket(&self) -> Option<Arc<dyn AsFd + Send + Sync>> {
+        Some(Arc::clone(&self.socket) as _)
+    }
+
+    fn is_drained(&self) -> bool {
+        self.reader.is_drained()
     }
 
     fn local_addr(&self) -> SocketAddr {

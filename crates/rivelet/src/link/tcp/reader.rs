@@ -54,6 +54,8 @@ pub struct Reader {
     has_read: bool,
     /// Whether whole frames may be waiting in `buffer`.
     paused: bool,
+    /// Whether the last read got less than it asked for.
+    was_short: bool,
 }
 
 impl Default for Reader {
@@ -68,6 +70,7 @@ impl Default for Reader {
             seen_preamble: false,
             has_read: false,
             paused: false,
+            was_short: false,
         }
     }
 }
@@ -79,6 +82,10 @@ impl Reader {
 
     pub(super) fn is_paused(&self) -> bool {
         self.paused
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.was_short && !self.paused
     }
 
     pub(super) fn is_mid_frame(&self) -> bool {
@@ -97,6 +104,7 @@ impl Reader {
     /// The stream is damaged, or has ended.
     pub fn read(&mut self, socket: &Socket, inbound: &mut dyn Inbound) -> Result<bool, ReadError> {
         if std::mem::take(&mut self.paused) {
+            self.was_short = false;
             self.use_buffer(inbound)?;
             return Ok(true);
         }
@@ -130,7 +138,9 @@ impl Reader {
         rounds: usize,
     ) -> Result<bool, ReadError> {
         for round in 0..rounds {
-            let filled_all = match self.read_once(socket) {
+            let read = self.read_once(socket);
+            self.was_short = !matches!(read, Ok(true));
+            let filled_all = match read {
                 Ok(filled_all) => filled_all,
                 // A failure is met again at the next poll, after what arrived has been dealt with.
                 Err(error)

@@ -16,7 +16,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, MAX_BODY, OutgoingBody};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_BODY, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_verbs::{Completion, Domain, Fault, Kind, PairAddress, PairOptions, Registered};
 
@@ -106,6 +106,28 @@ struct VerbsLink {
 }
 
 impl VerbsLink {
+    fn post(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<(), Error> {
+        if body.is_none() && self.has_room() {
+            self.is_chunks_turn = true;
+            self.rings.stage(Packet::Frame, frame)?;
+        } else {
+            let domain = self.rings.queue.domain();
+            let body = body.map(|body| {
+                let pinning = if domain.limits().has_windows {
+                    Pinning::start(domain, vec![body.bytes.clone().into()])
+                } else {
+                    Pinning::Failed
+                };
+                (body, pinning)
+            });
+            let frame = frame.to_vec();
+            self.backlog.push_back(Unsent { frame, body });
+            self.stage_backlog()?;
+        }
+        self.rings.submit();
+        Ok(())
+    }
+
     /// Stages the backlog in order, as far as there is room and its bodies are pinned.
     fn stage_backlog(&mut self) -> Result<(), Error> {
         while self.rings.packets() > 0
@@ -251,26 +273,17 @@ impl Link for VerbsLink {
         self.backlog.is_empty() && self.rings.packets() > 0
     }
 
-    fn send(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<Option<BodyId>, Error> {
-        if body.is_none() && self.has_room() {
-            self.is_chunks_turn = true;
-            self.rings.stage(Packet::Frame, frame)?;
-        } else {
-            let domain = self.rings.queue.domain();
-            let body = body.map(|body| {
-                let pinning = if domain.limits().has_windows {
-                    Pinning::start(domain, vec![body.bytes.clone().into()])
-                } else {
-                    Pinning::Failed
-                };
-                (body, pinning)
-            });
-            let frame = frame.to_vec();
-            self.backlog.push_back(Unsent { frame, body });
-            self.stage_backlog()?;
-        }
-        self.rings.submit();
-        Ok(None)
+    fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
+        self.post(frame, None)
+    }
+
+    fn feed(
+        &mut self,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+        _: &mut dyn Inbound,
+    ) -> Result<(), Error> {
+        self.post(frame, body)
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
