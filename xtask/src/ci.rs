@@ -10,7 +10,13 @@ use crate::process::{self, cargo, command, step};
 use crate::{faults, lab, layering};
 
 /// The harness's workspaces of their own, which `--all` and `--workspace` do not reach.
-const APART: [&str; 4] = ["compare", "fuzz", "peers/velo-0.12", "peers/velo-0.21"];
+const APART: [&str; 5] = [
+    "compare",
+    "fuzz",
+    "pure-rust",
+    "peers/velo-0.12",
+    "peers/velo-0.21",
+];
 
 const PYTHON: &str = "crates/rivelet-harness/peers/nixl_reads.py";
 const PYTHON_LINTERS: &str = "ruff==0.14.10 mypy==1.19.1";
@@ -52,6 +58,7 @@ pub(crate) fn run() -> Result<()> {
     // velo's peers are linted by `interop`, since clippy would have to compile velo's UCX.
     for (workspace, features) in [
         ("fuzz", ""),
+        ("pure-rust", "--all-targets"),
         ("compare", ""),
         ("compare", "--no-default-features"),
     ] {
@@ -65,6 +72,11 @@ pub(crate) fn run() -> Result<()> {
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
     step(&mut cargo("test --workspace --all-features --locked"))?;
+    let without_c = format!(
+        "test --lib --manifest-path {} --target-dir target --locked",
+        manifest("pure-rust")
+    );
+    step(cargo(&without_c).envs([("CC", "false"), ("CXX", "false")]))?;
     for example in ["echo", "greeter", "block_store"] {
         step(&mut cargo(&format!(
             "run --example {example} --all-features --locked"
@@ -72,7 +84,7 @@ pub(crate) fn run() -> Result<()> {
     }
 
     faults::briefly()?;
-    lab::test(None)?;
+    lab::test(None, false)?;
 
     // Alone, a crate cannot lean on a feature that only another member switches on.
     for member in members {

@@ -9,7 +9,15 @@ use serde_json::Value;
 use crate::process::{self, cargo, command, step};
 
 const MANIFEST: &str = "crates/rivelet-harness/fuzz/Cargo.toml";
-const TARGETS: [&str; 6] = ["formats", "rpc", "rudp", "session", "handshake", "shm"];
+const TARGETS: [&str; 7] = [
+    "formats",
+    "rpc",
+    "rudp",
+    "session",
+    "handshake",
+    "tls",
+    "shm",
+];
 /// What `cargo fuzz` passes, less the sanitizer, which needs the nightly compiler.
 const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
     -Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \

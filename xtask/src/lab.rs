@@ -27,7 +27,7 @@ pub(crate) fn open(arguments: &[OsString]) -> Result<()> {
 }
 
 /// Runs each crate's `lab` tests: on `device`, or else all in one boot of the lab.
-pub(crate) fn test(device: Option<&str>) -> Result<()> {
+pub(crate) fn test(device: Option<&str>, all: bool) -> Result<()> {
     process::install("build lab")?;
     let build = "test --workspace --all-features --locked --test lab --no-run";
     let tests = process::executables(build, "lab")?;
@@ -43,6 +43,7 @@ pub(crate) fn test(device: Option<&str>) -> Result<()> {
         .arg("sh")
         .args(tests);
     // The limit only ends a hang. Emulation takes about a fifth of it.
-    runner.env("RDMA_VM_TIMEOUT", "2400");
+    runner.env("RDMA_VM_TIMEOUT", if all { "7200" } else { "2400" });
+    runner.envs(all.then_some(("RIVELET_TEST_ALL", "1")));
     process::step(runner.env("RIVELET_TEST_DEVICE", device.unwrap_or(VM_DEVICE)))
 }

@@ -247,7 +247,7 @@ fn named_links(folder: &Path) -> Result<Vec<String>> {
         let words = words(&source.text);
         for link in LINKS
             .iter()
-            .filter(|link| words.iter().any(|word| word == **link))
+            .filter(|link| words.iter().any(|word| word.starts_with(**link)))
         {
             faults.push(source.fault(&format!("may not name {link}")));
         }
@@ -354,7 +354,7 @@ mod tests {
     fn engine_may_name_no_link_and_no_handle() {
         let folder = tempfile::tempdir().unwrap();
         let code = "// Not on RUDP, says a `Connection`.\nuse crate::{api::Lease, link::TcpLink};\n\
-                    fn f(_: OpenConnection) { g(\"an Inbox\") }";
+                    fn f(_: OpenConnection, _: HashMap<UDPSocket>) { g(\"an Inbox\") }";
         fs::write(folder.path().join("a.rs"), code).unwrap();
         let mut faults = named_links(folder.path()).unwrap();
         faults.extend(foreign_names(folder.path(), FOREIGN_NAMES[1].1).unwrap());

@@ -40,6 +40,9 @@ enum Task {
         /// A real card to run them on, in place of the virtual machine
         #[arg(long, value_name = "NAME")]
         device: Option<String>,
+        /// Also run the whole shared suite encrypted, which under emulation takes long
+        #[arg(long)]
+        all: bool,
     },
     /// Try rivelet with UCX 1.22, velo and a C program, and its UCX binding under Valgrind
     Interop(interop::Args),
@@ -68,7 +71,7 @@ fn main() -> ExitCode {
             Task::Demo => demo::run(),
             Task::Ci => ci::run(),
             Task::Lab { command } => lab::open(&command),
-            Task::RdmaTests { device } => lab::test(device.as_deref()),
+            Task::RdmaTests { device, all } => lab::test(device.as_deref(), all),
             Task::Interop(args) => interop::run(&args),
             Task::Chaos(args) => faults::chaos(&args),
             Task::Soak(args) => faults::soak(&args),

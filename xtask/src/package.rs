@@ -149,7 +149,10 @@ fn move_a_file(outside: &Path, rivelet: &Path) -> Result<()> {
     fs::write(outside.join("original"), &bytes)?;
     let installed = |arguments| {
         let mut installed = command(rivelet, arguments);
-        installed.current_dir(outside).env_remove("LD_LIBRARY_PATH");
+        installed
+            .current_dir(outside)
+            .env_remove("LD_LIBRARY_PATH")
+            .envs([process::SECRET]);
         installed
     };
     let (receiver, address) = Background::listen(&mut installed("recv --out copy"))?;

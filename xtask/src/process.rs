@@ -115,6 +115,9 @@ pub(crate) fn build_rivelet(flags: &str) -> Result<PathBuf> {
     Ok(executables(&build, "rivelet")?.remove(0))
 }
 
+/// With this the `rivelet` command makes no secret in the user's home.
+pub(crate) const SECRET: (&str, &str) = ("RIVELET_SECRET", "only for runs of cargo xtask");
+
 /// Makes a Python environment that has `packages`, and returns the folder of its programs.
 pub(crate) fn python_with(name: &str, packages: &str) -> Result<PathBuf> {
     let folder = root().join("target/python").join(name);

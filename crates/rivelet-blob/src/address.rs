@@ -1,7 +1,7 @@
 use crate::text::text_form;
 use crate::{DialPoint, DialProtocol, Envelope, FormatError, Incarnation, Problem};
 
-const ENVELOPE: Envelope = Envelope::new("rivelet address", *b"RVLA", 1);
+const ENVELOPE: Envelope = Envelope::new("rivelet address", *b"RVLA", 2);
 
 /// Where to dial an endpoint, and which incarnation should answer.
 ///
@@ -51,14 +51,14 @@ impl Address {
 
     /// The binary form.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut body = self.incarnation.get().to_le_bytes().to_vec();
+        let (version, mut body) = self.incarnation.to_stored();
         for point in &self.dial_points {
             body.push(point.protocol().number());
             body.extend(point.port().to_le_bytes());
             body.push(point.host().len() as u8);
             body.extend(point.host().as_bytes());
         }
-        ENVELOPE.seal(&body)
+        ENVELOPE.with_version(version).seal(&body)
     }
 
     /// Reads the binary form.
@@ -67,11 +67,12 @@ impl Address {
     ///
     /// The bytes are of another format or a later version, cut short or damaged.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
-        Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
+        let (version, body) = ENVELOPE.open_any(bytes)?;
+        Self::from_body(version, body).ok_or(ENVELOPE.error(Problem::Damaged))
     }
 
-    fn from_body(body: &[u8]) -> Option<Self> {
-        let (incarnation, mut rest) = body.split_first_chunk()?;
+    fn from_body(version: u8, body: &[u8]) -> Option<Self> {
+        let (incarnation, mut rest) = Incarnation::split_stored(version, body)?;
         let mut points = Vec::new();
         while !rest.is_empty() && points.len() <= Self::MAX_DIAL_POINTS {
             let (&[protocol, port_low, port_high, host_len], tail) = rest.split_first_chunk()?;
@@ -81,7 +82,7 @@ impl Address {
             points.push(point.with_protocol(DialProtocol::from_number(protocol)));
             rest = tail;
         }
-        Self::new(Incarnation::new(u64::from_le_bytes(*incarnation)), points).ok()
+        Self::new(incarnation, points).ok()
     }
 }
 

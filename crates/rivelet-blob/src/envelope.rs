@@ -50,6 +50,21 @@ impl Envelope {
         self.check(sealed).map_err(|problem| self.error(problem))
     }
 
+    /// The same format in another version.
+    #[must_use]
+    pub const fn with_version(self, version: u8) -> Self {
+        Self { version, ..self }
+    }
+
+    /// Like [`Self::open`] for this version or any earlier one, which it also returns.
+    pub(crate) fn open_any<'a>(&self, sealed: &'a [u8]) -> Result<(u8, &'a [u8]), FormatError> {
+        let version = match self.check(sealed) {
+            Err(Problem::Version(version)) if (1..self.version).contains(&version) => version,
+            _ => self.version,
+        };
+        Ok((version, self.with_version(version).open(sealed)?))
+    }
+
     /// An error about this format, for a fault that the reader finds inside the body.
     pub fn error(&self, problem: Problem) -> FormatError {
         FormatError {

@@ -27,7 +27,7 @@ pub(crate) fn decode(
     let damaged = envelope.error(Problem::Damaged);
     let (pairs, half_byte) = digits.as_bytes().split_at(digits.len() & !1);
     let sealed = HEXLOWER.decode(pairs).map_err(|_| damaged.clone())?;
-    match envelope.open(&sealed) {
+    match envelope.open_any(&sealed) {
         Ok(_) if half_byte.is_empty() => Ok(sealed),
         Ok(_) => Err(damaged),
         // The prefix has already shown which format this is.

@@ -3,7 +3,7 @@ use std::fmt;
 use crate::text::text_form;
 use crate::{Envelope, FormatError, Incarnation, Problem};
 
-const ENVELOPE: Envelope = Envelope::new("rivelet lease token", *b"RVLT", 1);
+const ENVELOPE: Envelope = Envelope::new("rivelet lease token", *b"RVLT", 2);
 const WRITABLE: u8 = 1;
 
 /// The secret that names a lease. `Debug` does not show it.
@@ -84,8 +84,10 @@ impl LeaseToken {
     /// The binary form.
     pub fn to_bytes(&self) -> Vec<u8> {
         let flags = if self.writable { WRITABLE } else { 0 };
-        let owner = self.owner.get().to_le_bytes();
-        ENVELOPE.seal(&[&owner[..], &self.id.0, &self.size.to_le_bytes(), &[flags]].concat())
+        let (version, owner) = self.owner.to_stored();
+        ENVELOPE
+            .with_version(version)
+            .seal(&[&owner[..], &self.id.0, &self.size.to_le_bytes(), &[flags]].concat())
     }
 
     /// Reads the binary form.
@@ -94,16 +96,17 @@ impl LeaseToken {
     ///
     /// The bytes are of another format or a later version, cut short or damaged.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
-        Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
+        let (version, body) = ENVELOPE.open_any(bytes)?;
+        Self::from_body(version, body).ok_or(ENVELOPE.error(Problem::Damaged))
     }
 
-    fn from_body(body: &[u8]) -> Option<Self> {
-        let (owner, rest) = body.split_first_chunk()?;
+    fn from_body(version: u8, body: &[u8]) -> Option<Self> {
+        let (owner, rest) = Incarnation::split_stored(version, body)?;
         let (id, rest) = rest.split_first_chunk()?;
         let (size, rest) = rest.split_first_chunk()?;
         let &[flags] = rest else { return None };
         Some(Self {
-            owner: Incarnation::new(u64::from_le_bytes(*owner)),
+            owner,
             id: LeaseId(*id),
             size: u64::from_le_bytes(*size),
             writable: flags & WRITABLE != 0,

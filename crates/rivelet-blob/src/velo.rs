@@ -96,7 +96,7 @@ impl Kind {
 pub struct Blob {
     version: Version,
     eager_max: u32,
-    incarnation: Incarnation,
+    incarnation: u64,
     worker_addr: Vec<u8>,
 }
 
@@ -106,7 +106,7 @@ struct Wire {
     v: u8,
     am_id_base: u16,
     eager_max: u32,
-    incarnation: Incarnation,
+    incarnation: u64,
     #[serde(with = "serde_bytes")]
     worker_addr: Vec<u8>,
 }
@@ -124,7 +124,7 @@ impl Blob {
         Ok(Self {
             version: Version::V1,
             eager_max: DEFAULT_EAGER_MAX,
-            incarnation,
+            incarnation: incarnation.get(),
             worker_addr,
         })
     }
@@ -185,7 +185,7 @@ impl Blob {
         if wire.am_id_base != AM_ID_BASE {
             return Err(BlobError::IdBase(wire.am_id_base));
         }
-        let blob = Self::new(wire.incarnation, wire.worker_addr)?;
+        let blob = Self::new(Incarnation::new(wire.incarnation), wire.worker_addr)?;
         Ok(Self {
             version,
             eager_max: wire.eager_max,
@@ -224,7 +224,7 @@ impl Blob {
 
     /// Which start of the worker this blob comes from.
     pub fn incarnation(&self) -> Incarnation {
-        self.incarnation
+        Incarnation::new(self.incarnation)
     }
 
     /// The packed UCX worker address, never empty.

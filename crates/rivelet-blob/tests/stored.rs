@@ -37,6 +37,30 @@ fn version_1_is_fixed_in_both_directions() {
 }
 
 #[test]
+fn version_2_is_fixed_in_both_directions() {
+    const ADDRESS: &str = "rivelet-address-52564c41021a001a100f0e0d0c0b0a09080706050403020101e81c066e6f64652d3183f228ed";
+    const TOKEN: &str = "rivelet-lease-52564c5402290029100f0e0d0c0b0a090807060504030201000102030405060708090a0b0c0d0e0f001000000000000001e7dfd233";
+    let owner = Incarnation::from_u128(0x0102_0304_0506_0708_090a_0b0c_0d0e_0f10);
+    let address = Address::new(owner, ["node-1:7400".parse().unwrap()]).unwrap();
+    let token = LeaseToken::new(owner, token().id(), 4096).with_writable(true);
+    assert_eq!([address.to_string(), token.to_string()], [ADDRESS, TOKEN]);
+    assert_eq!((ADDRESS.parse(), TOKEN.parse()), (Ok(address), Ok(token)));
+}
+
+#[test]
+fn incarnation_that_was_stored_as_64_bits_still_opens() {
+    let packed = rmp_serde::to_vec(&OWNER.get()).unwrap();
+    assert_eq!(
+        rmp_serde::from_slice::<Incarnation>(&packed).unwrap(),
+        OWNER
+    );
+    assert_eq!(
+        serde_json::from_str::<Incarnation>(&OWNER.get().to_string()).unwrap(),
+        OWNER
+    );
+}
+
+#[test]
 fn pasted_text_reads_like_clean_text() {
     let wrapped = format!("{}\r\n  {}", &ADDRESS[..40], &ADDRESS[40..]);
     for text in [
@@ -87,10 +111,10 @@ fn another_format_is_called_foreign() {
 
 #[test]
 fn later_version_is_named() {
-    let later = Envelope::new("", *b"RVLA", 2).seal(b"anything");
+    let later = Envelope::new("", *b"RVLA", 3).seal(b"anything");
     assert_eq!(
         Address::from_bytes(&later).unwrap_err().problem(),
-        Problem::Version(2)
+        Problem::Version(3)
     );
 }
 

@@ -52,9 +52,15 @@ pub(crate) struct Network {
     /// `auto`, or a comma-separated list of shm, verbs, tcp, rudp and ucx, best first [default: auto]
     #[arg(long, value_name = "LIST", value_parser = Transport::parse_list)]
     pub(crate) transport: Option<Transports>,
-    /// Make both sides prove that they have the secret in this file
+    /// Make both sides prove that they have the secret in this file [default: ~/.config/rivelet/secret]
     #[arg(long, value_name = "PATH")]
     pub(crate) secret_file: Option<PathBuf>,
+    /// Use no secret, and so let anyone in; both sides need it
+    #[arg(long, conflicts_with = "secret_file")]
+    pub(crate) no_secret: bool,
+    /// Send in the clear after the handshake, with no copies; both sides need it
+    #[arg(long)]
+    pub(crate) trusted_network: bool,
 }
 
 /// An alias keeps clap from taking the list for a flag that repeats.

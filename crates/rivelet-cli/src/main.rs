@@ -11,6 +11,7 @@ mod input;
 mod network;
 mod output;
 mod probe;
+mod secret;
 mod units;
 
 use std::process::ExitCode;

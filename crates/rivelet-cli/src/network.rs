@@ -1,16 +1,18 @@
 //! Listening and connecting, as every command does it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use rivelet::{Builder, Connection, Endpoint, ListenOptions, Listener, Message, Reason, Target};
+use rivelet::{
+    Builder, Connection, Endpoint, ErrorKind, ListenOptions, Listener, Message, Reason, Target,
+};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::args::{Dialling, Listening, Network};
 use crate::destination;
-use crate::{input, output};
+use crate::{input, output, secret};
 
 /// What a pair of commands speak to each other.
 pub(crate) struct Service {
@@ -29,11 +31,54 @@ impl Network {
         if let Some(path) = &self.secret_file {
             builder = builder.secret_file(path)?;
         }
+        if self.no_secret {
+            builder = builder.credentials(None).admit_anyone(true);
+        }
+        if self.trusted_network {
+            builder = builder.trusted_network(true);
+        }
         Ok(builder)
     }
 
-    fn endpoint(&self) -> Result<Endpoint> {
-        Ok(self.builder(Endpoint::builder())?.build()?)
+    /// Like [`Self::builder`], with the user's own secret unless another or none was asked for.
+    pub(crate) fn settings(&self, defaults: Builder) -> Result<Settings> {
+        let (mut builder, mut own_secret) = (self.builder(defaults)?, None);
+        if builder.is_confined_to_loopback() {
+            let path = own_secret.insert(secret::default_path()?);
+            builder = builder.credentials(secret::read_or_make(path)?);
+        }
+        Ok(Settings {
+            builder,
+            own_secret,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) builder: Builder,
+    /// The file of the default secret, if that is in use.
+    pub(crate) own_secret: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Where the secrets differ, the error says how to make them agree.
+    pub(crate) fn connect(
+        self,
+        target: Target,
+        service: &Service,
+    ) -> Result<(Endpoint, Connection)> {
+        let endpoint = self.builder.build()?;
+        let fix = match &self.own_secret {
+            Some(path) => format!("copy the listener's secret file to {path:?}"),
+            None => "give --secret-file a copy of the listener's secret file".to_owned(),
+        };
+        match endpoint.connect(target).hello(service.hello).wait() {
+            Err(error) if error.kind() == ErrorKind::Unauthenticated => Err(anyhow!(
+                "{error}: {fix} (by default its user's ~/.config/rivelet/secret), or pass --no-secret on both sides"
+            )),
+            connected => Ok((endpoint, connected?)),
+        }
     }
 }
 
@@ -50,9 +95,7 @@ pub(crate) fn parse_target(address: &str) -> Result<Target> {
 impl Dialling {
     pub(crate) fn connect(&self, service: &Service) -> Result<(Endpoint, Connection)> {
         let target = parse_target(&self.address)?;
-        let endpoint = self.network.endpoint()?;
-        let connection = endpoint.connect(target).hello(service.hello).wait()?;
-        Ok((endpoint, connection))
+        (self.network.settings(Endpoint::builder())?).connect(target, service)
     }
 }
 
@@ -74,7 +117,11 @@ impl Listening {
             // A FIFO's reader is waited for while a signal can still end the process.
             file.write(b"")?;
         }
-        let endpoint = self.network.endpoint()?;
+        let endpoint = self
+            .network
+            .settings(Endpoint::builder())?
+            .builder
+            .build()?;
         let options = self
             .advertise
             .iter()

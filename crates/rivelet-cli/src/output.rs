@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
+use serde_json::{Value, json};
 
 use crate::destination::{FileId, file_id};
 
@@ -15,10 +16,22 @@ static STDERR_HAS_DATA: AtomicBool = AtomicBool::new(false);
 /// A command's result, for people and for scripts.
 pub(crate) struct Report {
     pub(crate) text: String,
-    pub(crate) json: serde_json::Value,
+    pub(crate) json: Value,
 }
 
 impl Report {
+    /// Begins both forms with how a connection's traffic travelled. `json` is an object.
+    pub(crate) fn of_path(path: &rivelet::Path, text: impl Display, json: Value) -> Self {
+        let mut all = json!({"transport": path.transport().name(), "encrypted": path.is_encrypted(), "path": path.to_string()});
+        for (key, value) in json.as_object().into_iter().flatten() {
+            all[key] = value.clone();
+        }
+        Self {
+            text: format!("path: {path}\n{text}"),
+            json: all,
+        }
+    }
+
     pub(crate) fn print(&self, as_json: bool) -> Result<()> {
         let shown: &dyn Display = if as_json { &self.json } else { &self.text };
         if STDOUT_HAS_DATA.load(Relaxed) {

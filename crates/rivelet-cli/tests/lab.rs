@@ -113,6 +113,8 @@ fn file_moves_over_ucx_on_the_device() {
 fn unprivileged(place: &Place, kib: u32, arguments: &str) -> Command {
     let script = format!(r#"ulimit -l {kib}; exec unshare --map-user 1000 "$@""#);
     let mut command = place.with_own_mounts(&script, arguments);
+    // Only then is bulk pinned.
+    command.env("RIVELET_TRUSTED_NETWORK", "true");
     command.env("RIVELET_DEVICE", device());
     command
 }
@@ -188,6 +190,7 @@ fn only_in_lab_another_user_in_other_namespaces_gets_shared_memory() {
     let patience = [
         ("RIVELET_CONNECT_TIMEOUT", "2min"),
         ("RIVELET_LIVENESS_TIMEOUT", "2min"),
+        ("RIVELET_SECRET", "one that both users know"),
     ];
     let _server = place.listen(place.rivelet("serve").envs(patience));
     let mut sidecar = place.command("sh");
@@ -261,4 +264,15 @@ fn only_in_lab_rpc_ping_reaches_the_kernels_nfs_server() {
     );
     assert_fails(ping("192.0.2.1:20048"), "connection refused");
     assert_fails(ping("127.0.0.1:20049"), "which loopback is not");
+}
+
+/// Only in the lab is a test sure to be able to give a file away.
+#[test]
+fn only_in_lab_secret_that_another_user_owns_is_refused() {
+    let place = Place::new();
+    let script = r#"mount -t tmpfs tmpfs "$HOME"; "$@" doctor >/dev/null
+        chown 1234 "$HOME/.config/rivelet/secret"; exec "$@" serve --listen 127.0.0.1:0"#;
+    let mut serve = place.command("unshare");
+    serve.args(["--mount", "sh", "-ec", script, "sh", RIVELET]);
+    assert_fails(serve.output().unwrap(), "is not a file of your own");
 }

@@ -8,4 +8,5 @@ pub mod sandbox;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/getting-started.md")]
+#[doc = include_str!("../../../docs/security.md")]
 struct Manual;

@@ -1,12 +1,12 @@
 //! Gives RDMA to an unmodified NFSv3 server on TCP.
 //!
 //! ```text
-//! cargo run -p rivelet-oncrpc --features verbs --example nfs_relay -- 192.0.2.1:20049 127.0.0.1:2049
+//! cargo run -p rivelet-oncrpc --features verbs --example nfs_relay -- 192.0.2.1:20049 127.0.0.1:2049 192.0.2.0/24
 //! mount -t nfs -o vers=3,proto=rdma,port=20049 192.0.2.1:/export /mnt
 //! ```
 //!
 //! The server sees every call come from the relay's address and an unprivileged port. So the export
-//! needs the `insecure` option, and whoever reaches the relay has the relay's rights.
+//! needs the `insecure` option, and each of the allowed clients has the relay's rights.
 
 use anyhow::{Result, bail};
 use rivelet_oncrpc::{Builder, Request, Requester, Responder, Transport, nfs3};
@@ -44,8 +44,14 @@ pub(crate) async fn relay(responder: Responder, server: &str) -> Result<()> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let [listen, server] = &Vec::from_iter(std::env::args().skip(1))[..] else {
-        bail!("usage: nfs_relay RDMA_HOST:PORT TCP_HOST:PORT")
+    let [listen, server, clients] = &Vec::from_iter(std::env::args().skip(1))[..] else {
+        bail!("usage: nfs_relay RDMA_HOST:PORT TCP_HOST:PORT ALLOWED_CLIENTS")
     };
-    relay(Builder::new(Transport::Rdma).listen(listen)?, server).await
+    relay(
+        Builder::new(Transport::Rdma)
+            .allow(clients)
+            .listen(listen)?,
+        server,
+    )
+    .await
 }

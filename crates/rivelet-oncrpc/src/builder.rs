@@ -1,6 +1,8 @@
 use std::fmt::Display;
+use std::net::IpAddr;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use rivelet_blob::DialPoint;
 
 use crate::future::Connect;
@@ -43,6 +45,8 @@ pub struct Builder {
     pub(crate) connect_timeout: Duration,
     pub(crate) call_timeout: Duration,
     pub(crate) spin: Duration,
+    /// Listening reports any that could not be read.
+    allowed: Vec<Result<IpNet, Error>>,
 }
 
 macro_rules! setters {
@@ -71,7 +75,44 @@ impl Builder {
             connect_timeout: Duration::from_secs(10),
             call_timeout: Duration::from_secs(60),
             spin: Duration::from_micros(50),
+            allowed: Vec::new(),
         }
+    }
+
+    /// Lets a responder take connections from an IP address, or from a network such as `192.0.2.0/24`.
+    /// Call it for each. `0.0.0.0/0` and `::/0` allow anyone.
+    ///
+    /// Peers on loopback are always allowed, and with no others a responder listens only there. The
+    /// protocol is in the clear, so this is worth only as much as the network's addresses are.
+    pub fn allow(mut self, peers: impl Display) -> Self {
+        let text = peers.to_string();
+        let address = text
+            .trim()
+            .parse()
+            .map(|it: IpAddr| it.to_canonical().into());
+        self.allowed.push(address.or(text.trim().parse()).map_err(|_| {
+            Error::invalid(format_args!(
+                "cannot allow {text:?}: it is neither an IP address nor a network such as 192.0.2.0/24"
+            ))
+        }));
+        self
+    }
+
+    pub(crate) fn allows(&self, peer: IpAddr) -> bool {
+        let peer = peer.to_canonical();
+        peer.is_loopback() || self.allowed.iter().flatten().any(|it| it.contains(&peer))
+    }
+
+    pub(crate) fn check_exposure(&self, local: IpAddr) -> Result<(), Error> {
+        if let Some(Err(error)) = self.allowed.iter().find(|it| it.is_err()) {
+            return Err(error.clone());
+        }
+        if self.allowed.is_empty() && !local.to_canonical().is_loopback() {
+            return Err(Error::invalid(format_args!(
+                "cannot listen on {local}, where anyone on the network could call: name the peers with `allow`"
+            )));
+        }
+        Ok(())
     }
 
     setters! {
@@ -146,6 +187,7 @@ impl Builder {
     }
 
     /// Listens on `HOST:PORT`. Port 0 picks one. RDMA needs the address of an RDMA interface, or a wildcard.
+    /// Beyond loopback, some peers must be [allowed](Self::allow).
     ///
     /// # Errors
     ///

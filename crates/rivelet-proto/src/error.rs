@@ -48,7 +48,7 @@ pub enum ErrorKind {
     OutOfRange,
     /// The operating system refused something.
     Io,
-    /// The two sides have different secrets, or only one has any.
+    /// The two sides' credentials differ, or a certificate was refused.
     Unauthenticated,
     /// The system refused the memory for a message or a pull.
     OutOfMemory,

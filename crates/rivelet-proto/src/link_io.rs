@@ -78,6 +78,11 @@ pub trait Inbound {
     /// A frame arrived. A link that can should report no more in this poll after `false`.
     fn frame(&mut self, frame: &[u8], body: Option<OfferedBody>) -> bool;
 
+    /// The next bytes of the link's TLS stream arrived. It returns what [`Self::frame`] does.
+    fn records(&mut self, _bytes: &[u8]) -> Result<bool, Error> {
+        Err(Error::violation("it sent TLS records where none belong"))
+    }
+
     /// The next body to fetch. On a link that is ordered, each is placed as soon as its frame arrives.
     fn next_placement(&mut self) -> Option<Placement> {
         None

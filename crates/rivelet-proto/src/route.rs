@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind, clip, escape};
 use crate::handshake::encoding::{Greeting, Nonce, Skip, Step};
+use crate::handshake::out_of_turn;
 
 /// Why a transport is skipped by a peer that does not name it.
 pub const NOT_ALLOWED: &str = "it is not among the transports that it allows";
@@ -199,7 +200,7 @@ impl RouteSearch {
                 Step::Answer { .. } | Step::Skip(_),
             ) => {}
             (AwaitingReady(index), Step::Ready) => self.state = State::Agreed(index),
-            _ => return Err(Error::violation("it sent a handshake step out of turn")),
+            _ => return Err(out_of_turn()),
         }
         Ok(())
     }

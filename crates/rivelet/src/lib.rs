@@ -14,9 +14,12 @@ pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, OutOfMemory, Pi
 pub use rivelet_proto::{
     Error, ErrorKind, Failure, LeaseEnd, Limits, Message, Reason, Span, Traffic, Undelivered,
 };
+/// The TLS library, for its crypto providers and the types of its certificates.
+pub use rustls;
 
 pub use crate::api::builder::Builder;
 pub use crate::api::connection::Connection;
+pub use crate::api::credentials::Credentials;
 pub use crate::api::endpoint::Endpoint;
 pub use crate::api::inbox::Inbox;
 pub use crate::api::io::byte_stream::ByteStream;
@@ -41,12 +44,13 @@ pub mod future {
     pub use crate::api::ops::transfer::{Pull, Release, Transfer};
 }
 
-/// The links' parsers, for this project's fuzzers. It is no API.
+/// The links' parsers and TLS, for this project's fuzzers and tests. It is no API.
 #[cfg(feature = "__testing")]
 #[doc(hidden)]
 pub mod __testing {
     pub use crate::link::shm::{Reader as ShmReader, Writer as ShmWriter};
     pub use crate::link::tcp::reader::{ReadError, Reader};
+    pub use crate::link::tls::{Evidence, KeyExchange, Peer, Secret, Security, Tls};
     #[cfg(feature = "verbs")]
     pub use crate::link::verbs::packet::{Head, Packet};
 }

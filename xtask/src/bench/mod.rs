@@ -128,7 +128,7 @@ fn remark(args: &Args) -> &'static str {
             "docs/performance.md names each peer.\n\
              The column p99 is the ratio of the calls' 99th percentiles.\n\
              In shm-rate and shm-rate-fed rivelet packs messages into frames, and ucx_perftest does not. \
-             The peer of the rudp rows is quinn, which also encrypts."
+             The tcp rows are in the clear; the tls and rudp rows are encrypted."
         }
         Some(device) if device.starts_with("rxe") => {
             "The peers are ib_send_lat and ib_read_bw. This is emulated RDMA, and says nothing of a card."

@@ -120,14 +120,17 @@ fn shared_memory() -> Vec<Row> {
 
 #[rustfmt::skip]
 fn other_links() -> Vec<Row> {
-    use Link::{Rudp, Tcp};
+    use Link::{Rudp, Tcp, TrustedTcp};
     use Target::{AtLeast, AtMost};
 
     vec![
         row("ucx-latency", "µs", plain("ucx", "ucx (posix, cma)"), Side::UcxLatency(8), AtMost(1.25)),
-        row("tcp-latency", "µs", Side::latency(Tcp, 8), plain("socket", "socket"), AtMost(1.2)),
-        row("tcp-bandwidth", "MiB/s", Side::pushes(Tcp, MIB), Side::Iperf, AtLeast(0.9)),
-        row("tcp-scatter-4k", "MiB/s", facade("pulls --blocks 100000 --size 4096", Tcp), facade(&format!("pulls --size {}", 64 * MIB), Tcp), AtLeast(0.7)),
+        row("tcp-latency", "µs", Side::latency(TrustedTcp, 8), plain("socket", "socket"), AtMost(1.2)),
+        row("tcp-bandwidth", "MiB/s", Side::pushes(TrustedTcp, MIB), Side::Iperf, AtLeast(0.9)),
+        row("tcp-scatter-4k", "MiB/s", facade("pulls --blocks 100000 --size 4096", TrustedTcp), facade(&format!("pulls --size {}", 64 * MIB), TrustedTcp), AtLeast(0.7)),
+        row("tls-bandwidth", "MiB/s", Side::pushes(Tcp, MIB), plain("tls-bandwidth", "tokio-rustls"), AtLeast(0.95)),
+        row("tls-bandwidth-cost", "MiB/s", Side::pushes(Tcp, MIB), Side::pushes(TrustedTcp, MIB), AtLeast(0.55)),
+        row("tls-latency-cost", "µs", Side::latency(Tcp, 8), Side::latency(TrustedTcp, 8), AtMost(1.15)),
         row("file-long-path", "MiB/s", Side::FileOnLongPath, Side::IperfOnLongPath, AtLeast(0.8)),
         row("rudp-latency", "µs", Side::latency(Rudp, 8), plain("quic-latency", "quic"), AtMost(0.4)),
         row("rudp-bandwidth", "MiB/s", Side::pushes(Rudp, MIB), plain("quic-bandwidth", "quic"), AtLeast(2.0)),
@@ -159,8 +162,18 @@ fn under_tokio_main() -> Vec<Row> {
     for (name, unit, workload, on_shm, on_tcp) in workloads {
         let arguments = format!("{workload} --multi-thread");
         let side = |link| on_tokio(&arguments, link, Cores::Any, Build::Adapters);
-        for (suffix, link, target) in [("shm", Link::Shm, on_shm), ("tcp", Link::Tcp, on_tcp)] {
+        for (suffix, link, target) in [("shm", Link::Shm, on_shm), ("tcp", Link::TrustedTcp, on_tcp)] {
             rows.push(row(&format!("{name}-{suffix}"), unit, side(Some(link)), side(None), target));
+        }
+        if name.starts_with("tarpc") || name.starts_with("tonic") {
+            let peer = Side::Compare {
+                arguments: format!("{arguments} --tls"),
+                link: None,
+                path: "tokio-rustls",
+                cores: Cores::Any,
+                build: Build::Adapters,
+            };
+            rows.push(row(&format!("{name}-tls"), unit, side(Some(Link::Tcp)), peer, level));
         }
     }
     let threads = |arguments| on_tokio(arguments, Some(Link::Shm), Cores::Any, Build::Adapters);
@@ -245,14 +258,14 @@ pub(super) fn on_device() -> Vec<Row> {
         row(
             "verbs-latency",
             "µs",
-            Side::latency(Link::Verbs, 8),
+            Side::latency(Link::TrustedVerbs, 8),
             Side::IbSendLatency,
             Target::AtMost(1.3),
         ),
         row(
             "verbs-bandwidth",
             "MiB/s",
-            Side::pushes(Link::Verbs, MIB),
+            Side::pushes(Link::TrustedVerbs, MIB),
             Side::IbReadBandwidth,
             Target::AtLeast(0.8),
         ),

@@ -27,9 +27,11 @@ const SHARED_MEMORY: &str = "posix,sysv,cma";
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Link {
     Shm,
+    /// Encrypted, as by default.
     Tcp,
+    TrustedTcp,
     Rudp,
-    Verbs,
+    TrustedVerbs,
 }
 
 impl Link {
@@ -37,19 +39,26 @@ impl Link {
     pub(super) fn path(self) -> &'static str {
         match self {
             Self::Shm => "shm",
-            Self::Tcp => "tcp",
-            Self::Rudp => "rudp",
-            Self::Verbs => "verbs (",
+            Self::Tcp => "tcp, encrypted",
+            Self::TrustedTcp => "tcp, in the clear",
+            Self::Rudp => "rudp, encrypted",
+            Self::TrustedVerbs => "verbs (",
         }
     }
 
-    fn transports(self) -> &'static str {
-        match self {
-            Self::Shm => "auto",
-            Self::Tcp => "tcp",
-            Self::Rudp => "rudp",
-            Self::Verbs => "verbs",
-        }
+    fn variables(self) -> [(&'static str, &'static str); 3] {
+        let (transports, is_trusted) = match self {
+            Self::Shm => ("auto", "false"),
+            Self::Tcp => ("tcp", "false"),
+            Self::TrustedTcp => ("tcp", "true"),
+            Self::Rudp => ("rudp", "false"),
+            Self::TrustedVerbs => ("verbs", "true"),
+        };
+        [
+            ("RIVELET_TRANSPORTS", transports),
+            ("RIVELET_TRUSTED_NETWORK", is_trusted),
+            process::SECRET,
+        ]
     }
 }
 
@@ -193,8 +202,13 @@ impl<'a> Bench<'a> {
                 cores,
                 ..
             } => {
-                let variables = link.map(|link| ("RIVELET_TRANSPORTS", link.transports()));
-                self.compare(cores.pin(program), arguments, variables.as_slice(), path)
+                let variables = link.map(Link::variables);
+                self.compare(
+                    cores.pin(program),
+                    arguments,
+                    variables.as_slice().as_flattened(),
+                    path,
+                )
             }
             // It has two threads a side, which would only take turns on one core.
             Side::Velo => self.compare(
@@ -230,7 +244,8 @@ impl<'a> Bench<'a> {
     fn rivelet(&self, program: &Path, link: Link, arguments: &str, figure: &str) -> Result<f64> {
         let [mut server, mut client] = Cores::OneEach.pin(program);
         for (side, verb) in [(&mut server, "serve"), (&mut client, "bench")] {
-            side.args([verb, "--transport", link.transports()])
+            side.arg(verb)
+                .envs(link.variables())
                 .envs(self.device.map(|device| ("RIVELET_DEVICE", device)));
         }
         let (_server, address) = Background::listen(server.stderr(Stdio::null()))?;
@@ -296,8 +311,7 @@ impl<'a> Bench<'a> {
         client.args(["send", "--json"]).arg(original);
         client.arg(format!("{FAR}:{port}"));
         for side in [&mut server, &mut client] {
-            side.args(["--transport", Link::Tcp.transports()])
-                .env("RIVELET_SECRET", "only for this benchmark");
+            side.envs(Link::Tcp.variables());
         }
         let server = Background::start(&mut server, || address.exists())?;
         let seconds = checked(&process::json(&mut client)?, Link::Tcp.path(), "/seconds")?;

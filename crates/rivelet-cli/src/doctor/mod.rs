@@ -7,10 +7,10 @@ mod routes;
 mod shm;
 
 use anyhow::{Result, ensure};
-use rivelet::Transport;
+use rivelet::{Endpoint, Transport};
 use serde_json::{Map, Value, json};
 
-use crate::args::Doctor;
+use crate::args::{Doctor, Network};
 use crate::output::Report;
 
 /// The report, as each part adds to it.
@@ -41,6 +41,7 @@ pub(crate) fn run(args: &Doctor, as_json: bool) -> Result<()> {
         ["RDMA devices: unknown, as this build lacks the `verbs` feature".to_owned()],
     );
     shm::examine(&args.network, &mut findings);
+    examine_secret(&args.network, &mut findings);
     examine_ucx(&mut findings);
     let is_ucx_named = (args.network.transport.iter().flatten()).any(|&it| it == Transport::Ucx);
     host::examine(is_ucx_named, &mut findings);
@@ -70,6 +71,25 @@ pub(crate) fn run(args: &Doctor, as_json: bool) -> Result<()> {
     .print(as_json)?;
     ensure!(reached != Some(false), "no transport reaches the peer");
     Ok(())
+}
+
+fn examine_secret(network: &Network, findings: &mut Findings) {
+    let (file, line) = match network
+        .settings(Endpoint::builder())
+        .map(|it| it.own_secret)
+    {
+        Ok(Some(path)) => (Some(path.display().to_string()), format!("{path:?}")),
+        Ok(None) => (None, "as the flags or variables say".to_owned()),
+        Err(error) => {
+            findings.advice.push(format!("{error:#}"));
+            (None, "cannot be used".to_owned())
+        }
+    };
+    findings.add(
+        "default_secret_file",
+        json!(file),
+        [format!("Secret: {line}")],
+    );
 }
 
 #[cfg(feature = "ucx")]

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use rivelet::{Builder, Endpoint, Target, Transport};
+use rivelet::{Endpoint, Path, Target, Transport};
 use serde_json::json;
 
 use super::Findings;
 use crate::args::Network;
-use crate::network::{hang_up, parse_target};
+use crate::network::{Settings, hang_up, parse_target};
 use crate::probe::SERVICE;
 
 const ALL: [Transport; 5] = [
@@ -22,22 +22,21 @@ const ALL: [Transport; 5] = [
 /// Returns whether any transport works. A failure holds the reason of whichever end had one.
 pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings) -> Result<bool> {
     let target = parse_target(address)?;
-    let builder = network.builder(Endpoint::builder().connect_timeout(Duration::from_secs(4)))?;
+    let settings = network.settings(Endpoint::builder().connect_timeout(Duration::from_secs(4)))?;
     let (mut routes, mut lines, mut reached) = (Vec::new(), Vec::new(), false);
     for &transport in network.transport.as_deref().unwrap_or(&ALL) {
-        let (line, route) = match try_route(builder.clone().transports([transport]), target.clone())
-        {
+        let (line, route) = match try_route(settings.clone(), transport, target.clone()) {
             Ok((path, rtt)) => {
                 reached = true;
                 let rtt_us = rtt.as_secs_f64() * 1e6;
                 (
                     format!("works: {path}, round trip {rtt_us:.0} µs"),
-                    json!({"transport": transport.name(), "works": true, "path": path, "rtt_us": rtt_us}),
+                    json!({"transport": transport.name(), "encrypted": path.is_encrypted(), "works": true, "path": path.to_string(), "rtt_us": rtt_us}),
                 )
             }
             Err(error) => (
                 error.to_string(),
-                json!({"transport": transport.name(), "works": false, "error": error.to_string()}),
+                json!({"transport": transport.name(), "encrypted": false, "works": false, "error": error.to_string()}),
             ),
         };
         lines.push(format!("Route {transport}: {line}"));
@@ -47,11 +46,15 @@ pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings)
     Ok(reached)
 }
 
-fn try_route(builder: Builder, target: Target) -> Result<(String, Duration), rivelet::Error> {
-    let endpoint = builder.build()?;
-    let connection = endpoint.connect(target).hello(SERVICE.hello).wait()?;
+fn try_route(
+    mut settings: Settings,
+    transport: Transport,
+    target: Target,
+) -> Result<(Path, Duration)> {
+    settings.builder = settings.builder.transports([transport]);
+    let (_endpoint, connection) = settings.connect(target, &SERVICE)?;
     // The first round trip wakes the peer.
     let rtt = connection.ping().wait()?.min(connection.ping().wait()?);
     hang_up(&connection);
-    Ok((connection.path().to_string(), rtt))
+    Ok((connection.path().clone(), rtt))
 }

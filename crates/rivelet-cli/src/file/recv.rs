@@ -70,15 +70,16 @@ pub(crate) fn recv(args: &Recv) -> Result<Report> {
         .wait_timeout(Duration::from_millis(500));
     hang_up(&sender);
 
-    let path = sender.path();
+    let (path, from) = (sender.path(), sender.peer_addr());
     let fate = if is_stream { "written to" } else { "stored in" };
-    Ok(Report {
-        text: format!(
-            "path: {path}\n{bytes} bytes received, checked and {fate} {:?}",
+    Ok(Report::of_path(
+        path,
+        format!(
+            "{bytes} bytes received from {from}, checked and {fate} {:?}",
             args.out
         ),
-        json: json!({"transport": path.transport().name(), "path": path.to_string(), "bytes": bytes}),
-    })
+        json!({"sender": from.to_string(), "sender_id": sender.peer_id().to_string(), "bytes": bytes}),
+    ))
 }
 
 fn start_pulls(endpoint: &Endpoint, sender: &Connection, announce: &SyncSender<Step>) {

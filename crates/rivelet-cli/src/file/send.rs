@@ -36,14 +36,15 @@ pub(crate) fn send(args: &Send) -> Result<Report> {
     hang_up(&receiver);
 
     let path = receiver.path();
-    Ok(Report {
-        text: format!(
-            "path: {path}\n{bytes} bytes sent, checked and stored in {} s, {}",
+    Ok(Report::of_path(
+        path,
+        format!(
+            "{bytes} bytes sent, checked and stored in {} s, {}",
             significant(seconds),
             byte_rate(bytes as f64 / seconds)
         ),
-        json: json!({"transport": path.transport().name(), "path": path.to_string(), "bytes": bytes, "seconds": seconds}),
-    })
+        json!({"bytes": bytes, "seconds": seconds}),
+    ))
 }
 
 /// Lets the pulls of `chunks` finish. An abort that cuts one short cannot carry its reason.

@@ -60,10 +60,11 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
     hang_up(&server);
 
     let path = server.path();
-    Ok(Report {
-        text: format!("path: {path}\n{size} bytes each: {text}"),
-        json: json!({"transport": path.transport().name(), "path": path.to_string(), "size": size, key: value}),
-    })
+    Ok(Report::of_path(
+        path,
+        format!("{size} bytes each: {text}"),
+        json!({"size": size, key: value}),
+    ))
 }
 
 fn warmed_up<T>(time: Duration, measure: impl Fn(Duration) -> Result<T>) -> Result<T> {

@@ -30,12 +30,13 @@ pub(crate) fn ping(args: &Ping) -> Result<Report> {
     hang_up(&server);
 
     let (path, sent, received) = (server.path(), args.count, times.0.len());
-    Ok(Report {
-        text: format!(
-            "path: {path}\n{sent} sent, {received} received and checked, {} bytes each\n{}",
+    Ok(Report::of_path(
+        path,
+        format!(
+            "{sent} sent, {received} received and checked, {} bytes each\n{}",
             args.size,
             times.text()
         ),
-        json: json!({"transport": path.transport().name(), "path": path.to_string(), "sent": sent, "received": received, "rtt_us": times.json()}),
-    })
+        json!({"sent": sent, "received": received, "rtt_us": times.json()}),
+    ))
 }

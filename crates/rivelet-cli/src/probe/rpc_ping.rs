@@ -40,6 +40,6 @@ pub(crate) fn rpc_ping(args: &RpcPing) -> Result<Report> {
             "program {program} version {version} answered {count} NULL calls over {name}\n{}",
             times.text()
         ),
-        json: json!({"transport": name, "rtt_us": times.json()}),
+        json: json!({"transport": name, "encrypted": false, "rtt_us": times.json()}),
     })
 }

@@ -12,12 +12,13 @@ use rustix::process::Signal;
 use crate::support::{Place, RIVELET, Server, TRANSPORTS, assert_fails, json};
 
 const SECRET: &str = "correct horse battery staple";
+const WRONG: &str = "correct horse, wrong battery";
 
 fn place_with_secrets() -> Place {
     let place = Place::new();
     fs::write(place.path("unix"), format!("{SECRET}\n")).unwrap();
     fs::write(place.path("windows"), format!("\u{feff}{SECRET}\r\n")).unwrap();
-    fs::write(place.path("wrong"), "correct horse, wrong battery").unwrap();
+    fs::write(place.path("wrong"), WRONG).unwrap();
     place
 }
 
@@ -65,7 +66,7 @@ fn every_command_proves_the_secret_and_none_logs_it() {
             "the dialler's secret is not the listener's",
         );
         assert_fails(
-            on("ping @address").output().unwrap(),
+            on("ping @address --no-secret").output().unwrap(),
             "the dialler has none",
         );
         let log = log_of(server);
@@ -81,7 +82,7 @@ fn every_command_proves_the_secret_and_none_logs_it() {
 
         let receiver = place.listen(&mut on("recv --out copy --secret-file unix"));
         assert_fails(
-            on("send wrong @address").output().unwrap(),
+            on("send wrong @address --no-secret").output().unwrap(),
             "the dialler has none",
         );
         json(
@@ -106,8 +107,13 @@ fn variables_give_a_secret_and_the_flag_wins() {
         ping.env(name, value).output().unwrap()
     };
     json(ping("", "RIVELET_SECRET_FILE", "windows"));
-    json(ping("--secret-file unix", "RIVELET_SECRET", "wrong"));
-    assert_fails(ping("", "RIVELET_SECRET", "wrong"), "is not the listener's");
+    json(ping("--secret-file unix", "RIVELET_SECRET", WRONG));
+    assert_fails(ping("", "RIVELET_SECRET", WRONG), "is not the listener's");
+    assert_fails(ping("", "RIVELET_SECRET", "short"), "shorter than 16 bytes");
+    assert_fails(
+        ping("--no-secret", "RIVELET_SECRET", SECRET),
+        "the dialler has none",
+    );
     assert_fails(ping("", "RIVELET_SECRET", ""), "the secret is empty");
 }
 
@@ -129,35 +135,63 @@ fn unusable_secret_file_stops_the_command() {
 }
 
 #[test]
-fn listening_beyond_loopback_without_a_secret_warns() {
+fn listener_beyond_loopback_lets_only_its_own_user_in_unless_told() {
     const SERVE: &str = r#"
-        ip address add 192.0.2.1/32 dev lo
-        "$1" serve $FLAGS --address-file address &
+        "$1" serve --listen 0.0.0.0:7400 --address-file address $SERVER >log 2>&1 &
+        trap "kill $!" EXIT
         while [ ! -e address ]; do kill -0 $!; sleep 0.01; done
-        kill $!; wait $!
+        XDG_CONFIG_HOME=${CONFIG:+$PWD/$CONFIG} "$1" ping 127.0.0.1:7400 --json --count 1 $CLIENT
     "#;
-    for (flags, warnings) in [
-        ("--listen 0.0.0.0:7400", 1),
-        ("--listen [::]:7400", 1),
-        ("--listen 192.0.2.1:7400", 1),
-        ("--listen 0.0.0.0:7400 --secret-file unix", 0),
-        ("--listen 127.0.0.2:7400", 0),
-        ("--listen [::1]:7400", 0),
-        ("--listen [::ffff:127.0.0.1]:7400", 0),
-    ] {
-        let place = place_with_secrets();
-        let output = place
-            .with_own_network(SERVE)
-            .env("FLAGS", flags)
-            .output()
-            .unwrap();
-        let log = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success(), "{log}");
-        assert_eq!(
-            log.matches("beyond loopback with no secret").count(),
-            warnings,
-            "{flags}"
+    let ping = |server, client, config| {
+        let (place, variables) = (
+            Place::new(),
+            [("SERVER", server), ("CLIENT", client), ("CONFIG", config)],
         );
+        place
+            .with_own_network(SERVE)
+            .envs(variables)
+            .output()
+            .unwrap()
+    };
+    json(ping("", "", ""));
+    json(ping("--no-secret", "--no-secret", "other"));
+    assert_fails(
+        ping("", "", "other"),
+        "copy the listener's secret file to \"/",
+    );
+    assert_fails(
+        ping("", "--no-secret", ""),
+        "pass --no-secret on both sides",
+    );
+}
+
+#[test]
+fn trusted_network_takes_both_sides() {
+    let place = Place::new();
+    for (server, client, is_encrypted) in [
+        ("", "", true),
+        ("--trusted-network", "", true),
+        ("", "--trusted-network", true),
+        ("--trusted-network", "--trusted-network", false),
+    ] {
+        let _server = place.listen(&mut place.rivelet(&format!("serve {server}")));
+        let on_tcp = |command| {
+            json(run(
+                &place,
+                &format!("{command} @address --json --transport tcp {client}"),
+            ))
+        };
+        for report in [&on_tcp("ping --count 1"), &on_tcp("doctor")["routes"][0]] {
+            let path = if is_encrypted {
+                "tcp, encrypted"
+            } else {
+                "tcp, in the clear"
+            };
+            assert!(
+                report["encrypted"] == is_encrypted && report["path"] == path,
+                "{report}"
+            );
+        }
     }
 }
 
@@ -175,7 +209,10 @@ fn refusals_are_logged_at_a_bounded_rate_and_empty_connections_never() {
     let log = log_of(server);
     assert_eq!(log.lines().count(), 2, "more than its start and end: {log}");
 
-    let (server, start) = (place.listen(&mut place.rivelet("serve")), Instant::now());
+    let (server, start) = (
+        place.listen(&mut place.rivelet("serve --no-secret")),
+        Instant::now(),
+    );
     (0..200).for_each(|_| knock(b"GET /\x1b[2J"));
     assert_fails(
         run(&place, "ping @address --secret-file unix"),

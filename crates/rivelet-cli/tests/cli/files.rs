@@ -122,7 +122,11 @@ fn every_chunk_is_asked_for_before_the_first_has_arrived() {
     // The handshake and the tokens pass, and no whole chunk does.
     let relay = Relay::new(&place, 6000);
     let builder = Endpoint::builder().transports([Transport::Tcp]);
-    let endpoint = builder.build().unwrap();
+    let endpoint = builder
+        .secret_file(place.own_secret())
+        .unwrap()
+        .build()
+        .unwrap();
     let connecting = endpoint.connect(relay.address).hello("rivelet file 1");
     let receiver = connecting.wait().unwrap();
     let leases = [(); 4].map(|()| receiver.lend(vec![0; 10_000]).unwrap());
@@ -211,7 +215,7 @@ const LOSSY: &str = r#"
     ip link set lo mtu 1500 gso_max_segs 1
     nft "table inet lossy { chain input { type filter hook input priority 0;
         meta l4proto tcp drop; meta l4proto udp numgen random mod 100 < $LOSS counter drop; }; }"
-    export RIVELET_SECRET=sesame
+    export RIVELET_SECRET="open sesame, if you please"
     timeout 60 "$1" recv --out copy --transport rudp --listen "$LISTEN" --address-file address >/dev/null &
     while [ ! -e address ]; do kill -0 $!; sleep 0.01; done
     "$1" send original "$DIAL" --transport rudp --json

@@ -7,6 +7,7 @@ mod decode;
 mod destinations;
 mod doctor;
 mod files;
+mod own_secret;
 mod probes;
 mod relay;
 mod rpc_ping;

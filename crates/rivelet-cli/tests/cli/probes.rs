@@ -69,7 +69,10 @@ fn serve_drains_and_exits_0_on_either_signal() {
     for signal in [Signal::INT, Signal::TERM] {
         let server = place.listen(&mut place.rivelet("serve"));
         let address = fs::read_to_string(place.path("address")).unwrap();
-        let client = rivelet::Endpoint::new()
+        let client = rivelet::Endpoint::builder()
+            .secret_file(place.own_secret())
+            .unwrap()
+            .build()
             .unwrap()
             .connect(address)
             .hello("rivelet probe 1")
@@ -243,7 +246,7 @@ mod ucx {
         let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp"));
         let path = path_of(&mut cramped("ping @address --transport ucx,tcp"));
         assert!(
-            path.starts_with("tcp; ucx skipped: UCX could not make a worker"),
+            path.starts_with("tcp, encrypted; ucx skipped: UCX could not make a worker"),
             "{path}"
         );
     }

@@ -14,6 +14,7 @@ const LARGEST: u64 = 64 << 20;
 
 fn connect(place: &Place) -> Connection {
     let builder = Endpoint::builder().transports([Transport::Tcp]);
+    let builder = builder.secret_file(place.own_secret()).unwrap();
     let endpoint = builder.max_message(1 << 30).build().unwrap();
     let address = fs::read_to_string(place.path("address")).unwrap();
     let connecting = endpoint.connect(address).hello("rivelet probe 1");

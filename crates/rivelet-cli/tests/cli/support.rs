@@ -18,12 +18,17 @@ pub(crate) const TRANSPORTS: &[&str] = if cfg!(feature = "ucx") {
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
-/// A folder for one test, in which its commands run.
-pub(crate) struct Place(TempDir);
+/// A folder for one test, in which its commands run, and another that is their home.
+pub(crate) struct Place(TempDir, TempDir);
 
 impl Place {
     pub(crate) fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self(tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap())
+    }
+
+    /// Where its commands keep their default secret.
+    pub(crate) fn own_secret(&self) -> PathBuf {
+        self.1.path().join(".config/rivelet/secret")
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -44,6 +49,8 @@ impl Place {
         let mut command = Command::new(program);
         command
             .current_dir(self.0.path())
+            .env("HOME", self.1.path())
+            .env_remove("XDG_CONFIG_HOME")
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -101,6 +108,10 @@ impl Place {
 pub(crate) struct Server(Option<Child>);
 
 impl Server {
+    pub(crate) fn start(command: &mut Command) -> Self {
+        Self(Some(command.spawn().unwrap()))
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.0.as_ref().unwrap()), signal).unwrap();
     }

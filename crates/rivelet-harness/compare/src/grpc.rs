@@ -5,7 +5,9 @@ mod generated {
 }
 
 use anyhow::{Context, Result, ensure};
+use futures_util::{StreamExt, stream};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Server};
 use tonic::{Request, Response};
@@ -14,7 +16,7 @@ use self::generated::greeter_client::GreeterClient;
 use self::generated::greeter_server::{Greeter, GreeterServer};
 use self::generated::{Greeting, Guest};
 use crate::load::{self, Caller};
-use crate::{Args, Outcome, net};
+use crate::{Args, Outcome, net, tls};
 
 struct Host;
 
@@ -34,23 +36,45 @@ pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
             .serve_with_incoming(incoming.with_nodelay(Some(true)))
             .await?);
     }
+    if args.tls {
+        let client = stream::once(tls::accept_one(args, at));
+        return Ok(server
+            .serve_with_incoming(client.chain(stream::pending()))
+            .await?);
+    }
     Ok(server
         .serve_with_incoming(streams::incoming(net::listen(args, at)?))
         .await?)
 }
 
+async fn channel_on(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> Result<Channel> {
+    let mut stream = Some(TokioIo::new(stream));
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().context("the connection was lost"))
+    });
+    Ok(Channel::from_static("http://localhost")
+        .connect_with_connector(connector)
+        .await?)
+}
+
 pub(crate) async fn rate(args: &Args, address: &str) -> Result<Outcome> {
-    let dialler = Channel::from_shared(format!("http://{address}"))?;
     let (channel, path) = if args.tcp {
+        let dialler = Channel::from_shared(format!("http://{address}"))?;
         (dialler.connect().await?, net::TCP.to_owned())
+    } else if args.tls {
+        (
+            channel_on(tls::connect(address).await?).await?,
+            tls::PATH.to_owned(),
+        )
     } else {
         // This is the stream that the adapter's connector gives, but here its path can be seen.
         let (mut connections, path) = net::connect_many(address, 1).await?;
-        let connector = tower::service_fn(move |_| {
-            let stream = connections.pop().map(streams::stream).map(TokioIo::new);
-            std::future::ready(stream.context("the connection was lost"))
-        });
-        (dialler.connect_with_connector(connector).await?, path)
+        (
+            channel_on(streams::stream(connections.remove(0))).await?,
+            path,
+        )
     };
     let visitor = Visitor {
         client: GreeterClient::new(channel),

@@ -13,6 +13,7 @@ mod quic;
 mod rpc;
 mod threads;
 mod timing;
+mod tls;
 
 use std::fs;
 use std::path::PathBuf;
@@ -42,6 +43,8 @@ enum Workload {
     QuicLatency,
     /// MiB a second on a QUIC stream
     QuicBandwidth,
+    /// MiB a second on tokio-rustls
+    TlsBandwidth,
     /// Calls a second, with one task for each connection
     Calls,
     /// Round trips a second of two threads in the client alone
@@ -75,6 +78,9 @@ struct Args {
     /// Use tokio's TCP in place of rivelet
     #[arg(long)]
     tcp: bool,
+    /// Use tokio-rustls in place of rivelet
+    #[arg(long)]
+    tls: bool,
     #[arg(long)]
     multi_thread: bool,
     /// Tasks that make calls: each on a connection of its own in `calls`, and otherwise all on one
@@ -147,6 +153,7 @@ async fn serve(args: &Args, at: &str) -> Result<()> {
         Workload::QuicLatency | Workload::QuicBandwidth => quic::serve(args, at).await,
         Workload::Calls | Workload::Idle | Workload::Threads => calls::serve(args, at).await,
         Workload::Tarpc | Workload::TarpcLoad => rpc::serve(args, at).await,
+        Workload::TlsBandwidth => tls::serve_blocks(args, at).await,
         Workload::Tonic => grpc::serve(args, at).await,
         Workload::Delay => disturbance::serve(args, at).await,
     }
@@ -163,6 +170,7 @@ async fn measure(args: &Args, address: &str) -> Result<Outcome> {
         Workload::Socket => bare::time_socket(args, address),
         Workload::QuicLatency => quic::latency(args, address).await,
         Workload::QuicBandwidth => quic::bandwidth(args, address).await,
+        Workload::TlsBandwidth => tls::bandwidth(args, address).await,
         Workload::Calls => calls::rate(args, address).await,
         Workload::Idle => calls::idle(args, address).await,
         Workload::Tarpc => rpc::rate(args, address).await,

@@ -6,7 +6,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::Args;
 
-/// The only variable that the benchmark sets is the list of transports.
+/// The benchmark sets only the transports, the secret and whether the network is trusted.
 pub(crate) fn endpoint() -> Result<Endpoint> {
     Ok(Endpoint::builder().from_env()?.build()?)
 }

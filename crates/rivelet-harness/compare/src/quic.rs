@@ -1,31 +1,21 @@
 //! quinn with its default settings, on one stream that stays open.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use quinn::rustls::RootCertStore;
-use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
 use quinn::{ClientConfig, Connection, Endpoint, ServerConfig};
 
 use crate::timing::Timer;
-use crate::{Args, Outcome, Workload};
+use crate::{Args, Outcome, Workload, tls};
 
-const NAME: &str = "localhost";
 const MIB: usize = 1 << 20;
 
-/// Its address is the socket's and its certificate, as JSON.
 pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
-    let identity = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
-    let certificate = identity.cert.der();
-    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-    let config = ServerConfig::with_single_cert(vec![certificate.clone()], key.into())?;
+    let (certificate, key) = tls::self_signed()?;
+    let config = ServerConfig::with_single_cert(vec![certificate.clone()], key)?;
     let endpoint = Endpoint::server(config, at.parse()?)?;
-    args.announce(serde_json::json!([
-        endpoint.local_addr()?,
-        certificate.to_vec()
-    ]))?;
+    tls::announce(args, endpoint.local_addr()?, &certificate)?;
 
     let client = endpoint.accept().await.context("it closed")?.await?;
     loop {
@@ -42,12 +32,10 @@ pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
 }
 
 async fn connect(address: &str) -> Result<Connection> {
-    let (address, certificate): (_, Vec<u8>) = serde_json::from_str(address)?;
-    let mut roots = RootCertStore::empty();
-    roots.add(certificate.into())?;
-    let config = ClientConfig::with_root_certificates(Arc::new(roots))?;
+    let (address, roots) = tls::parse(address)?;
+    let config = ClientConfig::with_root_certificates(roots)?;
     let endpoint = Endpoint::client("127.0.0.1:0".parse()?)?;
-    Ok(endpoint.connect_with(config, address, NAME)?.await?)
+    Ok(endpoint.connect_with(config, address, tls::NAME)?.await?)
 }
 
 fn outcome(figure: f64) -> Outcome {

@@ -12,7 +12,7 @@ use tarpc::{ClientMessage, Response, Transport, serde_transport};
 
 use crate::load::{self, Caller};
 use crate::timing::processor_time;
-use crate::{Args, Outcome, net};
+use crate::{Args, Outcome, net, tls};
 
 #[tarpc::service]
 trait Echo {
@@ -80,6 +80,8 @@ pub(crate) async fn serve(args: &Args, at: &str) -> Result<()> {
             framed!(net::accept_tcp(&net::listen_tcp(args, at).await?).await?),
         )
         .await;
+    } else if args.tls {
+        answer(args, framed!(tls::accept_one(args, at).await?)).await;
     } else if let Some(client) = net::listen(args, at)?.accept().await? {
         answer(args, on_rivelet!(client)).await;
     }
@@ -92,6 +94,12 @@ async fn connect(args: &Args, address: &str) -> Result<(EchoClient, String)> {
         (
             EchoClient::new(Default::default(), transport).spawn(),
             net::TCP.to_owned(),
+        )
+    } else if args.tls {
+        let transport = framed!(tls::connect(address).await?);
+        (
+            EchoClient::new(Default::default(), transport).spawn(),
+            tls::PATH.to_owned(),
         )
     } else {
         let (mut connections, path) = net::connect_many(address, 1).await?;

@@ -1,5 +1,5 @@
-//! A dialler and a listener, with the fuzzer between them. It knows no secret, and has a recording
-//! of an earlier handshake.
+//! A dialler and a listener, with the fuzzer between them: in the clear, and as a peer that has been
+//! authenticated and lies. It has a recording of an earlier handshake.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -8,23 +8,27 @@ use arbitrary::{Result, Unstructured};
 use rivelet_blob::{Envelope, Incarnation};
 use rivelet_proto::Limits;
 use rivelet_proto::handshake::encoding::{Greeting, Skip, Step};
-use rivelet_proto::handshake::{Handshake, LocalParams, MAX_HELLO, MIN_LIVENESS, Secret};
+use rivelet_proto::handshake::{CredentialKind, Handshake, LocalParams, MAX_HELLO, MIN_LIVENESS};
 use rivelet_proto::link_io::MAX_FRAME;
 use rivelet_proto::route::{FabricAction, Route, Routes};
 
 use crate::lies;
 use crate::memory::Meter;
 
-const ENVELOPE: Envelope = Envelope::new("handshake", *b"RVLH", 1);
+const ENVELOPE: Envelope = Envelope::new("handshake", *b"RVLH", 2);
 const TIMEOUT: Duration = Duration::from_secs(8);
-const SECRETS: [Option<&[u8]>; 3] = [None, Some(b"the first secret"), Some(b"the other secret")];
+const KINDS: [CredentialKind; 3] = [
+    CredentialKind::None,
+    CredentialKind::Secret,
+    CredentialKind::Certificate,
+];
 const ROUTES: [&str; 3] = ["ucx", "verbs", "tcp"];
 const HELLO: &[u8] = b"hello";
 const MAX_HELD: usize = 4 << 20;
 
-/// Every frame of a handshake under the first secret, with nonces of its own.
+/// Every frame of a handshake, with nonces of its own.
 static RECORDING: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
-    let mut world = World::new([SECRETS[1]; 2], 10);
+    let mut world = World::new([KINDS[1]; 2], 10);
     for turn in 0..30 {
         world.relay(turn % 2);
     }
@@ -42,13 +46,16 @@ struct Simulated {
 
 struct Side {
     handshake: Handshake,
+    is_secured: bool,
     fabric: Simulated,
 }
 
 impl Side {
     /// Does what the handshake asks of its fabric.
     fn serve(&mut self, now: Instant) {
-        let Self { handshake, fabric } = self;
+        let Self {
+            handshake, fabric, ..
+        } = self;
         while let Some(action) = handshake.poll_action() {
             if action == FabricAction::Close {
                 continue;
@@ -78,7 +85,6 @@ fn routes() -> Routes {
 
 struct World {
     now: Instant,
-    secrets: [Option<&'static [u8]>; 2],
     sides: [Side; 2],
     seen: Vec<Vec<u8>>,
 }
@@ -124,7 +130,6 @@ fn forge(frame: &[u8], input: &mut Unstructured<'_>) -> Result<Step> {
         (Step::Hello(greeting) | Step::Welcome(greeting), 0..3) => {
             change_greeting(greeting, input)?
         }
-        (Step::Proof { mac }, 0..3) => mac[input.choose_index(32)?] ^= input.arbitrary::<u8>()?,
         (_, 3) => step = Step::Skip(skip(input)?),
         (_, 4) => {
             let (route, skipped) = (text(input)?, vec![skip(input)?]);
@@ -139,22 +144,17 @@ fn forge(frame: &[u8], input: &mut Unstructured<'_>) -> Result<Step> {
             step = Step::Refuse { cause, code, text }
         }
         (_, 7) => {
-            step = Step::Challenge {
-                nonce: [input.arbitrary()?; 16],
-            }
+            let credentials = *input.choose(&KINDS)?;
+            step = Step::Open { credentials }
         }
-        (_, 8) => {
-            step = Step::Proof {
-                mac: [input.arbitrary()?; 32],
-            }
-        }
+        (_, 8) => step = Step::Withdraw,
         _ => {}
     }
     Ok(step)
 }
 
 impl World {
-    fn new(secrets: [Option<&'static [u8]>; 2], first_nonce: u8) -> Self {
+    fn new(kinds: [CredentialKind; 2], first_nonce: u8) -> Self {
         let now = Instant::now();
         let sides = [0, 1].map(|side| {
             let local = LocalParams {
@@ -165,17 +165,18 @@ impl World {
                 liveness: TIMEOUT,
                 routes: routes(),
                 hello: HELLO.to_vec(),
-                secret: secrets[side].map(|secret| Secret::new(secret).unwrap()),
+                credentials: kinds[side],
+                trusts_network: side == 0,
                 addresses: Vec::new(),
             };
             Side {
                 handshake: [Handshake::dial, Handshake::listen][side](now, TIMEOUT, local),
+                is_secured: false,
                 fabric: Simulated::default(),
             }
         });
         Self {
             now,
-            secrets,
             sides,
             seen: Vec::new(),
         }
@@ -188,16 +189,27 @@ impl World {
             "no link carries {} bytes",
             frame.len()
         );
-        for secret in self.secrets.iter().flatten() {
-            assert!(!frame.windows(secret.len()).any(|run| run == *secret));
-        }
         self.seen.push(frame.clone());
         Some(frame)
     }
 
-    fn deliver(&mut self, to: usize, frame: &[u8]) {
-        let handshake = &mut self.sides[to].handshake;
-        if !handshake.is_over() && frame.len() <= MAX_FRAME {
+    fn deliver(&mut self, to: usize, frame: &[u8], is_clear: bool) {
+        let Side {
+            handshake,
+            is_secured,
+            ..
+        } = &mut self.sides[to];
+        if handshake.is_over() || frame.len() > MAX_FRAME {
+            return;
+        } else if is_clear || !*is_secured {
+            let had_greeting = handshake.is_greeted();
+            handshake.handle_clear_frame(frame);
+            assert_eq!(
+                handshake.is_greeted(),
+                had_greeting,
+                "a greeting counted in the clear"
+            );
+        } else {
             handshake.handle_frame(frame);
         }
         self.check();
@@ -215,7 +227,11 @@ impl World {
         self.sides[from].handshake.handle_decision(Ok(routes()));
         self.sides[from].serve(self.now);
         if let Some(frame) = self.intercept(from) {
-            self.deliver(1 - from, &frame);
+            self.deliver(1 - from, &frame, false);
+        } else if !self.sides[from].is_secured && self.sides[1].handshake.has_heard() {
+            let side = &mut self.sides[from];
+            side.is_secured = side.handshake.admit_records();
+            (side.handshake).handle_secured(Incarnation::new(1 - from as u64));
         } else if let Some(frame) = self.sides[from].fabric.sent.pop() {
             self.probe(1 - from, &frame);
         }
@@ -251,7 +267,7 @@ impl World {
         }
         match choice >> 6 {
             0 => self.probe(to, &frame),
-            _ => self.deliver(to, &frame),
+            way => self.deliver(to, &frame, way == 1),
         }
         Ok(())
     }
@@ -265,20 +281,15 @@ impl World {
     }
 
     fn check(&self) {
-        for (Side { handshake, fabric }, secret) in self.sides.iter().zip(self.secrets) {
+        for Side {
+            handshake,
+            is_secured,
+            fabric,
+        } in &self.sides
+        {
             let (outcome, candidate) = (handshake.outcome(), handshake.awaited_decision());
-            if secret.is_some() {
-                let trusts =
-                    fabric.was_used || candidate.is_some() || matches!(outcome, Some(Ok(_)));
-                assert!(
-                    !trusts || self.secrets[0] == self.secrets[1],
-                    "a stranger got in"
-                );
-                assert!(
-                    candidate.is_none_or(|(_, hello)| hello == HELLO),
-                    "a changed hello got in"
-                );
-            }
+            let trusts = fabric.was_used || candidate.is_some() || matches!(outcome, Some(Ok(_)));
+            assert!(!trusts || *is_secured, "a stranger got in");
             let lines = match outcome {
                 Some(Ok(agreed)) => {
                     let (limits, ours) = (agreed.negotiated.limits, Limits::default());
@@ -299,7 +310,7 @@ impl World {
 
 pub fn run(input: &[u8]) -> Result<()> {
     let (input, meter) = (&mut Unstructured::new(input), Meter::start());
-    let mut world = World::new([*input.choose(&SECRETS)?, *input.choose(&SECRETS)?], 0);
+    let mut world = World::new([*input.choose(&KINDS)?, *input.choose(&KINDS)?], 0);
     for side in &mut world.sides {
         side.fabric.failures = lies::number(input)? as u8;
     }

@@ -9,3 +9,4 @@ pub mod rudp;
 pub mod session;
 pub mod shm;
 mod tcp;
+pub mod tls;

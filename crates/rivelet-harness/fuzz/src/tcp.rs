@@ -19,6 +19,7 @@ type Frames = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 #[derive(Default)]
 struct Collector {
     frames: Frames,
+    records: Vec<u8>,
     landing: Vec<Exposed>,
 }
 
@@ -30,6 +31,11 @@ impl Inbound for Collector {
             self.landing = pieces.into_iter().map(Piece::expose).collect();
         }
         frame.len() % 4 != 1
+    }
+
+    fn records(&mut self, bytes: &[u8]) -> std::result::Result<bool, rivelet::Error> {
+        self.records.extend(bytes);
+        Ok(bytes.len() % 4 != 1)
     }
 
     fn next_placement(&mut self) -> Option<Placement> {
@@ -49,7 +55,12 @@ impl Inbound for Collector {
 }
 
 /// Returns whether the stream is sound as far as it goes.
-fn read_plainly(stream: &[u8], frames: &mut Frames) -> bool {
+fn read_plainly(
+    stream: &[u8],
+    Collector {
+        frames, records, ..
+    }: &mut Collector,
+) -> bool {
     let Some(mut rest) = stream.strip_prefix(PREAMBLE) else {
         return PREAMBLE.starts_with(stream);
     };
@@ -58,6 +69,10 @@ fn read_plainly(stream: &[u8], frames: &mut Frames) -> bool {
             [0, 1].map(|word| u32::from_le_bytes(prefix.as_chunks().0[word]) as usize);
         if frame_len > MAX_FRAME || body_len > MAX_BODY {
             return false;
+        }
+        if frame_len == 0 && body_len > 0 {
+            records.extend(rest.split_off(..body_len.min(rest.len())).unwrap());
+            continue;
         }
         let Some(frame) = rest.split_off(..frame_len) else {
             break;
@@ -100,8 +115,8 @@ pub(crate) fn run(input: &mut Unstructured<'_>) -> Result<()> {
             }
         };
     }
-    let mut expected = Frames::new();
+    let mut expected = Collector::default();
     assert_eq!(is_sound, read_plainly(&stream, &mut expected));
-    assert!(found.frames == expected);
+    assert!(found.frames == expected.frames && found.records == expected.records);
     Ok(())
 }

@@ -45,7 +45,10 @@ impl Drop for Owner {
 impl Responder {
     pub(crate) fn start(settings: Builder, point: &DialPoint) -> Result<Self, Error> {
         let addresses = addresses::resolve(point)?;
-        let listen = |address| link::listen(settings.transport, address);
+        let listen = |address: SocketAddr| {
+            settings.check_exposure(address.ip())?;
+            link::listen(settings.transport, address)
+        };
         let mut listener = listen(addresses[0]);
         for &address in &addresses[1..] {
             listener = listener.or_else(|_| listen(address));

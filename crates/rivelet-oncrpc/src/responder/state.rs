@@ -194,6 +194,11 @@ impl State {
             }
         };
         self.accept_at = Some(now);
+        if !self.settings.allows(peer.ip()) {
+            return self.warn(format_args!(
+                "refused {peer}: it is not among the allowed peers"
+            ));
+        }
         let (slot, limit) = (
             self.connections.vacant_slot(),
             self.settings.max_connections,

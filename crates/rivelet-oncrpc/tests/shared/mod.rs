@@ -60,7 +60,7 @@ pub(crate) struct Place(pub(crate) Builder, pub(crate) String);
 
 impl Place {
     pub(crate) fn new(transport: Transport, host: &str) -> Self {
-        Self(Builder::new(transport), format!("{host}:0"))
+        Self(Builder::new(transport).allow(host), format!("{host}:0"))
     }
 
     pub(crate) fn listen(&self, set: impl Fn(Builder) -> Builder) -> Responder {

@@ -137,6 +137,13 @@ fn bad_settings_and_addresses_say_what_is_wrong() {
             "reply_budget",
         ),
         (tcp.clone(), "no-port", "HOST:PORT"),
+        (tcp.clone(), "0.0.0.0:0", "name the peers with `allow`"),
+        (tcp.clone(), "[::]:0", "name the peers with `allow`"),
+        (
+            tcp.clone().allow("node-1"),
+            "127.0.0.1:0",
+            "neither an IP address nor a network",
+        ),
     ] {
         let error = builder.listen(address).unwrap_err();
         assert!(

@@ -4,28 +4,20 @@
 use rivelet_blob::{Envelope, Incarnation, Problem};
 use serde::{Deserialize, Serialize};
 
-use super::secret::Proof;
+use super::opening::CredentialKind;
 use crate::error::{Error, ErrorKind};
 
-const ENVELOPE: Envelope = Envelope::new("rivelet handshake", *b"RVLH", 1);
+const ENVELOPE: Envelope = Envelope::new("rivelet handshake", *b"RVLH", 2);
 
 pub type Nonce = [u8; 16];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
-    /// From the dialler, first.
+    /// From the dialler, first, in the clear.
+    Open { credentials: CredentialKind },
+    /// From the dialler, once the sides are authenticated.
     Hello(Greeting),
-    /// From a listener that has a secret, in answer to the hello.
-    Challenge {
-        #[serde(with = "serde_bytes")]
-        nonce: Nonce,
-    },
-    /// After a challenge: from the dialler, and then from the listener.
-    Proof {
-        #[serde(with = "serde_bytes")]
-        mac: Proof,
-    },
     /// The listener's answer.
     Welcome(Greeting),
     /// From the dialler: its half of a route to try.
@@ -65,7 +57,6 @@ pub struct Greeting {
     /// What the sender can do, and what of that it cannot do without.
     pub features: u64,
     pub required: u64,
-    pub incarnation: Incarnation,
     /// The incarnation that the dialler's address named.
     pub expected: Option<Incarnation>,
     #[serde(with = "serde_bytes")]
@@ -120,16 +111,26 @@ pub(super) fn cause_kind(name: &str) -> ErrorKind {
 
 impl Step {
     pub fn to_frame(&self) -> Vec<u8> {
-        ENVELOPE.seal(&rmp_serde::to_vec_named(self).expect("a step has only plain fields"))
+        self.to_frame_in(None)
+    }
+
+    /// A refusal is the same in every version of the envelope, so it can go in the peer's.
+    pub(super) fn to_frame_in(&self, version: Option<u8>) -> Vec<u8> {
+        let envelope = version.map_or(ENVELOPE, |version| ENVELOPE.with_version(version));
+        envelope.seal(&rmp_serde::to_vec_named(self).expect("a step has only plain fields"))
+    }
+
+    /// The version of a frame that is whole, if that is not ours.
+    pub(super) fn foreign_version(frame: &[u8]) -> Option<u8> {
+        match ENVELOPE.open(frame).err()?.problem() {
+            Problem::Version(version) => Some(version),
+            _ => None,
+        }
     }
 
     pub fn from_frame(frame: &[u8]) -> Result<Self, Error> {
-        let body = ENVELOPE
-            .open(frame)
-            .map_err(|error| match error.problem() {
-                Problem::Version(_) => Error::new(ErrorKind::Incompatible, error.to_string()),
-                _ => Error::new(ErrorKind::Protocol, error.to_string()),
-            })?;
+        let body = (ENVELOPE.open(frame))
+            .map_err(|error| Error::new(ErrorKind::Protocol, error.to_string()))?;
         let mut input = rmp_serde::Deserializer::from_read_ref(body);
         input.set_max_depth(16);
         Self::deserialize(&mut input)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rivelet_blob::Incarnation;
 
 use super::encoding::{Greeting, Nonce, Skip};
-use super::secret::{Role, Secret, one_sided};
+use super::opening::{CredentialKind, Role};
 use crate::Limits;
 use crate::error::{Error, ErrorKind};
 use crate::handshake::MIN_LIVENESS;
@@ -15,8 +15,8 @@ use crate::route::{Routes, SkippedTransport};
 
 const MIN_VERSION: u16 = 2;
 pub(super) const MAX_VERSION: u16 = 2;
-/// The feature of proving a secret. A side names it only if it has one, and then requires it.
-const SECRET: u64 = 1;
+/// The feature of sending in the clear after the handshake, which a side names if it trusts its network.
+pub(super) const TRUSTED_NETWORK: u64 = 1;
 
 /// The most bytes in an application's hello.
 pub const MAX_HELLO: usize = 1024;
@@ -30,7 +30,8 @@ pub struct LocalParams {
     pub liveness: Duration,
     pub routes: Routes,
     pub hello: Vec<u8>,
-    pub secret: Option<Secret>,
+    pub credentials: CredentialKind,
+    pub trusts_network: bool,
     /// A listener's own addresses, or those at which a dialler looks for the `expected` incarnation.
     pub addresses: Vec<SocketAddr>,
 }
@@ -42,9 +43,25 @@ fn versions(min: u16, max: u16) -> String {
     }
 }
 
+/// The error of the side in `role`, for a peer that speaks only these versions.
+pub(super) fn wrong_version(role: Role, min: u16, max: u16) -> Error {
+    let text = format!(
+        "the {} speaks protocol {} and the {} {}; upgrade the older",
+        role.name(),
+        versions(MIN_VERSION, MAX_VERSION),
+        role.other().name(),
+        versions(min, max),
+    );
+    Error::new(ErrorKind::Incompatible, text)
+}
+
 impl LocalParams {
     fn features(&self) -> u64 {
-        if self.secret.is_some() { SECRET } else { 0 }
+        if self.trusts_network {
+            TRUSTED_NETWORK
+        } else {
+            0
+        }
     }
 
     pub fn greeting(&self) -> Greeting {
@@ -52,13 +69,11 @@ impl LocalParams {
             route: skipped.transport.to_owned(),
             reason: skipped.reason.clone(),
         };
-        let features = self.features();
         Greeting {
             min_version: MIN_VERSION,
             max_version: MAX_VERSION,
-            features,
-            required: features,
-            incarnation: self.incarnation,
+            features: self.features(),
+            required: 0,
             expected: self.expected,
             nonce: self.nonce,
             max_message: self.limits.max_message as u64,
@@ -80,37 +95,26 @@ impl LocalParams {
         }
     }
 
-    /// Whether the two sides can go on at all. Its refusals tell a stranger nothing of this endpoint.
-    pub(super) fn check_protocol(&self, role: Role, peer: &Greeting) -> Result<(), Error> {
+    /// Checks the greeting of a peer that has proved to be `incarnation`.
+    pub(super) fn check_peer(
+        &self,
+        role: Role,
+        peer: &Greeting,
+        incarnation: Incarnation,
+    ) -> Result<(), Error> {
         if peer.min_version > MAX_VERSION || peer.max_version < MIN_VERSION {
-            let text = format!(
-                "the {} speaks protocol {} and the {} {}; upgrade the older",
-                role.name(),
-                versions(MIN_VERSION, MAX_VERSION),
-                role.other().name(),
-                versions(peer.min_version, peer.max_version),
-            );
-            return Err(Error::new(ErrorKind::Incompatible, text));
+            return Err(wrong_version(role, peer.min_version, peer.max_version));
         }
-        let missing = peer.required & !SECRET;
+        let missing = peer.required & !self.features();
         if missing != 0 {
             let text = format!(
                 "one side requires features {missing:#x} that the other lacks; upgrade the older"
             );
             return Err(Error::new(ErrorKind::Incompatible, text));
         }
-        match (self.secret.is_some(), peer.required & SECRET != 0) {
-            (true, false) => Err(one_sided(role)),
-            (false, true) => Err(one_sided(role.other())),
-            _ => Ok(()),
-        }
-    }
-
-    /// The rest, which waits for the peer's proof if there is a secret.
-    pub(super) fn check_peer(&self, peer: &Greeting) -> Result<(), Error> {
         for (expected, found) in [
             (peer.expected, self.incarnation),
-            (self.expected, peer.incarnation),
+            (self.expected, incarnation),
         ] {
             if let Some(expected) = expected.filter(|&expected| expected != found) {
                 let text = format!(

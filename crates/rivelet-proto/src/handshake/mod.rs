@@ -1,13 +1,12 @@
 //! From a control link to an agreed route.
 //!
-//! The sides greet each other on the control link, prove their secret if they have one, and then
-//! search for a [route](crate::route). The dialler proves first, so that a listener gives a stranger
-//! nothing to test guesses against.
+//! The dialler opens in the clear. The caller then secures the link, which authenticates both sides.
+//! Only after that do they greet each other, and search for a [route](crate::route).
 
 pub mod encoding;
 mod greeting;
 mod negotiated;
-mod secret;
+mod opening;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -17,8 +16,7 @@ use rivelet_blob::Incarnation;
 use self::encoding::{Greeting, Step};
 pub use self::greeting::{LocalParams, MAX_HELLO};
 pub use self::negotiated::{MIN_LIVENESS, Negotiated};
-pub use self::secret::Secret;
-use self::secret::{Proof, Role, one_sided};
+pub use self::opening::{CredentialKind, Role};
 use crate::error::{Error, ErrorKind, Reason, escape};
 use crate::route::{FabricAction, RouteSearch, Routes, SkippedTransport};
 
@@ -37,19 +35,28 @@ pub struct Agreement {
 }
 
 enum State {
+    /// The caller is exchanging keys and proofs.
+    Securing,
+
     // The listener's.
+    AwaitingOpen,
     AwaitingHello,
-    AwaitingDiallersProof,
     /// The listener's application is looking at the hello.
     AwaitingDecision,
 
     // The dialler's.
-    AwaitingChallenge,
-    AwaitingListenersProof,
     AwaitingWelcome,
 
     Routing(Box<RouteSearch>),
     Failed(Error),
+}
+
+pub(crate) fn out_of_turn() -> Error {
+    Error::violation("it sent a handshake step out of turn")
+}
+
+fn hearsay(kind: ErrorKind, text: &str) -> Error {
+    Error::new(kind, format!("the peer says: {}", escape(text)))
 }
 
 pub struct Handshake {
@@ -57,9 +64,11 @@ pub struct Handshake {
     local: LocalParams,
     state: State,
     peer: Option<Greeting>,
-    /// What the proofs are over: the hello's frame, and then the listener's nonce.
-    transcript: Vec<u8>,
-    is_proven: bool,
+    /// Who the peer has proved to be.
+    identity: Option<Incarnation>,
+    /// That of a peer which speaks another.
+    foreign_version: Option<u8>,
+    has_heard: bool,
     is_withdrawn: bool,
     is_restart_certain: bool,
     outgoing: VecDeque<Step>,
@@ -69,16 +78,11 @@ pub struct Handshake {
 
 impl Handshake {
     pub fn dial(now: Instant, timeout: Duration, local: LocalParams) -> Self {
-        let hello = Step::Hello(local.greeting());
-        let (state, transcript) = match local.secret {
-            Some(_) => (State::AwaitingChallenge, hello.to_frame()),
-            None => (State::AwaitingWelcome, Vec::new()),
-        };
+        let credentials = local.credentials;
         Self {
             role: Role::Dialler,
-            state,
-            transcript,
-            outgoing: [hello].into(),
+            state: State::Securing,
+            outgoing: [Step::Open { credentials }].into(),
             ..Self::listen(now, timeout, local)
         }
     }
@@ -88,10 +92,11 @@ impl Handshake {
         Self {
             role: Role::Listener,
             local,
-            state: State::AwaitingHello,
+            state: State::AwaitingOpen,
             peer: None,
-            transcript: Vec::new(),
-            is_proven: false,
+            identity: None,
+            foreign_version: None,
+            has_heard: false,
             is_withdrawn: false,
             is_restart_certain: false,
             outgoing: VecDeque::new(),
@@ -106,7 +111,7 @@ impl Handshake {
             (None, State::Routing(search)) => search.poll_transmit(),
             (step, _) => step,
         };
-        step.as_ref().map(Step::to_frame)
+        step.map(|step| step.to_frame_in(self.foreign_version))
     }
 
     pub fn poll_action(&mut self) -> Option<FabricAction> {
@@ -116,7 +121,81 @@ impl Handshake {
         }
     }
 
-    /// Takes a frame from the control link.
+    /// Takes a frame that came in the clear. Once the peer has greeted, none counts.
+    pub fn handle_clear_frame(&mut self, frame: &[u8]) {
+        if !self.is_over()
+            && let Err(error) = self.handle_clear_step(frame)
+        {
+            self.refuse(error);
+        }
+    }
+
+    fn handle_clear_step(&mut self, frame: &[u8]) -> Result<(), Error> {
+        if self.identity.is_none()
+            && let Some(version) = Step::foreign_version(frame)
+        {
+            self.foreign_version = Some(version);
+            return Err(greeting::wrong_version(
+                self.role,
+                version.into(),
+                version.into(),
+            ));
+        }
+        // A dialler may give up before the listener's proof has reached it.
+        let may_be_clear = matches!(
+            self.state,
+            State::AwaitingOpen | State::Securing | State::AwaitingHello
+        );
+        match (&self.state, Step::from_frame(frame)?) {
+            _ if !may_be_clear => return Err(Error::violation("it sent a step in the clear")),
+            (_, Step::Refuse { cause, text, .. }) => {
+                // These two would end a dial that has other addresses to try.
+                let kind = match encoding::cause_kind(&cause) {
+                    ErrorKind::Refused | ErrorKind::Restarted => ErrorKind::Unreachable,
+                    kind => kind,
+                };
+                self.fail(hearsay(kind, &text));
+            }
+            (_, Step::Withdraw) if self.role == Role::Listener => self.handle_withdrawal(),
+            (State::AwaitingOpen, Step::Open { credentials }) => {
+                self.has_heard = true;
+                self.local.credentials.check_diallers(credentials)?;
+                self.state = State::Securing;
+            }
+            _ => return Err(out_of_turn()),
+        }
+        Ok(())
+    }
+
+    /// TLS records have come on a link that is not yet secured. Returns whether to act on them.
+    pub fn admit_records(&mut self) -> bool {
+        self.has_heard = true;
+        let is_securing = matches!(self.state, State::Securing);
+        if !is_securing {
+            self.refuse(out_of_turn());
+        }
+        is_securing
+    }
+
+    /// The peer has proved that it is `identity`, and that it has this side's credentials.
+    pub fn handle_secured(&mut self, identity: Incarnation) {
+        if !matches!(self.state, State::Securing) {
+            return;
+        }
+        self.identity = Some(identity);
+        if self.role == Role::Listener {
+            self.state = State::AwaitingHello;
+            return;
+        }
+        // Another endpoint than the one that was dialled is asked only whether it has taken that one's place.
+        if self.local.expected.is_some_and(|it| it != identity) {
+            self.local.hello.clear();
+        }
+        self.outgoing.push_back(Step::Hello(self.local.greeting()));
+        self.state = State::AwaitingWelcome;
+    }
+
+    /// Takes a frame from the secured control link.
     pub fn handle_frame(&mut self, frame: &[u8]) {
         if let Err(error) = self.handle_step(frame) {
             self.refuse(error);
@@ -124,42 +203,17 @@ impl Handshake {
     }
 
     fn handle_step(&mut self, frame: &[u8]) -> Result<(), Error> {
+        let identity = self.identity.ok_or_else(out_of_turn)?;
         match (&mut self.state, Step::from_frame(frame)?) {
             (_, Step::Refuse { cause, code, text }) => self.handle_refusal(&cause, code, &text),
-            (_, Step::Withdraw) if self.role == Role::Listener => {
-                self.withdraw();
-                self.outgoing.clear();
-            }
+            (_, Step::Withdraw) if self.role == Role::Listener => self.handle_withdrawal(),
             (State::AwaitingHello, Step::Hello(greeting)) => {
-                self.local.check_protocol(self.role, &greeting)?;
-                self.peer = Some(greeting);
-                if self.local.secret.is_none() {
-                    return self.await_decision();
-                }
-                // The frame as it came, so that the proofs cover fields that this side skips.
-                let nonce = self.local.nonce;
-                self.transcript = [frame, &nonce].concat();
-                self.outgoing.push_back(Step::Challenge { nonce });
-                self.state = State::AwaitingDiallersProof;
-            }
-            (State::AwaitingChallenge, Step::Challenge { nonce }) => {
-                self.transcript.extend(nonce);
-                self.prove();
-                self.state = State::AwaitingListenersProof;
-            }
-            (State::AwaitingChallenge, Step::Welcome(_)) => return Err(one_sided(Role::Dialler)),
-            (State::AwaitingDiallersProof, Step::Proof { mac }) => {
-                self.verify(&mac)?;
-                self.prove();
-                self.await_decision()?;
-            }
-            (State::AwaitingListenersProof, Step::Proof { mac }) => {
-                self.verify(&mac)?;
-                self.state = State::AwaitingWelcome;
+                let greeting = self.peer.insert(greeting);
+                self.local.check_peer(self.role, greeting, identity)?;
+                self.state = State::AwaitingDecision;
             }
             (State::AwaitingWelcome, Step::Welcome(greeting)) => {
-                self.local.check_protocol(self.role, &greeting)?;
-                self.local.check_peer(&greeting)?;
+                self.local.check_peer(self.role, &greeting, identity)?;
                 self.peer = Some(greeting.clone());
                 let (routes, nonce) = (self.local.routes.clone(), self.local.nonce);
                 let search =
@@ -167,59 +221,38 @@ impl Handshake {
                 self.state = State::Routing(Box::new(search));
             }
             (State::Routing(search), step) => search.handle_step(step)?,
-            _ => return Err(Error::violation("it sent a handshake step out of turn")),
+            _ => return Err(out_of_turn()),
         }
         Ok(())
     }
 
+    fn handle_withdrawal(&mut self) {
+        self.withdraw();
+        self.outgoing.clear();
+    }
+
     fn handle_refusal(&mut self, cause: &str, code: u32, text: &str) {
-        let (kind, said) = (encoding::cause_kind(cause), escape(text));
+        let kind = encoding::cause_kind(cause);
         self.is_restart_certain = kind == ErrorKind::Restarted && code == AT_EVERY_ADDRESS;
-        let error = match (kind, &self.state) {
-            (ErrorKind::Refused, _) => Error::with_reason(
+        self.fail(match kind {
+            ErrorKind::Refused => Error::with_reason(
                 kind,
                 "the peer refused the connection",
                 Reason::new(code, text),
             ),
-            (ErrorKind::Incompatible, State::AwaitingChallenge) => Error::new(
-                kind,
-                format!("the dialler has a secret, and the listener says: {said}"),
-            ),
-            _ => Error::new(kind, format!("the peer says: {said}")),
-        };
-        self.fail(error);
+            _ => hearsay(kind, text),
+        });
     }
 
-    fn prove(&mut self) {
-        if let Some(secret) = &self.local.secret {
-            let mac = secret.prove(self.role, &self.transcript);
-            self.outgoing.push_back(Step::Proof { mac });
-        }
-    }
-
-    fn verify(&mut self, proof: &Proof) -> Result<(), Error> {
-        let (secret, prover) = (self.local.secret.as_ref(), self.role.other());
-        self.is_proven = secret.is_some_and(|it| it.verifies(prover, &self.transcript, proof));
-        let text = match prover {
-            _ if self.is_proven => return Ok(()),
-            Role::Dialler => "the dialler's secret is not the listener's; give both the same one",
-            Role::Listener => "the listener could not prove that it has the dialler's secret",
-        };
-        Err(Error::new(ErrorKind::Unauthenticated, text))
-    }
-
-    fn await_decision(&mut self) -> Result<(), Error> {
-        self.state = State::AwaitingDecision;
-        match &self.peer {
-            Some(peer) => self.local.check_peer(peer),
-            None => Ok(()),
-        }
+    /// Whether both sides have said that they trust the network.
+    pub fn is_trusted(&self) -> bool {
+        (self.peer.as_ref()).is_some_and(|peer| self.local.negotiate(peer).is_trusted())
     }
 
     /// The dialler's incarnation and hello, while the listener's decision on them is awaited.
     pub fn awaited_decision(&self) -> Option<(Incarnation, &[u8])> {
         match (&self.state, &self.peer) {
-            (State::AwaitingDecision, Some(peer)) => Some((peer.incarnation, &peer.hello)),
+            (State::AwaitingDecision, Some(peer)) => Some((self.identity?, &peer.hello)),
             _ => None,
         }
     }
@@ -291,9 +324,9 @@ impl Handshake {
         self.fail(Error::new(ErrorKind::TimedOut, text));
     }
 
-    /// Whether the peer has greeted or challenged this side.
+    /// Whether the peer has begun the handshake.
     pub fn has_heard(&self) -> bool {
-        self.peer.is_some() || self.is_proven || matches!(self.state, State::AwaitingListenersProof)
+        self.has_heard
     }
 
     /// Whether the peer's greeting has come. For a dialler, that means that it has been let in.
@@ -301,9 +334,9 @@ impl Handshake {
         self.peer.is_some()
     }
 
-    /// Whether the peer has shown that it has this side's secret.
+    /// Whether the peer has shown that it has this side's credentials, of which there are some.
     pub fn is_proven(&self) -> bool {
-        self.is_proven
+        self.identity.is_some() && self.local.credentials != CredentialKind::None
     }
 
     pub fn is_withdrawn(&self) -> bool {
@@ -368,7 +401,7 @@ impl Handshake {
             (State::Routing(search), Some(peer)) => {
                 let (route, skipped) = search.outcome()?;
                 Some(Ok(Agreement {
-                    peer: peer.incarnation,
+                    peer: self.identity?,
                     hello: peer.hello.clone(),
                     negotiated: self.local.negotiate(peer),
                     transport: route.transport,

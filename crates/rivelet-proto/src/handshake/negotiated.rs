@@ -20,6 +20,11 @@ pub struct Negotiated {
 }
 
 impl Negotiated {
+    /// Whether both sides trust the network, so that the session goes in the clear.
+    pub fn is_trusted(&self) -> bool {
+        self.features & super::greeting::TRUSTED_NETWORK != 0
+    }
+
     /// That of two sides of this release which have the same settings.
     pub fn symmetric(limits: Limits, liveness: Duration) -> Self {
         Self {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::Limits;
 use crate::error::{Error, ErrorKind};
 use crate::handshake::encoding::{Greeting, Step};
-use crate::handshake::{Agreement, Handshake, LocalParams};
+use crate::handshake::{Agreement, CredentialKind, Handshake, LocalParams};
 use crate::route::{FabricAction, Route, Routes};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(8);
@@ -30,15 +30,15 @@ enum Fault {
 }
 
 #[derive(Default)]
-pub(super) struct Simulated {
+struct Simulated {
     fault: Fault,
-    pub(super) is_open: bool,
+    is_open: bool,
     sent: Vec<Vec<u8>>,
 }
 
 impl Simulated {
     /// Does what the handshake asks, and returns whether that was anything.
-    pub(super) fn serve(&mut self, now: Instant, handshake: &mut Handshake) -> bool {
+    fn serve(&mut self, now: Instant, handshake: &mut Handshake) -> bool {
         let mut any = false;
         while let Some(action) = handshake.poll_action() {
             any = true;
@@ -85,9 +85,21 @@ pub(super) fn local(side: u8) -> LocalParams {
         liveness: TIMEOUT,
         routes: routes(),
         hello: Vec::new(),
-        secret: None,
+        credentials: CredentialKind::None,
+        trusts_network: false,
         addresses: Vec::new(),
     }
+}
+
+/// A dialler and a listener that have authenticated each other.
+pub(super) fn secured(now: Instant, [dialler, listener]: [LocalParams; 2]) -> [Handshake; 2] {
+    let identities = [dialler.incarnation, listener.incarnation];
+    let mut dialler = Handshake::dial(now, TIMEOUT, dialler);
+    let mut listener = Handshake::listen(now, TIMEOUT, listener);
+    listener.handle_clear_frame(&dialler.poll_transmit().unwrap());
+    listener.handle_secured(identities[0]);
+    dialler.handle_secured(identities[1]);
+    [dialler, listener]
 }
 
 /// Runs to the end, with `first` in place of the dialler's hello if it is given.
@@ -97,10 +109,7 @@ fn run(faults: [Fault; 2], mut first: Option<Vec<u8>>) -> [Result<Agreement, Err
         ..Simulated::default()
     });
     let mut now = Instant::now();
-    let mut sides = [
-        Handshake::dial(now, TIMEOUT, local(0)),
-        Handshake::listen(now, TIMEOUT, local(1)),
-    ];
+    let mut sides = secured(now, [local(0), local(1)]);
     while !sides.iter().all(Handshake::is_over) {
         let mut moved = false;
         for (from, to) in [(0, 1), (1, 0)] {
@@ -202,7 +211,7 @@ fn later_releases_fields_routes_and_optional_features_are_skipped() {
             novelty: vec![(1, "new")],
         },
     )]);
-    let frame = Envelope::new("", *b"RVLH", 1).seal(&rmp_serde::to_vec_named(&hello).unwrap());
+    let frame = Envelope::new("", *b"RVLH", 2).seal(&rmp_serde::to_vec_named(&hello).unwrap());
     assert!(run([Fault::None; 2], Some(frame)).iter().all(Result::is_ok));
 }
 

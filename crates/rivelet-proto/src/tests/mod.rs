@@ -3,7 +3,7 @@
 mod budget;
 mod handshake;
 mod liar;
-mod secret;
+mod opening;
 mod sim;
 mod traffic;
 

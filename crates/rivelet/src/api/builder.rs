@@ -1,16 +1,19 @@
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rivelet_proto::handshake::{MIN_LIVENESS, Secret};
+use rivelet_proto::handshake::MIN_LIVENESS;
 use rivelet_proto::{Error, ErrorKind};
+use rustls::crypto::CryptoProvider;
 
 use super::FOREVER;
+use super::credentials::Credentials;
 use super::endpoint::Endpoint;
 use super::ops::transfer::TransferLimits;
-use super::secret;
 use crate::engine::{Config, Driver};
 use crate::link::LinkSettings;
 use crate::link::registry::Transport;
+use crate::link::tls::Security;
 
 /// Settings for an [`Endpoint`]. [`Self::build`] refuses any that is out of range.
 #[derive(Clone, Debug)]
@@ -21,8 +24,10 @@ pub struct Builder {
     pub(super) transfer_limits: TransferLimits,
     pub(super) spin: Duration,
     pub(super) pool_size: usize,
-    /// `build` reports one that cannot be used.
-    pub(super) secret: Option<Result<Secret, Error>>,
+    /// `build` reports those that cannot be used.
+    pub(super) credentials: Option<Result<Credentials, Error>>,
+    pub(super) admits_anyone: bool,
+    provider: Option<Arc<CryptoProvider>>,
 }
 
 impl Default for Builder {
@@ -36,7 +41,9 @@ impl Default for Builder {
             },
             spin: Driver::DEFAULT_SPIN,
             pool_size: 64 << 20,
-            secret: None,
+            credentials: None,
+            admits_anyone: false,
+            provider: None,
         }
     }
 }
@@ -79,29 +86,49 @@ impl Builder {
         self
     }
 
-    /// Makes both sides of every connection prove that they have this secret, before either sets a
-    /// fabric up. A peer with another or with none fails with
-    /// [`Unauthenticated`](crate::ErrorKind::Unauthenticated). The secret never travels or shows in a log.
-    ///
-    /// It encrypts nothing. Use a long random one, since guesses can be tested against a recorded
-    /// handshake. Of one that is text, a byte-order mark and line ends at its end are no part.
-    /// [`Self::build`] refuses one that is empty or over 4,096 bytes.
-    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
-        self.secret = Some(secret::parse(secret.as_ref()));
+    /// Makes both sides of every connection prove that they have these, before either says anything
+    /// else. A peer with others or with none fails with [`Unauthenticated`](ErrorKind::Unauthenticated).
+    /// By default there are none, and a listener is then confined to loopback.
+    pub fn credentials(mut self, credentials: impl Into<Option<Credentials>>) -> Self {
+        self.credentials = credentials.into().map(Ok);
         self
     }
 
-    /// Like [`Self::secret`], with the contents of a file, which is read now.
+    /// Short for [`Self::credentials`] with [`Credentials::secret`], whose error [`Self::build`] gives.
+    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.credentials = Some(Credentials::secret(secret));
+        self
+    }
+
+    /// Short for [`Self::credentials`] with [`Credentials::secret_file`].
     ///
     /// # Errors
     ///
-    /// The file cannot be read, or is empty or too long.
-    pub fn secret_file(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {
-        self.secret = Some(Ok(secret::read(path.as_ref())?));
-        Ok(self)
+    /// The file cannot be read, or is too short or too long.
+    pub fn secret_file(self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(self.credentials(Credentials::secret_file(path)?))
+    }
+
+    /// Whether its endpoint could listen only on loopback, since it neither has credentials nor
+    /// [admits anyone](Self::admit_anyone).
+    pub fn is_confined_to_loopback(&self) -> bool {
+        self.credentials.is_none() && !self.admits_anyone
+    }
+
+    /// The cryptography for TLS, which must have Ed25519. The default is ring's, or without the `ring`
+    /// feature, the [default of the process](CryptoProvider::install_default).
+    pub fn crypto_provider(mut self, provider: impl Into<Arc<CryptoProvider>>) -> Self {
+        self.provider = Some(provider.into());
+        self
     }
 
     setters! {
+        /// Lets an endpoint that has no credentials listen beyond loopback, where anyone who can reach
+        /// it can connect. Traffic is still encrypted.
+        admit_anyone(bool) => admits_anyone;
+        /// Where both sides say so, traffic goes in the clear after the handshake, and bulk moves with
+        /// no copy. Anyone on the network can then read it, change it or take the connection over.
+        trusted_network(bool) => config.trusts_network;
         /// The entry of the RDMA port's GID table to use. By default one is chosen.
         gid_index(u8) => links.gid_index;
         /// The traffic class of RDMA packets, which on RoCE v2 holds the DSCP and ECN bits.
@@ -131,7 +158,7 @@ impl Builder {
         /// The number of live connections at which new ones are refused: 16,384 by default.
         max_connections(usize) => config.max_connections;
         /// The most incoming handshakes at once: 256 by default. Past it one that has proved no
-        /// secret is dropped: the oldest from the host that has the most at one stage.
+        /// credentials is dropped: the oldest from the host that has the most at one stage.
         max_handshakes(usize) => config.max_handshakes;
         /// The number of connections waiting for `accept` at which a listener refuses more: 1,024 by default.
         accept_backlog(usize) => config.accept_backlog;
@@ -152,10 +179,9 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Invalid`] for a setting that is out of range, and [`ErrorKind::Io`] if the
-    /// system refuses a thread or a descriptor.
+    /// [`ErrorKind::Invalid`] for a setting that is out of range, credentials that cannot be used or
+    /// the lack of a crypto provider, and [`ErrorKind::Io`] if the system refuses a thread or a descriptor.
     pub fn build(mut self) -> Result<Endpoint, Error> {
-        self.config.secret = self.secret.take().transpose()?;
         let (config, links) = (&mut self.config, &self.links);
         let counts = [
             ("transports", links.transports.len()),
@@ -194,6 +220,33 @@ impl Builder {
         for duration in [&mut config.liveness_timeout, &mut config.connect_timeout] {
             *duration = FOREVER.min(*duration);
         }
-        Endpoint::start(self)
+        let mut security = Security::new(&self.provider.take().map_or_else(default_provider, Ok)?)?;
+        if let Some(credentials) = self.credentials.take() {
+            security = security.with_evidence(&credentials?.0)?;
+        }
+        Endpoint::start(self, security)
     }
+}
+
+/// AES-128 comes first, since it is the fastest.
+#[cfg(feature = "ring")]
+#[allow(
+    deprecated,
+    reason = "for its lack of post-quantum key exchange, which the manual states"
+)]
+fn default_provider() -> Result<Arc<CryptoProvider>, Error> {
+    let mut provider = rustls::crypto::ring::default_provider();
+    let fastest = rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
+    provider
+        .cipher_suites
+        .sort_by_key(|it| it.suite() != fastest);
+    Ok(provider.into())
+}
+
+#[cfg(not(feature = "ring"))]
+fn default_provider() -> Result<Arc<CryptoProvider>, Error> {
+    CryptoProvider::get_default().cloned().ok_or_else(|| {
+        let text = "there is no cryptography for TLS: turn on rivelet's `ring` feature, or give the builder a crypto_provider";
+        Error::new(ErrorKind::Invalid, text)
+    })
 }

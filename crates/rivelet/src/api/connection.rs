@@ -8,6 +8,7 @@ use rivelet_core::BufferMut;
 use rivelet_core::drive::{Operation, Unusable};
 use rivelet_proto::session::Stage;
 use rivelet_proto::{Error, ErrorKind, Failure, Limits, Message, Reason, Undelivered};
+use rustls::pki_types::CertificateDer;
 
 use super::io::byte_stream::ByteStream;
 use super::io::message_stream::MessageStream;
@@ -373,7 +374,7 @@ impl Connection {
         &self.0.info.path
     }
 
-    /// The incarnation of the peer's endpoint.
+    /// The incarnation of the peer's endpoint, which it has proved.
     pub fn peer_id(&self) -> Incarnation {
         self.0.info.peer
     }
@@ -391,6 +392,12 @@ impl Connection {
     /// The hello that the peer's application sent, which may be empty.
     pub fn peer_hello(&self) -> &[u8] {
         &self.0.info.hello
+    }
+
+    /// The certificates that the peer showed and this side checked, its own first. There are none unless
+    /// the endpoint's [credentials](crate::Credentials) were a certificate when the connection opened.
+    pub fn peer_certificates(&self) -> &[CertificateDer<'static>] {
+        &self.0.info.certificates
     }
 
     /// The limits that the two sides agreed.

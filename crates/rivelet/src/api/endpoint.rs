@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use rivelet_blob::{DialPoint, Incarnation, LeaseToken};
 use rivelet_core::Pool;
+use rivelet_proto::handshake::CredentialKind;
 use rivelet_proto::{Error, ErrorKind, Failure, Span};
 
 use super::builder::Builder;
+use super::credentials::Credentials;
 use super::deadline_after;
 use super::inbox::Inbox;
 use super::lease::Lease;
@@ -18,8 +20,9 @@ use super::ops::connect::{Connect, check_hello};
 use super::ops::transfer::{Pull, Release, Transfer, TransferLimits};
 use super::target::Target;
 use crate::engine::{Driver, EndpointStats, Engine};
-use crate::link::os::{io_error, random, resolve};
+use crate::link::os::{io_error, resolve};
 use crate::link::providers::Providers;
+use crate::link::tls::Security;
 
 /// One process's place on the network: it listens, connects and lends memory.
 ///
@@ -36,7 +39,7 @@ struct Inner {
     pool: Pool,
     connect_timeout: Duration,
     transfer_limits: TransferLimits,
-    has_secret: bool,
+    admits_anyone: bool,
 }
 
 impl Endpoint {
@@ -55,12 +58,12 @@ impl Endpoint {
     }
 
     /// The settings must have been checked.
-    pub(super) fn start(settings: Builder) -> Result<Self, Error> {
-        let id = Incarnation::new(u64::from_le_bytes(random()?));
+    pub(super) fn start(settings: Builder, security: Security) -> Result<Self, Error> {
+        let id = security.incarnation();
         let providers = Arc::new(Providers::new(&settings.links)?);
         let (pool, config) = (Pool::new(settings.pool_size), settings.config);
-        let (connect_timeout, has_secret) = (config.connect_timeout, config.secret.is_some());
-        let engine = Engine::new(id, config, providers.clone(), pool.clone())?;
+        let connect_timeout = config.connect_timeout;
+        let engine = Engine::new(security, config, providers.clone(), pool.clone())?;
         let driver = Driver::spawn("rivelet", engine, settings.spin)
             .map_err(|error| io_error("start the background thread", error))?;
         Ok(Self(Arc::new(Inner {
@@ -70,7 +73,7 @@ impl Endpoint {
             pool,
             connect_timeout,
             transfer_limits: settings.transfer_limits,
-            has_secret,
+            admits_anyone: settings.admits_anyone,
         })))
     }
 
@@ -79,15 +82,32 @@ impl Endpoint {
         self.0.id
     }
 
-    /// Listens at `host:port`. Port 0 picks a free one. A host name is looked up on this thread.
-    /// It takes TCP, and UDP on the same port if [`Rudp`](crate::Transport::Rudp) is allowed.
-    ///
-    /// Listening beyond loopback without a [secret](crate::Builder::secret) logs a warning.
+    /// Replaces its credentials, for every handshake that begins from now on. Open connections stay.
     ///
     /// # Errors
     ///
-    /// [`Invalid`](crate::ErrorKind::Invalid) if the text is not `host:port`, and otherwise why the
-    /// name could not be found or the port bound.
+    /// [`ErrorKind::Invalid`] if a key cannot be used or is not its certificate's. The old credentials
+    /// then stay.
+    pub fn set_credentials(&self, credentials: Credentials) -> Result<(), Error> {
+        let mut security = self.security()?.with_evidence(&credentials.0)?;
+        let swap =
+            |engine: &mut Engine| std::mem::swap(engine.opening().0.security(), &mut security);
+        Ok(self.0.driver.with(swap)?)
+    }
+
+    fn security(&self) -> Result<Security, Error> {
+        Ok((self.0.driver).with(|engine| engine.opening().0.security().clone())?)
+    }
+
+    /// Listens at `host:port`. Port 0 picks a free one. A host name is looked up on this thread.
+    /// It takes TCP, and UDP on the same port if [`Rudp`](crate::Transport::Rudp) is allowed.
+    ///
+    /// Beyond loopback it needs [credentials](Builder::credentials), or [`Builder::admit_anyone`].
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the text is not `host:port` or it has neither of those,
+    /// and otherwise why the name could not be found or the port bound.
     pub fn listen(&self, address: impl fmt::Display) -> Result<Listener, Error> {
         self.listen_with(address, ListenOptions::new())
     }
@@ -109,13 +129,6 @@ impl Endpoint {
         for candidate in resolve(&point)? {
             listener = listener.or_else(|_| self.listen_at(candidate, &point, &options));
         }
-        let bound = listener.as_ref().map_err(Clone::clone)?.local_addr();
-        if !bound.ip().to_canonical().is_loopback() && !self.0.has_secret {
-            rivelet_core::log!(
-                WARN,
-                "{bound} is open beyond loopback with no secret, so anyone who can reach it can connect"
-            );
-        }
         listener
     }
 
@@ -125,6 +138,16 @@ impl Endpoint {
         name: &DialPoint,
         options: &ListenOptions,
     ) -> Result<Listener, Error> {
+        if !address.ip().to_canonical().is_loopback()
+            && !self.0.admits_anyone
+            && self.security()?.credentials() == CredentialKind::None
+        {
+            let text = format!(
+                "cannot listen on {name}, where anyone on the network could connect: give the endpoint \
+                 credentials (a secret or a certificate), or set admit_anyone"
+            );
+            return Err(Error::new(ErrorKind::Invalid, text));
+        }
         // The lock keeps a forked child from its parent's sockets.
         let bound = (self.0.driver.with(|_| self.0.providers.bind(address))?)
             .map_err(|error| io_error(format_args!("listen on {name}"), error))?;

@@ -19,6 +19,14 @@ fn duration(text: &str) -> Result<std::time::Duration, humantime::DurationError>
     humantime::parse_duration(&text.to_ascii_lowercase())
 }
 
+fn switch(text: &str) -> Result<bool, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "true" | "1" | "yes" | "on" => Ok(true),
+        "false" | "0" | "no" | "off" => Ok(false),
+        _ => Err("it must be true or false"),
+    }
+}
+
 /// Applies one variable, if it is set and not blank.
 fn apply<T, E: Display>(
     builder: Builder,
@@ -70,6 +78,7 @@ impl Builder {
         }
         read! {
             Transport::parse_list => transports;
+            switch => admit_anyone, trusted_network;
             str::parse::<PathBuf> => shm_directory;
             str::parse::<u8> => gid_index, traffic_class, service_level;
             duration => spin, liveness_timeout, connect_timeout;
@@ -96,7 +105,7 @@ impl Builder {
             (None, None) => Ok(self),
             (Some(secret), None) => {
                 let builder = self.secret(secret.as_encoded_bytes());
-                match &builder.secret {
+                match &builder.credentials {
                     Some(Err(error)) => Err(error.context("cannot use RIVELET_SECRET")),
                     _ => Ok(builder),
                 }
@@ -136,8 +145,11 @@ mod tests {
             ("RIVELET_LIVENESS_TIMEOUT", "2M"),
             ("RIVELET_DEVICE", "mlx5_0\n"),
             ("RIVELET_MAX_SPANS", ""),
+            ("RIVELET_TRUSTED_NETWORK", "True "),
+            ("RIVELET_ADMIT_ANYONE", "0"),
         ];
         let settings = with(&variables).unwrap();
+        assert!(settings.config.trusts_network && !settings.admits_anyone);
         assert_eq!(settings.links.transports, [Transport::Tcp, Transport::Ucx]);
         assert_eq!(
             (
@@ -218,6 +230,14 @@ mod tests {
         let missing = Vec::from_iter(
             setters.filter(|setter| !asked.borrow().iter().any(|name| name == setter)),
         );
-        assert_eq!(missing, ["build"]);
+        assert_eq!(
+            missing,
+            [
+                "credentials",
+                "is_confined_to_loopback",
+                "crypto_provider",
+                "build"
+            ]
+        );
     }
 }

@@ -44,7 +44,7 @@ impl ListenOptions {
     }
 
     /// Decides who is let in, before any fabric is set up. The dialler sees a refusal's reason.
-    /// If the endpoint has a secret, the filter sees only diallers that have proved it.
+    /// If the endpoint has credentials, the filter sees only diallers that have proved theirs.
     ///
     /// It runs on whichever thread is driving the endpoint, so it must not block. A panic refuses.
     pub fn filter(

@@ -3,6 +3,7 @@
 mod advertise;
 pub(crate) mod builder;
 pub(crate) mod connection;
+pub(crate) mod credentials;
 pub(crate) mod endpoint;
 mod environment;
 pub(crate) mod inbox;

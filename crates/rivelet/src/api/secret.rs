@@ -6,7 +6,8 @@ use std::io::Read;
 use std::path::Path;
 
 use rivelet_proto::Error;
-use rivelet_proto::handshake::Secret;
+
+use crate::link::tls::Secret;
 
 /// Text loses what an editor or a shell adds: its encoding, and line ends at its end. Anything else is
 /// binary and kept whole, since decoding it would lose some of it.
@@ -68,6 +69,17 @@ mod tests {
         for secret in secrets {
             assert_eq!(key(secret), secret);
         }
+    }
+
+    #[test]
+    fn secret_has_16_to_4096_bytes_once_its_line_end_is_gone() {
+        let error = parse(b"fifteen letters\r\n").unwrap_err().to_string();
+        assert!(
+            error.starts_with("the secret is shorter than 16 bytes"),
+            "{error}"
+        );
+        assert!(parse(b"sixteen letters!").is_ok() && parse(&[7; 4096]).is_ok());
+        assert!(parse(&[7; 4097]).is_err() && parse(&[0; 32]).is_err());
     }
 
     #[test]

@@ -1,12 +1,11 @@
 use std::time::Duration;
 
 use rivelet_proto::Limits;
-use rivelet_proto::handshake::Secret;
 
 /// The settings that the engine acts on. The builder's methods of the same names describe them.
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub(crate) secret: Option<Secret>,
+    pub(crate) trusts_network: bool,
     pub(crate) limits: Limits,
     pub(crate) liveness_timeout: Duration,
     pub(crate) connect_timeout: Duration,
@@ -21,7 +20,7 @@ pub(crate) struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            secret: None,
+            trusts_network: false,
             limits: Limits::default(),
             liveness_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(10),

@@ -10,6 +10,7 @@ use rivelet_proto::budget::{Budget, SessionKey};
 use rivelet_proto::handshake::Agreement;
 use rivelet_proto::session::{Resources, Session};
 use rivelet_proto::{Error, ErrorKind, Traffic};
+use rustls::pki_types::CertificateDer;
 
 use super::config::Config;
 use super::connection::{ConnectionId, ConnectionInfo, Entry, Received};
@@ -78,6 +79,7 @@ impl Connections {
         shared: &mut Shared,
         mut links: LinkSet,
         agreement: Agreement,
+        certificates: Vec<CertificateDer<'static>>,
     ) -> Arc<ConnectionInfo> {
         let id = self.table.next_id();
         let resources = Resources {
@@ -95,7 +97,12 @@ impl Connections {
             session.fail(error);
         }
 
-        let path = Path::new(agreement.transport, links.details(), agreement.skipped);
+        let path = Path::new(
+            agreement.transport,
+            links.details(),
+            links.privacy(),
+            agreement.skipped,
+        );
         let peer_addr = links.control().peer_addr();
         rivelet_core::log!(DEBUG, "connected with {peer_addr} over {path}");
         self.providers.warn_of_fallback(&path);
@@ -107,6 +114,7 @@ impl Connections {
             id,
             peer,
             hello: agreement.hello,
+            certificates,
             local_addr,
             peer_addr,
             limits: negotiated.limits,

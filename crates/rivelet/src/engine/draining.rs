@@ -16,7 +16,8 @@ use super::offload::{Completion, Offload, contain};
 use super::owner::Owner;
 use super::table::{Id, Table};
 use super::timers::{Timers, earliest};
-use crate::link::{FabricLink, Parked, SocketLink, poll_frames};
+use crate::link::channel::Channel;
+use crate::link::{FabricLink, Parked, SocketLink};
 
 /// How long a link is kept so that its last bytes reach the peer, and how many are kept for that.
 const LINGER: Duration = Duration::from_secs(2);
@@ -150,7 +151,12 @@ impl Draining {
         let Some(link) = self.links.get_mut(id) else {
             return;
         };
-        let has_ended = (0..POLLS_AT_ONCE).any(|_| poll_frames(&mut *link.control).result.is_err());
+        let has_ended = (0..POLLS_AT_ONCE).any(|_| {
+            Channel::plain(&mut *link.control)
+                .poll_frames()
+                .result
+                .is_err()
+        });
         let now = Instant::now();
         if has_ended || link.give_up.is_some_and(|at| at <= now) {
             return self.remove(id, leases);

@@ -53,6 +53,7 @@ use self::timers::earliest;
 use crate::link::Effort;
 use crate::link::poller::Token;
 use crate::link::providers::Providers;
+use crate::link::tls::Security;
 
 pub(crate) type Driver = rivelet_core::drive::Driver<Engine>;
 
@@ -69,17 +70,17 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(
-        incarnation: Incarnation,
+        security: Security,
         config: Config,
         providers: Arc<Providers>,
         pool: Pool,
     ) -> Result<Self, Error> {
         let offload = Offload::new(providers.poller())?;
         Ok(Self {
-            incarnation,
+            incarnation: security.incarnation(),
             connections: Connections::new(&config, providers.clone(), pool),
             shared: Shared::new(&config, &offload),
-            opening: Opening::new(incarnation, config, providers.clone(), offload.clone()),
+            opening: Opening::new(security, config, providers.clone(), offload.clone()),
             providers,
             offload,
             reports: Vec::new(),

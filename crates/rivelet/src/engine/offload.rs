@@ -145,7 +145,7 @@ fn spawn_fabric_thread() -> io::Result<Sender<Job>> {
     Ok(sender)
 }
 
-/// Turns a panic in a fabric's code, which the panic hook has reported, into an error.
+/// Turns a panic in a fabric's or a crypto provider's code, which the panic hook has reported, into an error.
 pub(super) fn contain<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "its link panicked")))

@@ -50,7 +50,7 @@ pub struct EndpointStats {
 pub struct RefusedHandshakes {
     /// The listener's filter refused, or the listener was closing.
     pub turned_away: u64,
-    /// The dialler's secret was not the listener's, or only one of them had any.
+    /// The two sides' credentials differed, or a certificate was refused.
     pub unauthenticated: u64,
     /// `max_connections`, `max_handshakes` or `accept_backlog` was reached.
     pub at_limit: u64,

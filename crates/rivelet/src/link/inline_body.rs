@@ -1,5 +1,7 @@
 //! The format of a link that carries whole messages: the frame's length as a little-endian `u16`,
-//! the frame, and then its body.
+//! the frame, and then its body. The body of an empty frame is TLS records.
+
+use std::io::IoSlice;
 
 use rivelet_proto::Error;
 use rivelet_proto::link_io::{
@@ -24,6 +26,33 @@ pub(super) fn encode<T>(
     Ok(send(&[&(frame.len() as u16).to_le_bytes(), frame, body]))
 }
 
+/// Calls `send` with the parts of each message that it takes to carry `records`, in bodies of up to
+/// `max_body` bytes.
+pub(super) fn encode_records(
+    records: &[IoSlice<'_>],
+    max_body: usize,
+    mut send: impl FnMut(&[&[u8]]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    const EMPTY_FRAME: &[u8] = &0u16.to_le_bytes();
+
+    if let [record] = records
+        && record.len() <= max_body
+    {
+        return send(&[EMPTY_FRAME, record]);
+    }
+    let (mut parts, mut len) = (vec![EMPTY_FRAME], 0);
+    for part in records.iter().flat_map(|record| record.chunks(max_body)) {
+        if len + part.len() > max_body {
+            send(&parts)?;
+            parts.truncate(1);
+            len = 0;
+        }
+        parts.push(part);
+        len += part.len();
+    }
+    send(&parts)
+}
+
 /// Lets go of a body that has been copied.
 pub(super) fn complete(body: Option<OutgoingBody>, inbound: &mut dyn Inbound) {
     if let Some(id) = body.map(|body| body.id) {
@@ -40,6 +69,9 @@ pub(super) fn deliver(message: &[u8], inbound: &mut dyn Inbound) -> Result<bool,
         .ok_or_else(|| Error::violation("it sent a message that is not a frame"))?;
     if body.is_empty() {
         return Ok(inbound.frame(frame, None));
+    }
+    if frame.is_empty() {
+        return inbound.records(body);
     }
     let offered = OfferedBody {
         id: 0,

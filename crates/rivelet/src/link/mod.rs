@@ -4,6 +4,8 @@
 //! set up a [`FabricLink`] to carry the session. Each kind of link has a provider that makes it, and
 //! the [`registry`] lists the providers.
 
+pub(crate) mod channel;
+mod deframer;
 mod incoming_body;
 mod inline_body;
 pub(crate) mod os;
@@ -18,6 +20,8 @@ pub(crate) mod set;
 pub(crate) mod shm;
 #[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
 pub(crate) mod tcp;
+#[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
+pub(crate) mod tls;
 #[cfg(feature = "ucx")]
 mod ucx;
 #[cfg(feature = "__testing")]
@@ -26,7 +30,7 @@ mod unix;
 #[cfg_attr(not(feature = "__testing"), allow(unreachable_pub))]
 pub(crate) mod verbs;
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
@@ -36,7 +40,8 @@ use std::time::Duration;
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OfferedBody, OutgoingBody};
+pub(crate) use rivelet_proto::handshake::Role;
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
 
 use self::poller::Token;
 use self::registry::Transport;
@@ -80,6 +85,13 @@ pub(crate) trait Link: Send {
         body: Option<OutgoingBody>,
         inbound: &mut dyn Inbound,
     ) -> Result<(), Error>;
+
+    /// Sends the next bytes of its TLS stream, of which there are at most
+    /// [`MAX_BODY`](rivelet_proto::link_io::MAX_BODY). They must be taken even without room. Only a socket
+    /// link, and a fabric that [can be encrypted](Exposure::Encryptable), are asked.
+    fn send_records(&mut self, _records: &[IoSlice<'_>]) -> Result<(), Error> {
+        unreachable!("this link is never encrypted")
+    }
 
     /// Sends the frames that were held back. It follows the last of every run of [`Self::feed`].
     fn uncork(&mut self, _inbound: &mut dyn Inbound) -> Result<(), Error> {
@@ -197,12 +209,29 @@ pub(crate) trait FabricLink: Link {
         false
     }
 
+    fn exposure(&self) -> Exposure;
+
     /// What it runs on, for people.
     fn details(&self) -> Vec<String>;
 
     /// Ends the link, and returns any memory that a live peer could still touch. It runs without the
     /// lock, and may be slow.
     fn destroy(self: Box<Self>) -> Option<Parked>;
+}
+
+/// Who could read what a fabric carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    not(feature = "ucx"),
+    expect(dead_code, reason = "not every fabric is built")
+)]
+pub(crate) enum Exposure {
+    /// Nobody, since it never leaves the host.
+    None,
+    /// Others on the network, so it is encrypted unless both sides trust that.
+    Encryptable,
+    /// Others on the network. Naming such a fabric is a statement of trust.
+    Always,
 }
 
 /// Memory that must outlive the peer's side of a link.
@@ -254,7 +283,8 @@ pub(crate) trait FabricProvider: Send + Sync {
     }
 
     /// Makes this side's half of a route, and describes it for the peer. `local` is the control
-    /// link's address. It runs without the lock, and may be slow.
+    /// link's address. The dialler's half is opened first, and joined last. It runs without the lock, and
+    /// may be slow.
     fn open(
         &self,
         route: &str,
@@ -263,13 +293,6 @@ pub(crate) trait FabricProvider: Send + Sync {
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error>;
 
     fn count(&self, _counters: &mut ProviderCounters) {}
-}
-
-/// Which side of a handshake a half is for. The dialler's is opened first, and joined last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Dialler,
-    Answerer,
 }
 
 /// What providers add to an endpoint's statistics.
@@ -300,31 +323,5 @@ impl Default for LinkSettings {
             traffic_class: None,
             service_level: None,
         }
-    }
-}
-
-/// What one poll of a link that carries no session found.
-pub(crate) struct Polled {
-    pub(crate) frames: Vec<Vec<u8>>,
-    /// Whether the link had work, or how it failed after those frames.
-    pub(crate) result: Result<bool, Error>,
-}
-
-pub(crate) fn poll_frames(link: &mut dyn Link) -> Polled {
-    struct Frames(Vec<Vec<u8>>);
-
-    impl Inbound for Frames {
-        /// What follows this frame may belong to a session, so a stream leaves it unread.
-        fn frame(&mut self, frame: &[u8], _body: Option<OfferedBody>) -> bool {
-            self.0.push(frame.to_vec());
-            false
-        }
-    }
-
-    let mut frames = Frames(Vec::new());
-    let result = link.poll(&mut frames, Effort::Reported);
-    Polled {
-        frames: frames.0,
-        result,
     }
 }

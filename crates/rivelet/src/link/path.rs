@@ -8,7 +8,7 @@ use super::registry::Transport;
 
 /// How a connection's traffic travels, and what was passed over.
 ///
-/// It prints as one line, such as `ucx (posix, cma); verbs skipped: no RDMA device`.
+/// It prints as one line, such as `tcp, encrypted; verbs skipped: no RDMA device`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
     lane: Lane,
@@ -20,6 +20,7 @@ impl Path {
     pub(crate) fn new(
         transport: &str,
         details: Vec<String>,
+        privacy: Privacy,
         skipped: Vec<SkippedTransport>,
     ) -> Self {
         let known = |name| Transport::named(name).expect("routes come from the registry");
@@ -31,6 +32,7 @@ impl Path {
             lane: Lane {
                 transport: known(transport),
                 details,
+                privacy,
             },
             skipped: skipped.collect(),
         }
@@ -39,6 +41,15 @@ impl Path {
     /// The transport that carries messages.
     pub fn transport(&self) -> Transport {
         self.lane.transport
+    }
+
+    /// Whether messages and lent bytes are encrypted. They are not on shared memory, which nobody else
+    /// can see; on UCX; or where both sides [trust the network](crate::Builder::trusted_network).
+    pub fn is_encrypted(&self) -> bool {
+        matches!(
+            self.lane.privacy,
+            Privacy::Encrypted | Privacy::EncryptedFabric
+        )
     }
 
     /// The lanes in use. There is always at least one.
@@ -61,11 +72,21 @@ impl fmt::Display for Path {
     }
 }
 
+/// What others on the network see of a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Privacy {
+    OnThisHost,
+    Encrypted,
+    EncryptedFabric,
+    InTheClear,
+}
+
 /// One transport in use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lane {
     transport: Transport,
     details: Vec<String>,
+    privacy: Privacy,
 }
 
 impl Lane {
@@ -83,9 +104,17 @@ impl Lane {
 impl fmt::Display for Lane {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.details[..] {
-            [] => self.transport.fmt(f),
-            details => write!(f, "{} ({})", self.transport, details.join(", ")),
+            [] => write!(f, "{}", self.transport)?,
+            details => write!(f, "{} ({})", self.transport, details.join(", "))?,
         }
+        f.write_str(match self.privacy {
+            Privacy::OnThisHost => "",
+            Privacy::Encrypted => ", encrypted",
+            Privacy::EncryptedFabric => {
+                ", encrypted (on a trusted network, bulk would move with no copy and no cipher)"
+            }
+            Privacy::InTheClear => ", in the clear",
+        })
     }
 }
 

@@ -19,6 +19,18 @@ impl RateLimiter {
         }
     }
 
+    /// One of the events that were counted should not have been.
+    pub(crate) fn refund(&mut self) {
+        self.spent_until = self
+            .spent_until
+            .and_then(|at| at.checked_sub(self.interval));
+    }
+
+    /// When an event will be allowed, after one has not been.
+    pub(crate) fn next_allowed(&self) -> Option<Instant> {
+        (self.spent_until? + self.interval).checked_sub(self.interval * self.burst)
+    }
+
     /// Returns whether an event is allowed now, and if so counts it.
     pub(crate) fn admit(&mut self, now: Instant) -> bool {
         let spent_until = self.spent_until.map_or(now, |at| at.max(now)) + self.interval;

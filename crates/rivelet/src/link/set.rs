@@ -7,8 +7,11 @@ use rivelet_proto::Error;
 use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile};
 use rivelet_proto::session::{Session, Transmit};
 
+use super::channel::{Channel, Polled, encrypted_profile};
+use super::path::Privacy;
 use super::poller::{Interest, OwnerKey, Poller, Token};
-use super::{Effort, FabricLink, Independence, Link, LinkStats, Polled, SocketLink, poll_frames};
+use super::tls::Tls;
+use super::{Effort, Exposure, FabricLink, Independence, Link, LinkStats, SocketLink};
 
 /// How often a fabric is polled for the peer's last frames, once the peer is known to have left.
 const FINAL_POLLS: usize = 256;
@@ -28,6 +31,9 @@ const FABRIC: u8 = 1;
 pub(crate) struct LinkSet {
     control: Box<dyn SocketLink>,
     fabric: Option<Box<dyn FabricLink>>,
+    /// The TLS session of each, while it is encrypted.
+    control_tls: Option<Box<Tls>>,
+    fabric_tls: Option<Box<Tls>>,
     /// Where a frame is put together.
     frame: Vec<u8>,
     poller: Poller,
@@ -49,6 +55,8 @@ impl LinkSet {
         let mut links = Self {
             control,
             fabric: None,
+            control_tls: None,
+            fabric_tls: None,
             frame: Vec::new(),
             poller: poller.clone(),
             owner,
@@ -82,8 +90,57 @@ impl LinkSet {
         &mut *self.control
     }
 
-    pub(crate) fn fabric_mut(&mut self) -> Option<&mut Box<dyn FabricLink>> {
-        self.fabric.as_mut()
+    pub(crate) fn control_channel(&mut self) -> Channel<'_> {
+        Channel {
+            link: &mut *self.control,
+            tls: self.control_tls.as_deref_mut(),
+        }
+    }
+
+    /// The fabric if there is one, and otherwise the control link.
+    #[inline]
+    pub(crate) fn carrier_channel(&mut self) -> Channel<'_> {
+        self.carrier_and_frame().0
+    }
+
+    /// From now on the carrier's frames go through this session, or with none, in the clear.
+    pub(crate) fn set_carrier_tls(&mut self, tls: Option<Box<Tls>>) {
+        match self.fabric {
+            Some(_) => self.fabric_tls = tls,
+            None => self.control_tls = tls,
+        }
+    }
+
+    fn carrier_tls(&self) -> Option<&Tls> {
+        match self.fabric {
+            Some(_) => self.fabric_tls.as_deref(),
+            None => self.control_tls.as_deref(),
+        }
+    }
+
+    /// The frame in the clear for which the control link has failed, if that was the cause.
+    pub(crate) fn stray_frame(&self) -> Option<&[u8]> {
+        self.control_tls.as_ref()?.stray_frame.as_deref()
+    }
+
+    /// Who could read the carrier, if it were not encrypted.
+    pub(crate) fn exposure(&self) -> Exposure {
+        (self.fabric.as_ref()).map_or(Exposure::Encryptable, |fabric| fabric.exposure())
+    }
+
+    pub(crate) fn privacy(&self) -> Privacy {
+        match self.carrier_tls() {
+            Some(_) if self.is_on_socket() => Privacy::Encrypted,
+            Some(_) => Privacy::EncryptedFabric,
+            None if self.exposure() == Exposure::None => Privacy::OnThisHost,
+            None => Privacy::InTheClear,
+        }
+    }
+
+    /// Whether the last poll of a socket that carries the session left nothing unread.
+    #[inline]
+    pub(crate) fn is_drained(&self) -> bool {
+        self.control.is_drained() && !self.control_tls.as_deref().is_some_and(Tls::is_paused)
     }
 
     /// Takes a fabric that has been joined. Even after an error it must be detached and destroyed.
@@ -94,6 +151,7 @@ impl LinkSet {
     }
 
     pub(crate) fn detach(&mut self) -> Option<Box<dyn FabricLink>> {
+        self.fabric_tls = None;
         let fabric = self.fabric.take()?;
         self.poller.remove(fabric.fd());
         Some(fabric)
@@ -109,16 +167,12 @@ impl LinkSet {
     }
 
     #[inline]
-    fn carrier_mut(&mut self) -> &mut dyn Link {
-        self.carrier_and_frame().0
-    }
-
-    #[inline]
-    fn carrier_and_frame(&mut self) -> (&mut dyn Link, &mut Vec<u8>) {
-        match &mut self.fabric {
-            Some(fabric) => (&mut **fabric, &mut self.frame),
-            None => (&mut *self.control, &mut self.frame),
-        }
+    fn carrier_and_frame(&mut self) -> (Channel<'_>, &mut Vec<u8>) {
+        let (link, tls): (&mut dyn Link, _) = match &mut self.fabric {
+            Some(fabric) => (&mut **fabric, self.fabric_tls.as_deref_mut()),
+            None => (&mut *self.control, self.control_tls.as_deref_mut()),
+        };
+        (Channel { link, tls }, &mut self.frame)
     }
 
     pub(crate) fn independence(&self) -> Independence {
@@ -126,7 +180,10 @@ impl LinkSet {
     }
 
     pub(crate) fn profile(&self) -> LinkProfile {
-        self.carrier().profile()
+        match self.carrier_tls() {
+            Some(_) => encrypted_profile(self.carrier().profile()),
+            None => self.carrier().profile(),
+        }
     }
 
     pub(crate) fn stats(&self) -> LinkStats {
@@ -157,6 +214,12 @@ impl LinkSet {
         self.frame.clear();
         self.frame.shrink_to(KEPT);
         self.control.shrink();
+        for tls in [&mut self.control_tls, &mut self.fabric_tls]
+            .into_iter()
+            .flatten()
+        {
+            tls.shrink();
+        }
         if let Some(fabric) = &mut self.fabric {
             fabric.shrink();
         }
@@ -192,7 +255,7 @@ impl LinkSet {
         if self.is_fabric_broken {
             return false;
         }
-        let polled = (self.carrier_mut()).poll(session, effort);
+        let polled = self.carrier_channel().poll(session, effort);
         polled.unwrap_or_else(|error| {
             self.handle_failure(session, error);
             true
@@ -217,12 +280,12 @@ impl LinkSet {
         };
         let notice = session.handle_fabric_failure(Instant::now() + wait, error);
         // A link that cannot take it has ended, which the next poll finds out.
-        let _ = self.control.send(&notice);
+        let _ = self.control_channel().send(&notice);
     }
 
     /// Returns whether the control link, beside a fabric, shows that the peer has left.
     fn read_notice(&mut self, session: &mut Session) -> bool {
-        let Polled { frames, result } = poll_frames(&mut *self.control);
+        let Polled { frames, result, .. } = self.control_channel().poll_frames();
         if frames.is_empty() && result.is_ok() {
             return false;
         }
@@ -270,7 +333,7 @@ impl LinkSet {
                 carrier.feed(frame, body, session)
             } else if std::mem::take(&mut is_corked) {
                 // The bodies that this completes can let more go.
-                self.carrier_mut().uncork(session)
+                self.carrier_channel().uncork(session)
             } else {
                 return sent;
             };
@@ -283,24 +346,23 @@ impl LinkSet {
     /// Arms the control link alone. The poller leaves out the fabric meanwhile.
     pub(crate) fn arm_control(&mut self) -> Result<Arm, Error> {
         self.mute_fabric();
-        self.control.arm()
+        self.control_channel().arm()
     }
 
     pub(crate) fn arm(&mut self) -> Result<Arm, Error> {
-        let token = self.token(FABRIC);
-        let Some(fabric) = self.fabric.as_mut().filter(|_| !self.is_fabric_broken) else {
+        if self.fabric.is_none() || self.is_fabric_broken {
             return self.arm_control();
-        };
-        let arm = self.control.arm()?.and(fabric.arm()?);
-        if self.is_fabric_muted && matches!(arm, Arm::Sleep(_)) {
+        }
+        let arm = (self.control_channel().arm()?).and(self.carrier_channel().arm()?);
+        if let (Some(fabric), true, Arm::Sleep(_)) = (&self.fabric, self.is_fabric_muted, arm) {
             self.is_fabric_muted = false;
-            self.poller.change(fabric.fd(), token, Interest::Read)?;
+            (self.poller).change(fabric.fd(), self.token(FABRIC), Interest::Read)?;
         }
         Ok(arm)
     }
 
     pub(crate) fn disarm(&mut self) {
-        self.carrier_mut().disarm();
+        self.carrier_channel().link.disarm();
     }
 
     /// The poller has reported the fabric. Returns whether it will not again for the same cause.
@@ -342,7 +404,7 @@ impl LinkSet {
         self.control.release_buffers();
         if let Some(notice) = notice {
             // A link that cannot take it has ended, which draining finds out.
-            let _ = self.control.send(notice);
+            let _ = self.control_channel().send(notice);
         }
         ClosedLinks {
             fabric: self.detach(),

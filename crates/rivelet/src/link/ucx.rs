@@ -22,7 +22,7 @@ use slab::Slab;
 
 use super::poller::Poller;
 use super::registry::{Provider, Transport};
-use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role};
+use super::{Effort, Exposure, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role};
 
 const ROUTE: &str = "ucx";
 const ROUTE_ON_TCP: &str = "ucx-tcp";
@@ -350,6 +350,14 @@ impl FabricLink for UcxLink {
 
     fn is_local(&self) -> bool {
         self.is_on_shared_memory
+    }
+
+    fn exposure(&self) -> Exposure {
+        if self.is_local() {
+            Exposure::None
+        } else {
+            Exposure::Always
+        }
     }
 
     fn details(&self) -> Vec<String> {

@@ -22,7 +22,9 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::os::{io_error, random};
 use super::poller::{Interest, OwnerKey, Poller, Token, Watched};
 use super::registry::Provider;
-use super::{Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role, inline_body};
+use super::{
+    Effort, Exposure, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role, inline_body,
+};
 
 const MAX_BODY: usize = 60 << 10;
 const READS_PER_POLL: usize = 8;
@@ -194,6 +196,10 @@ impl FabricLink for UnixLink {
 
     fn is_local(&self) -> bool {
         true
+    }
+
+    fn exposure(&self) -> Exposure {
+        Exposure::None
     }
 
     fn details(&self) -> Vec<String> {

@@ -20,7 +20,7 @@ pub(crate) struct Child(std::process::Child);
 impl Child {
     fn start(link: Link, role: &str, address: &str) -> Self {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.env(ROLE, format!("{role} {} {address}", link.transport));
+        command.env(ROLE, format!("{role} {link} {address}"));
         Self(
             command
                 .stdin(Stdio::piped())
@@ -99,7 +99,7 @@ pub(crate) fn run_alone(link: Link, test: &str, wrapper: &str) -> Option<String>
     let output = Command::new("sh")
         .args(["-ec", &format!(r#"{wrapper} "$@""#), "sh"])
         .arg(env::current_exe().unwrap())
-        .args([&format!("{}::{test}", link.transport), "--skip", "on-"])
+        .args([&format!("{link}::{test}"), "--skip", "on-"])
         .env(ALONE, "1")
         .output()
         .unwrap();
@@ -119,8 +119,13 @@ pub(crate) fn play_role_if_given() -> bool {
     let [role, transport, address] = Vec::from_iter(role.split(' '))[..] else {
         panic!("bad role {role}")
     };
-    let transport = transport.parse().unwrap();
-    let builder = Link { transport }.builder();
+    let is_plain = transport.ends_with("-plain");
+    let transport = transport.trim_end_matches("-plain").parse().unwrap();
+    let builder = Link {
+        transport,
+        is_plain,
+    }
+    .builder();
     let (builder, role) = match role.strip_suffix("-dialling-rudp") {
         Some(role) => (
             builder.transports([transport, rivelet::Transport::Rudp]),

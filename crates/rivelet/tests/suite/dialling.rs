@@ -119,7 +119,13 @@ fn restart_is_told_at_once_by_a_listener_that_has_every_address(link: Link) {
     if !crate::child::is_alone(link, "restart_is_told_at_once", &wrapper) {
         return;
     }
-    let listener = link.endpoint().listen("0.0.0.0:0").unwrap();
+    let listener = link
+        .builder()
+        .admit_anyone(true)
+        .build()
+        .unwrap()
+        .listen("0.0.0.0:0")
+        .unwrap();
     let port = listener.local_addr().port();
     let points = [[198, 51, 100, 1], [127, 0, 0, 1]].map(|ip| SocketAddr::from((ip, port)));
     let dial = link

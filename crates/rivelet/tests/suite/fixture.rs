@@ -19,6 +19,28 @@ pub(crate) const MOMENT: Duration = Duration::from_millis(150);
 #[derive(Clone, Copy)]
 pub(crate) struct Link {
     pub(crate) transport: Transport,
+    /// Whether its endpoints trust the network.
+    pub(crate) is_plain: bool,
+}
+
+impl From<Transport> for Link {
+    fn from(transport: Transport) -> Self {
+        Self {
+            transport,
+            is_plain: false,
+        }
+    }
+}
+
+impl std::fmt::Display for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{}{}",
+            self.transport,
+            if self.is_plain { "-plain" } else { "" }
+        )
+    }
 }
 
 pub(crate) struct Pair {
@@ -32,8 +54,25 @@ pub(crate) struct Pair {
 }
 
 impl Link {
+    pub(crate) fn plain(transport: Transport) -> Self {
+        Self {
+            transport,
+            is_plain: true,
+        }
+    }
+
+    pub(crate) fn is_encrypted(self) -> bool {
+        !self.is_plain
+            && matches!(
+                self.transport,
+                Transport::Tcp | Transport::Rudp | Transport::Verbs
+            )
+    }
+
     pub(crate) fn builder(self) -> Builder {
-        let builder = Endpoint::builder().transports([self.transport]);
+        let builder = Endpoint::builder()
+            .transports([self.transport])
+            .trusted_network(self.is_plain);
         match std::env::var("RIVELET_TEST_DEVICE") {
             Ok(device) if self.transport == Transport::Verbs => builder.device(&device),
             _ => builder,
@@ -53,8 +92,8 @@ impl Link {
         let listener = listen(&server);
         let (near, far) = connect(&client, &listener);
         assert_eq!(
-            [&near, &far].map(|end| end.path().transport()),
-            [self.transport; 2]
+            [&near, &far].map(|end| (end.path().transport(), end.path().is_encrypted())),
+            [(self.transport, self.is_encrypted()); 2]
         );
         Pair {
             client,

@@ -1,6 +1,7 @@
 //! The shared suite on verbs, on the real device that `RIVELET_TEST_DEVICE` names.
 
 mod budget;
+mod certificates;
 mod child;
 mod closing;
 mod connecting;
@@ -14,6 +15,7 @@ mod forks;
 mod inbox;
 mod leases;
 mod messages;
+mod privacy;
 mod raw_verbs;
 mod relay;
 mod runner;
@@ -26,15 +28,28 @@ mod streams;
 mod tasks;
 mod verbs;
 
-use crate::runner::{Test, tests};
+use rivelet::Transport::Verbs;
+
+use crate::fixture::Link;
+use crate::runner::{Test, shared_and, tests};
+
+/// An emulated processor encrypts slowly, so only some tests run encrypted unless this is set.
+const ALL: &str = "RIVELET_TEST_ALL";
 
 fn main() -> std::process::ExitCode {
+    let encrypted = match std::env::var_os(ALL) {
+        Some(_) => shared_and(&[]),
+        None => [connecting::TESTS, closing::TESTS, privacy::TESTS].concat(),
+    };
     runner::run(
-        &[(
-            rivelet::Transport::Verbs,
-            true,
-            &[verbs::TESTS, raw_verbs::TESTS].concat(),
-        )],
+        &[
+            (
+                Link::plain(Verbs),
+                true,
+                shared_and(&[verbs::TESTS, raw_verbs::TESTS, verbs::CAPTURE]),
+            ),
+            (Verbs.into(), true, [&encrypted, verbs::CAPTURE].concat()),
+        ],
         &[],
     )
 }

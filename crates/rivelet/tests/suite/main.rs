@@ -1,6 +1,7 @@
 //! The shared suite: every promise of the facade, tested on every link that needs no device.
 
 mod budget;
+mod certificates;
 mod child;
 mod closing;
 mod connecting;
@@ -16,6 +17,7 @@ mod inbox;
 mod large_numbers;
 mod leases;
 mod messages;
+mod privacy;
 mod relay;
 mod runner;
 mod same_host;
@@ -26,6 +28,7 @@ mod stats;
 mod steady;
 mod strangers;
 mod streams;
+mod tampering;
 mod tasks;
 mod ucx;
 #[cfg(feature = "__testing")]
@@ -33,23 +36,32 @@ mod under_the_lock;
 
 use rivelet::Transport;
 
-use crate::runner::{Test, tests};
+use crate::fixture::Link;
+use crate::runner::{Test, shared_and, tests};
 
 fn main() -> std::process::ExitCode {
+    use Transport::{Rudp, Shm, Tcp, Ucx};
+
     // A new fabric is one more line here: whether it is built, and the tests that are its alone.
-    let on_one_host = |own| [own, same_host::TESTS, steady::SHARED_MEMORY_TESTS].concat();
+    let on_one_host = |own| shared_and(&[own, same_host::TESTS, steady::SHARED_MEMORY_TESTS]);
     runner::run(
         &[
-            (Transport::Tcp, true, large_numbers::TESTS),
-            (Transport::Shm, true, &on_one_host(shm::TESTS)),
             (
-                Transport::Ucx,
-                cfg!(feature = "ucx"),
-                &on_one_host(ucx::TESTS),
+                Tcp.into(),
+                true,
+                shared_and(&[large_numbers::TESTS, tampering::TESTS]),
             ),
-            (Transport::Rudp, true, datagrams::TESTS),
+            (Link::plain(Tcp), true, shared_and(&[large_numbers::TESTS])),
+            (Shm.into(), true, on_one_host(shm::TESTS)),
+            (Ucx.into(), cfg!(feature = "ucx"), on_one_host(ucx::TESTS)),
+            (Rudp.into(), true, shared_and(&[datagrams::TESTS])),
+            (Link::plain(Rudp), true, shared_and(&[datagrams::TESTS])),
             #[cfg(feature = "__testing")]
-            (Transport::Unix, true, under_the_lock::TESTS),
+            (
+                Transport::Unix.into(),
+                true,
+                shared_and(&[under_the_lock::TESTS]),
+            ),
         ],
         &executor::NAMES,
     )

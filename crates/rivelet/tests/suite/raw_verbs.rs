@@ -1,10 +1,14 @@
-//! A peer on verbs that is written from `docs/protocol.md`, and so can keep keys and break rules.
+//! A peer on verbs that is written from `docs/protocol.md`, apart from its key exchange, and so
+//! can keep keys and break rules.
 
-use std::io::{Read, Write};
+use std::io::{IoSlice, Read, Write};
 use std::net::TcpStream;
 
+use rivelet::__testing::{KeyExchange, Security, Tls};
 use rivelet::{Connection, Endpoint, ErrorKind};
 use rivelet_blob::Envelope;
+use rivelet_proto::handshake::Role;
+use rivelet_proto::link_io::{Inbound, OfferedBody};
 use rivelet_verbs::{
     Completion, CompletionQueue, Device, Domain, Fault, Kind, PairAddress, PairId, PairOptions,
     RemoteAddress, RemoteKey, Work,
@@ -13,13 +17,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fixture::{Link, PATIENCE, accept, listen, pattern};
+use crate::relay::read_frame;
 
 crate::tests! {
     device_refuses_the_key_of_a_finished_request,
     packets_that_break_the_rules_fail_only_their_connection,
 }
 
-const HANDSHAKE: Envelope = Envelope::new("handshake", *b"RVLH", 1);
+const HANDSHAKE: Envelope = Envelope::new("handshake", *b"RVLH", 2);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,12 +36,52 @@ enum Step {
 
 struct RawPeer {
     socket: TcpStream,
+    tls: Box<Tls>,
     queue: CompletionQueue,
     id: PairId,
 }
 
 fn seal(step: &Value) -> Vec<u8> {
     HANDSHAKE.seal(&rmp_serde::to_vec_named(step).unwrap())
+}
+
+struct Answer(Vec<u8>);
+
+impl Inbound for Answer {
+    fn frame(&mut self, frame: &[u8], _: Option<OfferedBody>) -> bool {
+        self.0 = frame.to_vec();
+        true
+    }
+}
+
+fn transmit(tls: &mut Tls, mut socket: &TcpStream) {
+    let send = |records: &[IoSlice<'_>]| {
+        let bytes = Vec::from_iter(records.iter().flat_map(|it| it.iter().copied()));
+        let prefix = ((bytes.len() as u64) << 32).to_le_bytes();
+        socket.write_all(&[&prefix, &bytes[..]].concat()).unwrap();
+        Ok(())
+    };
+    tls.transmit(send).unwrap();
+}
+
+#[allow(deprecated, reason = "it is the default provider")]
+fn secure(mut socket: &TcpStream) -> Box<Tls> {
+    let open = seal(&json!({"open": {"credentials": "none"}}));
+    let prefix = (open.len() as u64).to_le_bytes();
+    socket
+        .write_all(&[b"RIVELET\n", &prefix, &open[..]].concat())
+        .unwrap();
+    socket.read_exact(&mut [0; 8]).unwrap();
+
+    let security =
+        Security::new(&rivelet::rustls::crypto::ring::default_provider().into()).unwrap();
+    let mut exchange = KeyExchange::new(Role::Dialler, security, String::new());
+    let mut records = Vec::new();
+    while exchange.advance(&records).unwrap().is_none() {
+        transmit(exchange.tls().unwrap(), socket);
+        records = read_frame(socket).unwrap().split_off(8);
+    }
+    exchange.into_tls().unwrap()
 }
 
 impl RawPeer {
@@ -52,16 +97,17 @@ impl RawPeer {
             pair.post_receive(buffer, 0).unwrap();
         }
         let params = pair.address().unwrap().to_bytes();
+        let socket = TcpStream::connect(listener.local_addr()).unwrap();
+        let tls = secure(&socket);
         let mut peer = Self {
-            socket: TcpStream::connect(listener.local_addr()).unwrap(),
+            socket,
+            tls,
             queue,
             id,
         };
 
-        peer.socket.write_all(b"RIVELET\n").unwrap();
-        peer.socket.read_exact(&mut [0; 8]).unwrap();
         let greeting = json!({
-            "min_version": 2, "max_version": 2, "features": 0, "required": 0, "incarnation": 7, "expected": null,
+            "min_version": 2, "max_version": 2, "features": 1, "required": 0, "expected": null,
             "nonce": vec![1; 16], "max_message": 1 << 20, "window_bytes": 1 << 20, "window_messages": 100,
             "liveness_ms": 600_000, "routes": ["verbs"], "skipped": [], "hello": [],
         });
@@ -88,15 +134,14 @@ impl RawPeer {
     }
 
     fn ask(&mut self, step: &Value) -> Step {
-        let frame = seal(step);
-        self.socket
-            .write_all(&[&(frame.len() as u64).to_le_bytes(), &frame[..]].concat())
-            .unwrap();
-        let mut len = [0; 8];
-        self.socket.read_exact(&mut len).unwrap();
-        let mut answer = vec![0; u64::from_le_bytes(len) as usize];
-        self.socket.read_exact(&mut answer).unwrap();
-        rmp_serde::from_slice(HANDSHAKE.open(&answer).unwrap()).unwrap()
+        self.tls.encrypt([&seal(step), &[], &[]], &[]).unwrap();
+        transmit(&mut self.tls, &self.socket);
+        let mut answer = Answer(Vec::new());
+        while answer.0.is_empty() {
+            let records = read_frame(&self.socket).unwrap();
+            self.tls.decrypt(&records[8..], &mut answer).unwrap();
+        }
+        rmp_serde::from_slice(HANDSHAKE.open(&answer.0).unwrap()).unwrap()
     }
 
     fn send(&mut self, packet: &[u8]) {
@@ -169,7 +214,8 @@ fn device_refuses_the_key_of_a_finished_request(link: Link) {
 
 fn packets_that_break_the_rules_fail_only_their_connection(link: Link) {
     let pair = link.pair();
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 7] = [
+        (b"\x07\0data", "TLS records where none belong"),
         (b"\x09\0", "a packet that cannot be read"),
         (b"\x03\0\0\0\0", "a packet that cannot be read"),
         (b"\x01\x09", "miscounted"),

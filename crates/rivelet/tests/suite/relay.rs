@@ -1,4 +1,5 @@
-//! Someone on the path of one control link, who records it and can hold the dialler's proof back.
+//! Someone on the path of one control link, who records it and can hold back all that
+//! the dialler says once the listener has answered it.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -19,6 +20,7 @@ pub(crate) struct Relay {
 struct Tap {
     seen: Mutex<Vec<u8>>,
     holds_proof: AtomicBool,
+    is_answered: AtomicBool,
 }
 
 pub(crate) fn contains(bytes: &[u8], part: &[u8]) -> bool {
@@ -26,12 +28,17 @@ pub(crate) fn contains(bytes: &[u8], part: &[u8]) -> bool {
 }
 
 impl Tap {
-    fn record(&self, bytes: &[u8]) {
+    /// Returns whether to hold them.
+    fn record(&self, bytes: &[u8], is_from_listener: bool) -> bool {
         self.seen.lock().unwrap().extend(bytes);
+        // Only the listener's part of a key exchange is this long.
+        self.is_answered
+            .fetch_or(is_from_listener && bytes.len() > 200, SeqCst);
+        !is_from_listener && self.holds()
     }
 
-    fn holds(&self, bytes: &[u8]) -> bool {
-        self.holds_proof.load(SeqCst) && contains(bytes, b"proof")
+    fn holds(&self) -> bool {
+        self.holds_proof.load(SeqCst) && self.is_answered.load(SeqCst)
     }
 }
 
@@ -49,6 +56,10 @@ impl Relay {
         self.tap.holds_proof.store(hold, SeqCst);
     }
 
+    pub(crate) fn is_holding(&self) -> bool {
+        self.tap.holds()
+    }
+
     pub(crate) fn has_seen(&self, part: &[u8]) -> bool {
         contains(&self.tap.seen.lock().unwrap(), part)
     }
@@ -57,11 +68,12 @@ impl Relay {
 fn relay_stream(server: SocketAddr, tap: Arc<Tap>) -> SocketAddr {
     let port = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = port.local_addr().unwrap();
-    let pump = move |mut from: &TcpStream, mut to: &TcpStream| {
+    let pump = move |mut from: &TcpStream, mut to: &TcpStream, is_from_listener| {
         let mut buffer = [0; 1 << 16];
         while let Ok(len @ 1..) = from.read(&mut buffer) {
-            tap.record(&buffer[..len]);
-            eventually(|| !tap.holds(&buffer[..len]));
+            if tap.record(&buffer[..len], is_from_listener) {
+                eventually(|| !tap.holds());
+            }
             let _ = to.write_all(&buffer[..len]);
         }
         let _ = to.shutdown(Shutdown::Write);
@@ -70,8 +82,8 @@ fn relay_stream(server: SocketAddr, tap: Arc<Tap>) -> SocketAddr {
         let client = port.accept().unwrap().0;
         let server = TcpStream::connect(server).unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| pump(&client, &server));
-            pump(&server, &client);
+            scope.spawn(|| pump(&client, &server, false));
+            pump(&server, &client, true);
         });
     });
     address
@@ -88,12 +100,20 @@ fn relay_datagrams(server: SocketAddr, tap: Weak<Tap>) -> SocketAddr {
                 continue;
             };
             let client = *client.get_or_insert(from);
-            tap.record(&buffer[..len]);
-            if !tap.holds(&buffer[..len]) {
+            if !tap.record(&buffer[..len], from != client) {
                 let _ =
                     socket.send_to(&buffer[..len], if from == client { server } else { client });
             }
         }
     });
     address
+}
+
+/// The next frame of a TCP link, with its prefix and its body.
+pub(crate) fn read_frame(mut socket: impl Read) -> std::io::Result<Vec<u8>> {
+    let mut frame = vec![0; 8];
+    socket.read_exact(&mut frame)?;
+    let lens = frame.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it));
+    frame.resize(8 + lens.sum::<u32>() as usize, 0);
+    socket.read_exact(&mut frame[8..]).map(|()| frame)
 }

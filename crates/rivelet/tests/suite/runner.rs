@@ -3,12 +3,12 @@
 use std::process::{Command, ExitCode};
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use rivelet::Transport;
 
 use crate::fixture::{Link, within_time};
 use crate::{
-    budget, child, closing, connecting, dead_peers, dialling, executor, executors, fairness, forks,
-    inbox, leases, messages, secrets, shortages, stats, steady, strangers, streams, tasks,
+    budget, certificates, child, closing, connecting, dead_peers, dialling, executor, executors,
+    fairness, forks, inbox, leases, messages, privacy, secrets, shortages, stats, steady,
+    strangers, streams, tasks,
 };
 
 pub(crate) type Test = (&'static str, fn(Link));
@@ -37,19 +37,26 @@ const SHARED: &[&[Test]] = &[
     forks::TESTS,
     strangers::TESTS,
     secrets::TESTS,
+    certificates::TESTS,
+    privacy::TESTS,
     shortages::TESTS,
     executors::TESTS,
     tasks::TESTS,
 ];
 
-/// Each link comes with whether it is built, and the tests that are its alone. Every test runs once
-/// with blocking calls, and again on each of `executors`.
-pub(crate) fn run(links: &[(Transport, bool, &[Test])], executors: &[&'static str]) -> ExitCode {
+/// The shared tests, and those that are one link's alone.
+pub(crate) fn shared_and(own: &[&[Test]]) -> Vec<Test> {
+    [SHARED, own].concat().concat()
+}
+
+/// Each link comes with whether it is built, and its tests. Every test runs once with blocking calls,
+/// and unless the link is plain, again on each of `executors`.
+pub(crate) fn run(links: &[(Link, bool, Vec<Test>)], executors: &[&'static str]) -> ExitCode {
     if child::play_role_if_given() {
         return ExitCode::SUCCESS;
     }
     let mut trials = Vec::new();
-    for &(transport, is_built, own) in links {
+    for &(link, is_built, ref tests) in links {
         let kind = if is_built {
             ""
         } else {
@@ -57,13 +64,13 @@ pub(crate) fn run(links: &[(Transport, bool, &[Test])], executors: &[&'static st
         };
         let mut add =
             |trial: Trial| trials.push(trial.with_kind(kind).with_ignored_flag(!is_built));
-        for (name, test) in [&SHARED.concat(), own].concat() {
-            let name = format!("{transport}::{name}");
+        for &(name, test) in tests {
+            let name = format!("{link}::{name}");
             add(Trial::test(&name, move || {
-                within_time(move || test(Link { transport }));
+                within_time(move || test(link));
                 Ok(())
             }));
-            for &executor in executors {
+            for &executor in executors.iter().filter(|_| !link.is_plain) {
                 let name = name.clone();
                 add(Trial::test(format!("on-{executor}::{name}"), move || {
                     run_on(executor, &name)

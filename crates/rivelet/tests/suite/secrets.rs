@@ -7,27 +7,30 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use rivelet::{Address, Builder, Endpoint, ErrorKind, ListenOptions, Transport};
+use rivelet::{Address, Builder, Credentials, Endpoint, ErrorKind, ListenOptions};
 use socket2::{Domain, Socket, Type};
 
 use crate::executor::Resolve;
 use crate::fixture::{Link, MOMENT, accept, assert_alive, connect, eventually, listen};
-use crate::relay::Relay;
+use crate::relay::{Relay, read_frame};
 
 crate::tests! {
     secret_from_a_file_matches_however_it_was_saved,
     unusable_secret_says_what_is_wrong,
     wrong_or_missing_secret_is_refused_before_the_filter,
-    secret_never_travels_and_fabric_addresses_wait_for_it,
+    no_secret_hello_or_fabric_address_travels_in_the_clear,
     listener_with_another_secret_does_not_end_the_dial,
     strangers_who_never_prove_cannot_keep_a_client_out,
     flood_of_strangers_does_not_push_a_slow_client_out,
     stalled_handshakes_end_at_the_deadline,
+    rotating_the_secret_drops_no_connection,
+    listening_beyond_loopback_needs_credentials_or_consent,
 }
 
 const SECRET: &str = "correct horse battery staple";
+const OTHER: &str = "correct horse, wrong battery";
 
-fn knowing(link: Link) -> Builder {
+pub(crate) fn knowing(link: Link) -> Builder {
     link.builder().secret(SECRET).connect_timeout(Duration::MAX)
 }
 
@@ -37,7 +40,7 @@ fn secret_from_a_file_matches_however_it_was_saved(link: Link) {
     for (start, end) in [("", ""), ("", "\n"), ("\u{feff}", "\r\n")] {
         fs::write(&file, format!("{start}{SECRET}{end}")).unwrap();
         let builder = link.builder().secret_file(&file).unwrap();
-        assert!(format!("{builder:?}").contains("secret: Some(Ok(<hidden>))"));
+        assert!(format!("{builder:?}").contains("Some(Ok(Credentials(<hidden>)))"));
         let (near, far) = connect(&builder.build().unwrap(), &listener);
         assert_eq!(near.path().transport(), link.transport);
         assert_alive(&near, &far);
@@ -57,12 +60,17 @@ fn unusable_secret_says_what_is_wrong(link: Link) {
         let error = link.builder().secret_file(path).unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
     }
-    let error = link.builder().secret("\n").build().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Invalid);
+    for (secret, words) in [("\n", "is empty"), ("hunter2", "is shorter than 16 bytes")] {
+        let error = link.builder().secret(secret).build().unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Invalid && error.to_string().contains(words),
+            "{error}"
+        );
+    }
 }
 
 fn wrong_or_missing_secret_is_refused_before_the_filter(link: Link) {
-    let (open, other) = (link.builder(), link.builder().secret("other"));
+    let (open, other) = (link.builder(), link.builder().secret(OTHER));
     let cases = [
         (
             other,
@@ -96,30 +104,25 @@ fn wrong_or_missing_secret_is_refused_before_the_filter(link: Link) {
     }
 }
 
-fn secret_never_travels_and_fabric_addresses_wait_for_it(link: Link) {
+fn no_secret_hello_or_fabric_address_travels_in_the_clear(link: Link) {
     let options = ListenOptions::new().hello("members only");
     let server = knowing(link).build().unwrap();
     let listener = server.listen_with("127.0.0.1:0", options).unwrap();
-    let is_fabric = matches!(link.transport, Transport::Ucx | Transport::Verbs);
-    for (secret, is_right) in [(SECRET, true), ("correct horse, wrong battery", false)] {
+    for (secret, is_right) in [(SECRET, true), (OTHER, false)] {
         let relay = Relay::new(link, listener.local_addr());
         let client = knowing(link).secret(secret).build().unwrap();
         let near = client.connect(relay.address).resolve();
         assert_eq!(near.is_ok(), is_right);
         near.iter()
             .for_each(|near| assert_alive(near, &accept(&listener)));
-        assert!(relay.has_seen(b"proof") && !relay.has_seen(b"horse"));
-        assert_eq!(relay.has_seen(b"members only"), is_right);
-        assert_eq!(
-            relay.has_seen(b"RVLW") || relay.has_seen(b"RVLQ"),
-            is_right && is_fabric
-        );
+        let private: [&[u8]; 4] = [b"horse", b"members only", b"RVLW", b"RVLQ"];
+        assert!(relay.has_seen(b"credentials") && !private.iter().any(|it| relay.has_seen(it)));
     }
 }
 
 fn listener_with_another_secret_does_not_end_the_dial(link: Link) {
     let server = knowing(link).build().unwrap();
-    let wrong = listen(&link.builder().secret("other").build().unwrap());
+    let wrong = listen(&link.builder().secret(OTHER).build().unwrap());
     let listener = listen(&server);
     let points = [&wrong, &listener].map(|port| port.address().dial_points().to_vec());
     let address = Address::new(server.id(), points.concat()).unwrap();
@@ -129,15 +132,16 @@ fn listener_with_another_secret_does_not_end_the_dial(link: Link) {
 }
 
 /// What a dialler that claims to have a secret sends first on TCP.
-fn recorded_hello() -> Vec<u8> {
+pub(crate) fn recorded_hello() -> Vec<u8> {
     let port = TcpListener::bind("127.0.0.1:0").unwrap();
-    let client = Endpoint::builder().secret("a guess").build().unwrap();
+    let client = Endpoint::builder().secret(OTHER).build().unwrap();
     let dial = client.connect(port.local_addr().unwrap());
     let dialling = thread::spawn(|| dial.wait().unwrap_err());
-    let (mut socket, mut hello) = (port.accept().unwrap().0, vec![0; 16]);
+    let (mut socket, mut hello) = (port.accept().unwrap().0, vec![0; 8]);
     socket.read_exact(&mut hello).unwrap();
-    let len = u32::from_le_bytes(hello[8..12].try_into().unwrap());
-    socket.take(len.into()).read_to_end(&mut hello).unwrap();
+    // The opening, and then the start of TLS.
+    hello.extend([(); 2].map(|()| read_frame(&mut socket).unwrap()).concat());
+    drop(socket);
     dialling.join().unwrap();
     hello
 }
@@ -170,7 +174,7 @@ fn flood_of_strangers_does_not_push_a_slow_client_out(link: Link) {
     relay.hold_proof(true);
     let dial = client.connect(relay.address);
     let dialling = thread::spawn(|| dial.resolve().unwrap());
-    eventually(|| relay.has_seen(b"proof"));
+    eventually(|| relay.is_holding());
 
     // Silent ones from the client's own host, and ones that greet from another.
     let _strangers = [(); 20].map(|()| {
@@ -200,5 +204,51 @@ fn stalled_handshakes_end_at_the_deadline(link: Link) {
             stall(bytes);
             server.stats().refused_handshakes.timed_out > before
         });
+    }
+}
+
+fn rotating_the_secret_drops_no_connection(link: Link) {
+    let [old, new] = [SECRET, OTHER].map(|secret| Credentials::secret(secret).unwrap());
+    let pair = link.pair_with(|builder| builder.credentials(old.clone()));
+    let is_let_in = |credentials: &Credentials| {
+        pair.client.set_credentials(credentials.clone()).unwrap();
+        let dialled = pair.client.connect(pair.listener.address()).resolve();
+        assert_alive(&pair.near, &pair.far);
+        dialled.is_ok()
+    };
+    assert_eq!([&old, &new].map(is_let_in), [true, false]);
+    let both = old.clone().also_accepting(new.clone()).unwrap();
+    pair.server.set_credentials(both).unwrap();
+    assert_eq!([&old, &new].map(is_let_in), [true, true]);
+    pair.server.set_credentials(new.clone()).unwrap();
+    assert_eq!([&old, &new].map(is_let_in), [false, true]);
+
+    let many = (0..8).try_fold(old, |all, _| all.also_accepting(new.clone()));
+    assert_eq!(
+        many.unwrap_err().to_string(),
+        "an endpoint accepts at most 8 secrets"
+    );
+}
+
+fn listening_beyond_loopback_needs_credentials_or_consent(link: Link) {
+    // No host has this address, so getting as far as binding it opens no port.
+    const ELSEWHERE: &str = "192.0.2.254:0";
+    let confined = link.endpoint();
+    for address in ["0.0.0.0:0", "[::]:0", ELSEWHERE] {
+        let error = confined.listen(address).unwrap_err();
+        let ways_out = "credentials (a secret or a certificate), or set admit_anyone";
+        assert!(
+            error.kind() == ErrorKind::Invalid && error.to_string().ends_with(ways_out),
+            "{error}"
+        );
+    }
+    confined
+        .set_credentials(Credentials::secret(SECRET).unwrap())
+        .unwrap();
+    for endpoint in [confined, link.builder().admit_anyone(true).build().unwrap()] {
+        assert_eq!(
+            endpoint.listen(ELSEWHERE).unwrap_err().kind(),
+            ErrorKind::Io
+        );
     }
 }

@@ -88,7 +88,7 @@ fn lack_of_address_space_skips_the_route(link: Link) {
 
     let (path, cause) = (near.path().to_string(), "cannot map shared memory");
     assert!(
-        path.starts_with("tcp; shm skipped") && path.contains(cause),
+        path.starts_with("tcp, encrypted; shm skipped") && path.contains(cause),
         "{path}"
     );
     assert_alive(&near, &far);
@@ -123,7 +123,8 @@ fn directory_that_cannot_be_used_is_named(link: Link) {
 
     drop(folder);
     let path = connect(&client, &listener).0.path().to_string();
-    let cause = "tcp; shm skipped: cannot make a socket in the shared directory: No such file";
+    let cause =
+        "tcp, encrypted; shm skipped: cannot make a socket in the shared directory: No such file";
     assert!(path.starts_with(cause), "{path}");
     let error = builder.build().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Invalid);

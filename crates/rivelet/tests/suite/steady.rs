@@ -44,11 +44,18 @@ fn steady_messages_allocate_nothing(link: Link) {
     let pair = pair_without_heartbeats(link);
     let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
     // The first is held inline, and the second in recycled memory.
-    for payload in [&[1; 8][..], &[2; 1000]] {
+    // rustls allocates to make a record and to open one, and once more to gather a longer one.
+    for (payload, for_each_record) in [(&[1; 8][..], 2), (&[2; 1000], 3)] {
+        // A few of the records are credit.
+        let of_tls = if link.is_encrypted() {
+            for_each_record * (2 * 200 + 10)
+        } else {
+            0
+        };
         eventually(|| {
             let before = count();
             round_trips(&pair, payload, 200);
-            count() == before
+            count() <= before + of_tls
         });
     }
 }

@@ -76,10 +76,7 @@ fn damaged_and_cut_handshakes_say_which(link: Link) {
         start[50] ^= 1;
         true
     });
-    assert!(
-        damaged.contains("the rivelet handshake is damaged"),
-        "{damaged}"
-    );
+    assert!(damaged.contains("a TLS record was changed"), "{damaged}");
     let cut = through(|_| false);
     assert!(
         cut.contains("the handshake was cut short") && cut.contains("in the middle of a frame"),

@@ -23,8 +23,7 @@ fn slow_setup_of_a_fabric_holds_up_no_other_connection(link: Link) {
         .device(gate.to_str().unwrap())
         .connect_timeout(PATIENCE);
     let listener = listen(&server.build().unwrap());
-    let transport = Transport::Tcp;
-    let (near, far) = connect(&Link { transport }.endpoint(), &listener);
+    let (near, far) = connect(&Link::from(Transport::Tcp).endpoint(), &listener);
 
     let dialling = begun(
         link.endpoint()

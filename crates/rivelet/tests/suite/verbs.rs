@@ -1,14 +1,18 @@
 //! What only the verbs link does. Tests named `only_in_lab` need Soft-RoCE, or break devices.
 
+use std::io::Read;
 use std::process::Command;
 use std::time::Duration;
 
 use rivelet::{Builder, Connection, ErrorKind, Span, Transport};
+use socket2::{Domain, Socket, Type};
 
 use crate::child::is_alone;
 use crate::fixture::{
-    Link, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
+    Link, PATIENCE, accept, assert_alive, assert_numbered, connect, listen, numbered, pattern, recv,
 };
+use crate::privacy::{HELLO, MARKERS, send_markers};
+use crate::relay::contains;
 use crate::shortages::Load;
 
 crate::tests! {
@@ -19,6 +23,11 @@ crate::tests! {
     only_in_lab_flood_never_finds_the_receiver_unready,
     only_in_lab_removed_device_is_named,
 }
+
+pub(crate) const CAPTURE: &[crate::Test] = &[(
+    "only_in_lab_capture_holds_markers_only_on_a_trusted_network",
+    only_in_lab_capture_holds_markers_only_on_a_trusted_network,
+)];
 
 fn shell(script: &str) -> String {
     let output = Command::new("sh")
@@ -39,7 +48,7 @@ fn counter(name: &str) -> u64 {
 }
 
 /// The usual limit pins only ranges. The lower one leaves nothing beside the two sides' rings.
-fn bodies_move_under_any_locked_memory_limit(_: Link) {
+fn bodies_move_under_any_locked_memory_limit(link: Link) {
     let (program, tests) = (
         std::env::current_exe().unwrap(),
         [
@@ -53,7 +62,7 @@ fn bodies_move_under_any_locked_memory_limit(_: Link) {
         .flat_map(|kib| tests.map(|test| (kib, test)))
     {
         let report = shell(&format!(
-            "ulimit -l {kib}; unshare --user {program:?} {test}"
+            "ulimit -l {kib}; unshare --user {program:?} {link}::{test}"
         ));
         assert!(report.contains("1 passed"), "{report}");
     }
@@ -122,11 +131,11 @@ fn only_in_lab_fallback_says_why(link: Link) {
             |set| set.device("dummy0").traffic_class(104),
             |set| set.device("rxe0:1")
         ),
-        "verbs (rxe0:1, RoCE v2 GID 1, MTU 4096)"
+        "verbs (rxe0:1, RoCE v2 GID 1, MTU 4096), in the clear"
     );
     assert_eq!(
         path(|set| set.device("absent"), |set| set),
-        "tcp; verbs skipped: no RDMA device, port or interface is called \"absent\"; this machine has rxe0"
+        "tcp, in the clear; verbs skipped: no RDMA device, port or interface is called \"absent\"; this machine has rxe0"
     );
     let mismatch = path(|set| set.gid_index(0), |set| set.gid_index(1));
     assert!(
@@ -200,4 +209,73 @@ fn only_in_lab_removed_device_is_named(link: Link) {
     assert_alive(&other.near, &other.far);
     drop(pair);
     removal.join().unwrap();
+}
+
+/// Runs `traffic`, and returns every frame that any interface of the lab carried meanwhile.
+fn capture(traffic: impl FnOnce()) -> Vec<Vec<u8>> {
+    const EVERY_PROTOCOL: u16 = 3;
+    let protocol = i32::from(EVERY_PROTOCOL.to_be()).into();
+    let mut socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(protocol)).unwrap();
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 64 << 20).unwrap();
+    traffic();
+    let mut buffer = vec![0; 1 << 17];
+    Vec::from_iter(std::iter::from_fn(|| {
+        socket
+            .read(&mut buffer)
+            .ok()
+            .map(|len| buffer[..len].to_vec())
+    }))
+}
+
+/// A device's packets to itself never reach an interface, so this uses two.
+fn only_in_lab_capture_holds_markers_only_on_a_trusted_network(link: Link) {
+    /// The opcodes of RDMA WRITE and READ on a reliable connection (IBTA, table 35).
+    const ONE_SIDED: std::ops::RangeInclusive<u8> = 6..=16;
+
+    shell("test -n \"$RDMA_VM_ADDR\"; ip link add left type veth peer name right
+           ip address add 198.51.100.1/24 dev left; ip address add 198.51.100.2/24 dev right
+           for end in left right; do
+               ip link set $end up; echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
+               rdma link add rxe_$end type rxe netdev $end
+           done
+           ip route del local 198.51.100.1 table local; ip route del local 198.51.100.2 table local
+           ip route add local 198.51.100.1 dev left table 100; ip route add local 198.51.100.2 dev right table 100
+           ip rule add iif left table 100; ip rule add iif right table 100");
+    let frames = capture(|| {
+        let [client, server] =
+            ["rxe_left", "rxe_right"].map(|it| link.builder().device(it).build().unwrap());
+        let listener = listen(&server);
+        let near = client
+            .connect(listener.address())
+            .hello(HELLO)
+            .wait()
+            .unwrap();
+        assert_eq!(
+            near.path().to_string().contains("on a trusted network"),
+            !link.is_plain
+        );
+        send_markers([(&client, &near), (&server, &accept(&listener))]);
+        for endpoint in [client, server] {
+            endpoint.shutdown(PATIENCE).wait();
+        }
+    });
+    shell("ip rule del iif left table 100; ip rule del iif right table 100; ip link delete left");
+
+    let is_seen = |marker: &str| frames.iter().any(|it| contains(it, marker.as_bytes()));
+    assert_eq!(MARKERS.map(is_seen), [link.is_plain; 4]);
+    assert!(!is_seen(HELLO));
+    // After the Ethernet and IPv4 headers, UDP to RoCE's port 4791, and then the opcode.
+    let roce = frames
+        .iter()
+        .filter(|it| it.get(36..38) == Some(&[0x12, 0xb7]) && it[23] == 17);
+    let opcodes = Vec::from_iter(roce.map(|it| it[42]));
+    assert!(
+        opcodes.len() > 200,
+        "the capture has only {} packets of RoCE",
+        opcodes.len()
+    );
+    assert_eq!(
+        opcodes.iter().any(|it| ONE_SIDED.contains(it)),
+        link.is_plain
+    );
 }

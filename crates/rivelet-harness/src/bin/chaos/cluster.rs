@@ -9,6 +9,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender};
+use rivelet::Incarnation;
 use rivelet_harness::sandbox::Sandbox;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -33,7 +34,7 @@ type Report = (Time, Process, Event);
 struct Node {
     process: Process,
     child: Child,
-    incarnation: Option<u64>,
+    incarnation: Option<Incarnation>,
 }
 
 struct Cluster<'a> {

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::Context;
+use rivelet::Incarnation;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +70,10 @@ impl fmt::Display for Call {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     /// A node that this one dials has started.
-    Meet { process: Process, incarnation: u64 },
+    Meet {
+        process: Process,
+        incarnation: Incarnation,
+    },
     /// Send flat out for a moment, so that the coming fault finds bytes on their way.
     Surge,
     /// Close each connection once it has carried traffic both ways.
@@ -79,7 +83,7 @@ pub(crate) enum Order {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Event {
     Listening {
-        incarnation: u64,
+        incarnation: Incarnation,
     },
     Opened {
         call: Call,

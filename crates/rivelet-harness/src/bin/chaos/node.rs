@@ -93,7 +93,7 @@ pub(crate) fn run(args: Args, process: Process) -> Result<()> {
     let port = FIRST_PORT + u16::from(process.node);
     let listener = node.endpoint.listen(SocketAddr::from((host, port)))?;
     report(Event::Listening {
-        incarnation: node.endpoint.id().get(),
+        incarnation: node.endpoint.id(),
     });
 
     thread::scope(|scope| {
@@ -151,7 +151,7 @@ impl Node {
                     incarnation,
                 } => {
                     let mut neighbours = self.neighbours.lock().expect("a panic aborts");
-                    neighbours.insert(process.node, (process, Incarnation::new(incarnation)));
+                    neighbours.insert(process.node, (process, incarnation));
                 }
                 Order::Surge => {
                     let until = (now() + SURGE).as_micros() as u64;

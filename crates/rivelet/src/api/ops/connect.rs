@@ -28,6 +28,7 @@ impl Connect {
             points,
             survey,
             hello: Vec::new(),
+            server_name: None,
             timeout,
             id: None,
         };
@@ -37,6 +38,13 @@ impl Connect {
     /// Sets up to 1,024 bytes for the listener to see before it accepts.
     pub fn hello(mut self, hello: impl AsRef<[u8]>) -> Self {
         self.0.operation_mut().hello = hello.as_ref().to_vec();
+        self
+    }
+
+    /// Sets the DNS name or IP address that the listener's certificate must be for. By default that is
+    /// the host that is dialled.
+    pub fn server_name(mut self, name: &str) -> Self {
+        self.0.operation_mut().server_name = Some(name.to_owned());
         self
     }
 
@@ -61,6 +69,7 @@ struct Dialling {
     points: Result<Points, Error>,
     survey: Survey,
     hello: Vec<u8>,
+    server_name: Option<String>,
     timeout: Duration,
     id: Option<DialId>,
 }
@@ -78,6 +87,7 @@ impl Dialling {
             name: points.name(),
             expected: points.expected,
             hello: self.hello.clone(),
+            server_name: self.server_name.clone(),
             timeout: self.timeout.min(FOREVER),
             numeric,
             names,

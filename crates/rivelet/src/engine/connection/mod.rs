@@ -19,6 +19,7 @@ use rivelet_core::drive::Signal;
 use rivelet_proto::segments::TransferMemory;
 use rivelet_proto::session::{Session, Stage, TransferId, TransferRequest};
 use rivelet_proto::{Error, ErrorKind, Limits, Message, Reason, Undelivered};
+use rustls::pki_types::CertificateDer;
 
 use self::datapath::State;
 pub(crate) use self::datapath::{Datapath, Outcome};
@@ -44,6 +45,7 @@ pub(crate) struct ConnectionInfo {
     pub(crate) id: ConnectionId,
     pub(crate) peer: Incarnation,
     pub(crate) hello: Vec<u8>,
+    pub(crate) certificates: Vec<CertificateDer<'static>>,
     pub(crate) local_addr: SocketAddr,
     pub(crate) peer_addr: SocketAddr,
     pub(crate) limits: Limits,

@@ -117,7 +117,7 @@ impl State {
             }
             let read = || {
                 links.poll_carrier(session, Effort::Once);
-                links.control().is_drained()
+                links.is_drained()
             };
             if !std::task::ready!(watch.poll_read(cx, read)) {
                 break;

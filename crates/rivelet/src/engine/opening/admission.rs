@@ -12,7 +12,7 @@ use super::handshake::HandshakeId;
 /// A handshake this young keeps its descriptor, or clients would only push each other out.
 const GRACE: Duration = Duration::from_millis(250);
 
-/// A handshake that has proved no secret.
+/// A handshake that has proved no credentials.
 #[derive(Clone, Copy)]
 pub(super) struct Unproven {
     pub(super) id: HandshakeId,

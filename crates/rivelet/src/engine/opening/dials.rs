@@ -32,6 +32,8 @@ pub(crate) struct DialRequest {
     pub(crate) name: String,
     pub(crate) expected: Option<Incarnation>,
     pub(crate) hello: Vec<u8>,
+    /// What a certificate must be for, in place of the host that is dialled.
+    pub(crate) server_name: Option<String>,
     /// It must be short enough to add to an `Instant`.
     pub(crate) timeout: Duration,
     pub(crate) numeric: Vec<(DialProtocol, SocketAddr)>,
@@ -44,6 +46,7 @@ pub(crate) struct DialRequest {
 pub(super) struct Attempt<'a> {
     pub(super) request: &'a DialRequest,
     pub(super) destination: Destination,
+    pub(super) server_name: String,
     pub(super) timeout: Duration,
 }
 
@@ -51,6 +54,8 @@ pub(crate) struct Dial {
     request: DialRequest,
     race: Race<Destination>,
     pending_lookups: usize,
+    /// The name that led to each address, of those that were looked up.
+    names: BTreeMap<SocketAddr, String>,
     attempts: BTreeMap<HandshakeId, Destination>,
     winner: Option<HandshakeId>,
     failures: DialFailures,
@@ -100,6 +105,7 @@ impl Dials {
             pending_lookups: request.names.len(),
             request,
             race,
+            names: BTreeMap::new(),
             attempts: BTreeMap::new(),
             winner: None,
             failures: DialFailures::default(),
@@ -126,7 +132,11 @@ impl Dials {
         while dial.winner.is_none()
             && let Some(destination) = dial.race.poll_start(now)
         {
+            let name = (dial.request.server_name.as_ref()).or(dial.names.get(&destination.1));
             let attempt = Attempt {
+                server_name: name
+                    .cloned()
+                    .unwrap_or_else(|| destination.1.ip().to_string()),
                 request: &dial.request,
                 destination,
                 timeout: dial.race.deadline() - now,
@@ -148,11 +158,19 @@ impl Dials {
         }
     }
 
-    pub(super) fn handle_lookup(&mut self, id: DialId, found: Result<Vec<Destination>, Error>) {
+    pub(super) fn handle_lookup(
+        &mut self,
+        id: DialId,
+        name: &str,
+        found: Result<Vec<Destination>, Error>,
+    ) {
         if let Some(dial) = self.running(id) {
             dial.pending_lookups -= 1;
             match found {
-                Ok(found) => dial.race.extend(found, |destination| destination.1),
+                Ok(found) => {
+                    (dial.names).extend(found.iter().map(|it| (it.1, name.to_owned())));
+                    dial.race.extend(found, |destination| destination.1);
+                }
                 Err(error) => dial.failures.add(None, error),
             }
         }

@@ -7,15 +7,19 @@ use rivelet_core::drive::Arm;
 use rivelet_proto::handshake::Handshake;
 use rivelet_proto::route::{FabricAction, Route};
 use rivelet_proto::{Error, ErrorKind};
+use rustls::pki_types::CertificateDer;
 
 use super::OpeningEvent;
 use super::dials::DialId;
 use super::listeners::ListenerId;
+use super::securing::{ExchangeOutcome, Securing};
 use crate::engine::offload::{Completion, Offload, contain};
 use crate::engine::table::Id;
+use crate::link::channel::Polled;
 use crate::link::providers::Providers;
 use crate::link::set::LinkSet;
-use crate::link::{FabricLink, Polled, Role, poll_frames};
+use crate::link::tls::{KeyExchange, Peer};
+use crate::link::{Exposure, FabricLink, Role};
 
 pub(in crate::engine) type HandshakeId = Id<Handshaking>;
 
@@ -23,6 +27,15 @@ pub(in crate::engine) type HandshakeId = Id<Handshaking>;
 pub(super) enum Origin {
     Dialled(DialId),
     Accepted(ListenerId),
+}
+
+impl Origin {
+    fn role(self) -> Role {
+        match self {
+            Self::Dialled(_) => Role::Dialler,
+            Self::Accepted(_) => Role::Listener,
+        }
+    }
 }
 
 /// What a handshake needs to make and destroy fabrics.
@@ -58,6 +71,11 @@ pub(in crate::engine) struct Handshaking {
     started: Instant,
     protocol: Handshake,
     links: LinkSet,
+    securing: Option<Securing>,
+    /// Known once the control link is secured.
+    peer: Option<Peer>,
+    /// Whether it is a stranger's, whose key exchange has not been allowed yet.
+    needs_permit: bool,
     /// A half that is open, until the peer describes its own.
     unjoined: Option<Box<dyn FabricLink>>,
     /// How many halves it has given up.
@@ -69,7 +87,7 @@ impl Handshaking {
     pub(super) fn new(
         id: HandshakeId,
         origin: Origin,
-        protocol: Handshake,
+        (protocol, exchange): (Handshake, KeyExchange),
         links: LinkSet,
     ) -> Self {
         Self {
@@ -78,6 +96,9 @@ impl Handshaking {
             started: Instant::now(),
             protocol,
             links,
+            securing: Some(Securing::new(origin.role(), exchange)),
+            peer: None,
+            needs_permit: origin.role() == Role::Listener,
             unjoined: None,
             attempt: 0,
             is_decision_requested: false,
@@ -104,6 +125,35 @@ impl Handshaking {
         &self.links
     }
 
+    pub(super) fn peer_certificates(&self) -> &[CertificateDer<'static>] {
+        self.peer.as_ref().map_or(&[], |peer| &peer.certificates)
+    }
+
+    pub(super) fn awaits_permit(&self) -> bool {
+        self.needs_permit && self.securing.as_ref().is_some_and(Securing::is_due)
+    }
+
+    pub(super) fn permit(&mut self) {
+        self.needs_permit = false;
+    }
+
+    /// Whether the carrier must be left unread, until a key exchange has caught up with it.
+    fn is_exchanging(&self) -> bool {
+        self.securing.as_ref().is_some_and(|it| !it.is_listening())
+    }
+
+    fn is_control_paused(&self) -> bool {
+        self.peer.is_none() && self.is_exchanging()
+    }
+
+    fn reads_fabric(&self) -> bool {
+        !self.links.is_on_socket()
+            && match &self.securing {
+                Some(securing) => securing.is_listening(),
+                None => self.protocol.is_probing(),
+            }
+    }
+
     /// Returns true once, when the dialler's hello has come and awaits the listener's decision.
     pub(super) fn needs_decision(&mut self) -> bool {
         self.protocol.awaited_decision().is_some()
@@ -112,9 +162,16 @@ impl Handshaking {
 
     /// Moves it on by a step, and returns whether anything happened.
     pub(super) fn poll(&mut self, fabrics: &Fabrics<'_>) -> bool {
-        let mut progress = !self.protocol.is_over() && self.read_control();
+        let mut progress =
+            !self.protocol.is_over() && !self.is_control_paused() && self.read_control();
         progress |= self.act(fabrics);
-        progress |= self.protocol.is_probing() && self.read_probe();
+        progress |= !self.protocol.is_over() && self.reads_fabric() && self.read_fabric();
+        if let Some(securing) = &mut self.securing
+            && !self.needs_permit
+            && !self.protocol.is_over()
+        {
+            securing.start(self.id, self.attempt, fabrics.offload);
+        }
         let now = Instant::now();
         if !self.protocol.is_over() && now >= self.protocol.poll_timeout() {
             self.protocol.handle_timeout(now);
@@ -123,7 +180,7 @@ impl Handshaking {
         progress |= self.act(fabrics);
         while let Some(frame) = self.protocol.poll_transmit() {
             progress = true;
-            if let Err(error) = self.links.control_mut().send(&frame) {
+            if let Err(error) = self.links.control_channel().send(&frame) {
                 self.protocol.fail(error);
             }
         }
@@ -131,11 +188,27 @@ impl Handshaking {
     }
 
     fn read_control(&mut self) -> bool {
-        let Polled { frames, result } = poll_frames(self.links.control_mut());
+        let Polled {
+            frames,
+            records,
+            result,
+        } = self.links.control_channel().poll_frames();
         for frame in frames {
-            self.protocol.handle_frame(&frame);
+            match self.peer {
+                Some(_) => self.protocol.handle_frame(&frame),
+                None => self.protocol.handle_clear_frame(&frame),
+            }
+        }
+        if !records.is_empty()
+            && self.protocol.admit_records()
+            && let Some(securing) = &mut self.securing
+        {
+            securing.handle_records(records);
         }
         result.unwrap_or_else(|error| {
+            if let Some(frame) = self.links.stray_frame() {
+                self.protocol.handle_clear_frame(frame);
+            }
             self.protocol.fail(match error.kind() {
                 ErrorKind::Disconnected => error.context("the handshake was cut short"),
                 _ => error,
@@ -144,23 +217,51 @@ impl Handshaking {
         })
     }
 
-    fn read_probe(&mut self) -> bool {
-        let Some(fabric) = self.links.fabric_mut() else {
-            return false;
+    fn read_fabric(&mut self) -> bool {
+        self.links.acknowledge_fabric();
+        let Polled {
+            frames,
+            records,
+            result,
+        } = self.links.carrier_channel().poll_frames();
+        match (&mut self.securing, &result) {
+            (_, Err(error)) => self.protocol.handle_fabric_failure(&error.to_string()),
+            (Some(_), _) if !frames.is_empty() => {
+                self.protocol
+                    .handle_fabric_failure("a frame came on it in the clear");
+            }
+            (Some(securing), _) if !records.is_empty() => securing.handle_records(records),
+            _ => frames.iter().for_each(|it| self.protocol.handle_probe(it)),
+        }
+        result.unwrap_or(true)
+    }
+
+    pub(super) fn handle_exchange_outcome(&mut self, outcome: ExchangeOutcome) {
+        let is_current = outcome.attempt == self.attempt && !self.protocol.is_over();
+        let Some(securing) = self.securing.as_mut().filter(|_| is_current) else {
+            return;
         };
-        fabric.acknowledge();
-        let Polled { frames, result } = poll_frames(&mut **fabric);
+        let mut result = securing.handle_outcome(outcome, &mut self.links);
+        if let Ok(Some(_)) = result {
+            self.securing = None;
+        }
+        let is_of_control = self.peer.is_none();
+        if is_of_control {
+            result = self.links.unmute_carrier().and(result);
+        }
         match result {
-            Ok(progress) => {
-                for frame in frames {
-                    self.protocol.handle_probe(&frame);
-                }
-                progress
+            Ok(None) => {}
+            Ok(Some(peer)) if is_of_control => {
+                self.protocol
+                    .handle_secured(self.peer.insert(peer).incarnation);
             }
-            Err(error) => {
-                self.protocol.handle_fabric_failure(&error.to_string());
-                true
-            }
+            // A listener has reported its half already, since the dialler needed that to begin.
+            Ok(Some(_)) if self.origin.role() == Role::Listener => {}
+            Ok(Some(_)) => self
+                .protocol
+                .handle_fabric_ready(Instant::now(), Vec::new()),
+            Err(error) if is_of_control => self.protocol.refuse(error),
+            Err(error) => self.protocol.handle_fabric_failure(&error.to_string()),
         }
     }
 
@@ -179,10 +280,7 @@ impl Handshaking {
                     self.offload(fabrics, move || Ok((half, Vec::new())), Some(params));
                     Ok(())
                 }
-                FabricAction::Send(frame) => {
-                    let fabric = self.links.fabric_mut().expect("a half is joined first");
-                    fabric.send(&frame)
-                }
+                FabricAction::Send(frame) => self.links.carrier_channel().send(&frame),
                 FabricAction::Close => {
                     self.close_fabric(fabrics.offload);
                     Ok(())
@@ -205,10 +303,7 @@ impl Handshaking {
             return Err(refusal.clone());
         }
         let (providers, local) = (fabrics.providers.clone(), self.links.control().local_addr());
-        let role = match self.origin {
-            Origin::Dialled(_) => Role::Dialler,
-            Origin::Accepted(_) => Role::Answerer,
-        };
+        let role = self.origin.role();
         let open = move || providers.open_fabric(route, local.ip(), role);
         self.offload(fabrics, open, peer_params);
         Ok(())
@@ -249,16 +344,30 @@ impl Handshaking {
         match outcome.half {
             Some(half) if outcome.is_joined && outcome.result.is_ok() => {
                 outcome.result = self.links.attach(half).and(outcome.result);
+                self.secure_fabric();
             }
             half => self.unjoined = half,
         }
         match outcome.result {
+            Ok(_) if self.is_exchanging() => {}
             Ok(params) => self.protocol.handle_fabric_ready(Instant::now(), params),
             Err(error) => self.protocol.handle_fabric_failure(&error.to_string()),
         }
     }
 
+    /// Begins a key exchange on the fabric that has been joined, if it needs one.
+    fn secure_fabric(&mut self) {
+        if self.links.exposure() == Exposure::Encryptable
+            && !self.protocol.is_trusted()
+            && let Some(peer) = &self.peer
+        {
+            let role = self.origin.role();
+            self.securing = Some(Securing::new(role, peer.exchange_on_route(role)));
+        }
+    }
+
     fn close_fabric(&mut self, offload: &Offload) {
+        self.securing = None;
         self.attempt += 1;
         if let Some(half) = self.unjoined.take().or_else(|| self.links.detach()) {
             offload.discard(half);
@@ -267,7 +376,9 @@ impl Handshaking {
 
     pub(super) fn arm(&mut self) -> Arm {
         self.links.control_mut().set_expecting(true);
-        let armed = if self.protocol.is_probing() {
+        let armed = if self.is_control_paused() {
+            (self.links.control_mut().watch(None)).map(|()| Arm::Sleep(None))
+        } else if self.reads_fabric() {
             self.links.arm()
         } else {
             self.links.arm_control()
@@ -275,7 +386,7 @@ impl Handshaking {
         match armed {
             Ok(arm) => arm.and(Arm::Sleep(Some(self.protocol.poll_timeout()))),
             // If it was the control link, that fails again when it is armed alone.
-            Err(error) if self.protocol.is_probing() => {
+            Err(error) if self.reads_fabric() => {
                 self.protocol.handle_fabric_failure(&error.to_string());
                 Arm::Ready
             }
@@ -286,9 +397,13 @@ impl Handshaking {
         }
     }
 
-    /// The links of a handshake that has succeeded.
-    pub(super) fn into_links(self) -> LinkSet {
-        self.links
+    /// The links of a handshake that has succeeded, and the peer's certificates.
+    pub(super) fn finish(mut self) -> (LinkSet, Vec<CertificateDer<'static>>) {
+        if self.protocol.is_trusted() {
+            self.links.set_carrier_tls(None);
+        }
+        let certificates = self.peer.map(|peer| peer.certificates);
+        (self.links, certificates.unwrap_or_default())
     }
 
     /// The links of a handshake that has failed, which have no fabric any more.

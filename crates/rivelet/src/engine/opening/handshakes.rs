@@ -14,28 +14,48 @@ use super::admission::Unproven;
 use super::handshake::{HandshakeId, Handshaking, Origin};
 use crate::engine::owner::Owner;
 use crate::engine::table::Table;
-use crate::engine::timers::Timers;
+use crate::engine::timers::{Timers, earliest};
 use crate::link::SocketLink;
 use crate::link::poller::Poller;
+use crate::link::rate_limiter::RateLimiter;
 use crate::link::set::LinkSet;
+use crate::link::tls::KeyExchange;
 
 /// How soon a stalled handshake is polled again.
 const RETRY: Duration = Duration::from_millis(1);
+/// Strangers get one key exchange in each of these, after a burst. That is about a quarter of a core.
+const EXCHANGE_INTERVAL: Duration = Duration::from_millis(1);
+const EXCHANGE_BURST: u32 = 256;
 
-#[derive(Default)]
 pub(super) struct Handshakes {
     table: Table<Handshaking>,
     /// Those at listeners, oldest first.
     incoming: BTreeSet<(Instant, HandshakeId)>,
     queue: BTreeSet<HandshakeId>,
     timers: Timers<HandshakeId>,
+    /// Those whose key exchange waits for the limiter, oldest first.
+    unpermitted: BTreeSet<(Instant, HandshakeId)>,
+    exchanges: RateLimiter,
+}
+
+impl Default for Handshakes {
+    fn default() -> Self {
+        Self {
+            table: Table::default(),
+            incoming: BTreeSet::new(),
+            queue: BTreeSet::new(),
+            timers: Timers::default(),
+            unpermitted: BTreeSet::new(),
+            exchanges: RateLimiter::new(EXCHANGE_INTERVAL, EXCHANGE_BURST),
+        }
+    }
 }
 
 impl Handshakes {
     pub(super) fn start(
         &mut self,
         origin: Origin,
-        protocol: Handshake,
+        protocol: (Handshake, KeyExchange),
         link: Box<dyn SocketLink>,
         poller: &Poller,
     ) -> Result<HandshakeId, Error> {
@@ -109,9 +129,32 @@ impl Handshakes {
         false
     }
 
+    /// Lets a stranger's key exchange begin, when its turn comes.
+    pub(super) fn request_permit(&mut self, id: HandshakeId) {
+        self.unpermitted.insert((self.table[id].started(), id));
+        self.grant_permits(Instant::now());
+    }
+
+    fn grant_permits(&mut self, now: Instant) {
+        while !self.unpermitted.is_empty()
+            && self.exchanges.admit(now)
+            && let Some((_, id)) = self.unpermitted.pop_first()
+        {
+            self.table[id].permit();
+            self.queue.insert(id);
+        }
+    }
+
+    /// A dialler has been let in, and so was no stranger.
+    pub(super) fn refund_permit(&mut self) {
+        self.exchanges.refund();
+        self.grant_permits(Instant::now());
+    }
+
     pub(super) fn remove(&mut self, id: HandshakeId) -> Handshaking {
         let handshake = self.table.remove(id).expect("it has just been polled");
         self.incoming.remove(&(handshake.started(), id));
+        self.unpermitted.remove(&(handshake.started(), id));
         self.queue.remove(&id);
         self.timers.set(id, None);
         handshake
@@ -125,7 +168,7 @@ impl Handshakes {
         self.incoming.len()
     }
 
-    /// Those at listeners that have proved no secret, oldest first.
+    /// Those at listeners that have proved no credentials, oldest first.
     pub(super) fn unproven(&self) -> impl Iterator<Item = Unproven> {
         self.incoming.iter().filter_map(|&(since, id)| {
             let (protocol, link) = (self.table[id].protocol(), self.table[id].links().control());
@@ -140,12 +183,14 @@ impl Handshakes {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.next()
+        let permit = (self.exchanges.next_allowed()).filter(|_| !self.unpermitted.is_empty());
+        earliest([self.timers.next(), permit])
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) {
         while let Some(id) = self.timers.pop_due(now) {
             self.wake(id);
         }
+        self.grant_permits(now);
     }
 }

@@ -10,6 +10,7 @@ use std::{fmt, io};
 use rivelet_blob::Incarnation;
 use rivelet_core::drive::{Signal, after_unlock};
 use rivelet_proto::{Error, ErrorKind, Reason};
+use rustls::pki_types::CertificateDer;
 
 use crate::engine::connection::ConnectionInfo;
 use crate::engine::owner::Owner;
@@ -27,6 +28,7 @@ pub struct Hello {
     pub(super) bytes: Vec<u8>,
     pub(super) peer: Incarnation,
     pub(super) address: SocketAddr,
+    pub(super) certificates: Vec<CertificateDer<'static>>,
 }
 
 impl Hello {
@@ -35,9 +37,14 @@ impl Hello {
         &self.bytes
     }
 
-    /// The incarnation that the dialler claims.
+    /// The incarnation that the dialler has proved to be.
     pub fn peer_id(&self) -> Incarnation {
         self.peer
+    }
+
+    /// As [`Connection::peer_certificates`](crate::Connection::peer_certificates).
+    pub fn peer_certificates(&self) -> &[CertificateDer<'static>] {
+        &self.certificates
     }
 
     /// The address that it dialled from.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use rivelet_blob::Incarnation;
 use rivelet_proto::handshake::{Handshake, LocalParams};
 use rivelet_proto::route::Routes;
 use rivelet_proto::{Error, ErrorKind};
@@ -14,23 +13,28 @@ use super::handshakes::Handshakes;
 use super::listeners::{ListenerId, ListenerParams};
 use crate::engine::config::Config;
 use crate::engine::shared::Shared;
-use crate::link::SocketLink;
 use crate::link::os::random;
 use crate::link::providers::{Dialled, Providers};
+use crate::link::tls::{KeyExchange, Security};
+use crate::link::{Role, SocketLink};
 
 pub(super) struct Local {
-    incarnation: Incarnation,
+    security: Security,
     config: Config,
     providers: Arc<Providers>,
 }
 
 impl Local {
-    pub(super) fn new(incarnation: Incarnation, config: Config, providers: Arc<Providers>) -> Self {
+    pub(super) fn new(security: Security, config: Config, providers: Arc<Providers>) -> Self {
         Self {
-            incarnation,
+            security,
             config,
             providers,
         }
+    }
+
+    pub(super) fn security_mut(&mut self) -> &mut Security {
+        &mut self.security
     }
 
     pub(super) fn config(&self) -> &Config {
@@ -43,7 +47,7 @@ impl Local {
 
     fn params(&self) -> Result<LocalParams, Error> {
         Ok(LocalParams {
-            incarnation: self.incarnation,
+            incarnation: self.security.incarnation(),
             expected: None,
             nonce: random()?,
             limits: self.config.limits,
@@ -51,7 +55,8 @@ impl Local {
             routes: Routes::default(),
             hello: Vec::new(),
             addresses: Vec::new(),
-            secret: self.config.secret.clone(),
+            credentials: self.security.credentials(),
+            trusts_network: self.config.trusts_network,
         })
     }
 
@@ -74,9 +79,14 @@ impl Local {
             params.addresses = request.numeric.iter().map(|it| it.1).collect();
         }
         let protocol = Handshake::dial(Instant::now(), attempt.timeout, params);
+        let exchange = KeyExchange::new(
+            Role::Dialler,
+            self.security.clone(),
+            attempt.server_name.clone(),
+        );
         handshakes.start(
             Origin::Dialled(dial),
-            protocol,
+            (protocol, exchange),
             link,
             self.providers.poller(),
         )
@@ -94,9 +104,10 @@ impl Local {
             ..self.params()?
         };
         let protocol = Handshake::listen(Instant::now(), self.config.connect_timeout, params);
+        let exchange = KeyExchange::new(Role::Listener, self.security.clone(), String::new());
         handshakes.start(
             Origin::Accepted(id),
-            protocol,
+            (protocol, exchange),
             link,
             self.providers.poller(),
         )

@@ -12,8 +12,13 @@ use crate::link::os::resolve;
 
 /// Looks up `points`, which have one name and one port, on a thread of their own.
 pub(super) fn start(dial: DialId, points: Vec<DialPoint>, reporter: Reporter) {
+    let name = points[0].host().to_owned();
     let report = move |found| {
-        reporter.report(Completion::Opening(OpeningEvent::Lookup { dial, found }));
+        reporter.report(Completion::Opening(OpeningEvent::Lookup {
+            dial,
+            name,
+            found,
+        }));
     };
     after_unlock(move || {
         let thread = std::thread::Builder::new().name("rivelet-resolve".to_owned());

@@ -8,13 +8,13 @@ mod handshakes;
 mod listeners;
 mod local;
 mod lookup;
+mod securing;
 mod warnings;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rivelet_blob::Incarnation;
 use rivelet_core::drive::after_unlock;
 use rivelet_proto::handshake::Agreement;
 use rivelet_proto::route::Routes;
@@ -29,6 +29,7 @@ pub use self::listeners::Hello;
 use self::listeners::Listeners;
 pub(crate) use self::listeners::{Filter, ListenerId, ListenerParams};
 use self::local::Local;
+use self::securing::ExchangeOutcome;
 use self::warnings::Warnings;
 use super::config::Config;
 use super::connections::Connections;
@@ -39,6 +40,7 @@ use super::stats::RefusedHandshakes;
 use super::timers::earliest;
 use crate::link::os::{io_error, is_out_of_descriptors};
 use crate::link::providers::{Dialled, Providers};
+use crate::link::tls::Security;
 use crate::link::{Acceptor, SocketLink};
 
 /// A handshake that still has work after this many steps lets the others have a turn.
@@ -48,6 +50,7 @@ const STEPS_PER_POLL: usize = 8;
 pub(super) enum OpeningEvent {
     Lookup {
         dial: DialId,
+        name: String,
         found: Result<Vec<Destination>, Error>,
     },
     /// The routes with which a dialler is let in, or why it is not.
@@ -58,6 +61,10 @@ pub(super) enum OpeningEvent {
     Fabric {
         handshake: HandshakeId,
         outcome: FabricOutcome,
+    },
+    Exchange {
+        handshake: HandshakeId,
+        outcome: Box<ExchangeOutcome>,
     },
 }
 
@@ -244,6 +251,7 @@ impl Opening {
             bytes: bytes.to_vec(),
             peer,
             address: control.peer_addr(),
+            certificates: handshake.peer_certificates().to_vec(),
         };
         let (dialled, filter) = (
             Dialled::of(control),
@@ -267,13 +275,13 @@ impl Opening {
 /// Running the handshakes of both.
 impl Opening {
     pub(super) fn new(
-        incarnation: Incarnation,
+        security: Security,
         config: Config,
         providers: Arc<Providers>,
         offload: Offload,
     ) -> Self {
         Self {
-            local: Local::new(incarnation, config, providers),
+            local: Local::new(security, config, providers),
             offload,
             dials: Dials::default(),
             listeners: Listeners::default(),
@@ -283,14 +291,19 @@ impl Opening {
         }
     }
 
+    /// What handshakes begin with from now on.
+    pub(crate) fn security(&mut self) -> &mut Security {
+        self.local.security_mut()
+    }
+
     pub(super) fn handle_handshake_ready(&mut self, id: HandshakeId) {
         self.handshakes.wake(id);
     }
 
     pub(super) fn handle_event(&mut self, event: OpeningEvent) {
         match event {
-            OpeningEvent::Lookup { dial, found } => {
-                self.dials.handle_lookup(dial, found);
+            OpeningEvent::Lookup { dial, name, found } => {
+                self.dials.handle_lookup(dial, &name, found);
                 self.advance_dial(dial);
             }
             OpeningEvent::Decision {
@@ -299,6 +312,11 @@ impl Opening {
             } => {
                 if let Some(handshake) = self.handshakes.wake(handshake) {
                     handshake.protocol_mut().handle_decision(decision);
+                }
+            }
+            OpeningEvent::Exchange { handshake, outcome } => {
+                if let Some(handshake) = self.handshakes.wake(handshake) {
+                    handshake.handle_exchange_outcome(*outcome);
                 }
             }
             OpeningEvent::Fabric { handshake, outcome } => match self.handshakes.wake(handshake) {
@@ -349,6 +367,8 @@ impl Opening {
             Origin::Accepted(listener) => {
                 if handshake.needs_decision() {
                     self.request_decision(cx, listener, id);
+                } else if handshake.awaits_permit() {
+                    self.handshakes.request_permit(id);
                 }
             }
             Origin::Dialled(dial) => {
@@ -375,9 +395,13 @@ impl Opening {
             Ok(agreement) => (handshake.origin(), agreement),
             Err(error) => return self.handle_failure(cx, (id, handshake), error),
         };
-        let opened = (cx.connections).open(cx.shared, handshake.into_links(), agreement);
+        let (links, certificates) = handshake.finish();
+        let opened = (cx.connections).open(cx.shared, links, agreement, certificates);
         match origin {
-            Origin::Accepted(listener) => self.listeners.push(listener, opened),
+            Origin::Accepted(listener) => {
+                self.handshakes.refund_permit();
+                self.listeners.push(listener, opened);
+            }
             Origin::Dialled(dial) => self.dials.finish(dial, Ok(opened), &mut self.handshakes),
         }
     }

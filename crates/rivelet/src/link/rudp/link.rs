@@ -1,12 +1,13 @@
 //! One connection on a shared socket.
 
+use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, OutgoingBody};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_rudp::{Config, Connection, ConnectionError, Identity, Request};
 
@@ -19,6 +20,8 @@ use crate::link::{Effort, Independence, Link, LinkStats, SocketLink, inline_body
 
 /// With its frame and its headers, a body of this size is one batch of segmentation offload.
 const MAX_BODY: usize = 60 << 10;
+/// The records of such a body and its frame fit one message too.
+const MAX_RECORDS: usize = MAX_BODY + MAX_FRAME_WITH_BODY;
 /// What a dialler may send before it is let in. Packets that come early are held, so without this
 /// each stranger could fill a whole window.
 const HANDSHAKE_BYTES: usize = 256 << 10;
@@ -142,15 +145,20 @@ impl RudpLink {
         outcome.sent_any
     }
 
-    /// The body is copied, because its packets may have to be sent again.
-    fn send_message(&mut self, frame: &[u8], body: Option<&OutgoingBody>) -> Result<(), Error> {
+    /// Sends the messages that `encode` gives. They are copied, because their packets may have to be
+    /// sent again.
+    fn send_messages(
+        &mut self,
+        encode: impl FnOnce(&mut dyn FnMut(&[&[u8]]) -> Result<(), Error>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let connection = &mut self.state.lock().connection;
-        // A failure of the connection is reported by `poll`, after the messages that came before it.
-        if let Err(error) = inline_body::encode(frame, body, |it| connection.send(it))?
-            && connection.error().is_none()
-        {
-            return Err(Error::new(ErrorKind::Fabric, error.to_string()));
-        }
+        encode(&mut |parts| match connection.send(parts) {
+            // A failure of the connection is reported by `poll`, after the messages that came before it.
+            Err(error) if connection.error().is_none() => {
+                Err(Error::new(ErrorKind::Fabric, error.to_string()))
+            }
+            _ => Ok(()),
+        })?;
         self.is_ack_delayed = false;
         self.flush(connection, Instant::now());
         Ok(())
@@ -199,7 +207,11 @@ impl Link for RudpLink {
     }
 
     fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
-        self.send_message(frame, None)
+        self.send_messages(|send| inline_body::encode(frame, None, send)?)
+    }
+
+    fn send_records(&mut self, records: &[IoSlice<'_>]) -> Result<(), Error> {
+        self.send_messages(|send| inline_body::encode_records(records, MAX_RECORDS, send))
     }
 
     fn feed(
@@ -208,7 +220,7 @@ impl Link for RudpLink {
         body: Option<OutgoingBody>,
         inbound: &mut dyn Inbound,
     ) -> Result<(), Error> {
-        self.send_message(frame, body.as_ref())?;
+        self.send_messages(|send| inline_body::encode(frame, body.as_ref(), send)?)?;
         inline_body::complete(body, inbound);
         Ok(())
     }

@@ -17,7 +17,9 @@ pub use self::writer::Writer;
 use super::os::io_error;
 use super::poller::Poller;
 use super::registry::Provider;
-use super::{Effort, FabricLink, FabricProvider, Independence, Link, LinkSettings, Parked, Role};
+use super::{
+    Effort, Exposure, FabricLink, FabricProvider, Independence, Link, LinkSettings, Parked, Role,
+};
 
 /// The tags of records.
 const FRAME: u8 = 0;
@@ -94,7 +96,7 @@ impl FabricProvider for ShmProvider {
                 let ticket = listener.ticket().to_bytes().to_vec();
                 (Half::Listening(listener), ticket)
             }
-            Role::Answerer => {
+            Role::Listener => {
                 let advice = if self.has_directory {
                     OTHER_DIRECTORY
                 } else {
@@ -230,6 +232,10 @@ impl FabricLink for ShmLink {
 
     fn is_local(&self) -> bool {
         true
+    }
+
+    fn exposure(&self) -> Exposure {
+        Exposure::None
     }
 
     fn details(&self) -> Vec<String> {

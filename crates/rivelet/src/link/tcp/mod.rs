@@ -1,12 +1,11 @@
 //! The link on a TCP stream.
 //!
-//! Each side first sends [`PREAMBLE`]. A frame is its length and its body's length as little-endian
-//! `u32`s, then the frame, then the body.
+//! Each side first sends [`PREAMBLE`], and then frames as [`deframer`](super::deframer) describes.
 
 pub(crate) mod reader;
 mod writer;
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -28,7 +27,6 @@ use super::registry::{Provider, Transport};
 use super::{Acceptor, Effort, Independence, Link, LinkSettings, SocketLink, SocketProvider};
 
 const PREAMBLE: &[u8; 8] = b"RIVELET\n";
-const PREFIX: usize = 8;
 /// The most that waits unsent in the kernel, where a small message cannot overtake it.
 const MAX_UNSENT: u32 = 128 << 10;
 const ACCEPTS_PER_POLL: usize = 16;
@@ -188,6 +186,10 @@ impl Link for TcpLink {
             self.uncork(inbound)?;
         }
         Ok(())
+    }
+
+    fn send_records(&mut self, records: &[IoSlice<'_>]) -> Result<(), Error> {
+        self.writer.write_records(&self.socket, records)
     }
 
     fn uncork(&mut self, inbound: &mut dyn Inbound) -> Result<(), Error> {

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::io;
 
-use rivelet_proto::link_io::{Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
+use rivelet_proto::link_io::{Inbound, MAX_FRAME};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
-use super::{PREAMBLE, PREFIX};
-use crate::link::incoming_body::IncomingBody;
+use super::PREAMBLE;
+use crate::link::deframer::{Deframer, Trailer};
 
 const BUFFER: usize = 2 * MAX_FRAME;
 const READS_PER_POLL: usize = 8;
@@ -46,14 +46,11 @@ pub struct Reader {
     /// The bytes of `buffer` that are read and not yet used.
     start: usize,
     end: usize,
-    body: Option<IncomingBody>,
-    after_body: bool,
-    /// Whether the last body was short, so that more of those are likely.
-    has_short_bodies: bool,
+    deframer: Deframer,
+    /// Whether what is likely to come is much, and must be copied anyway: short bodies, or TLS records.
+    wants_large_buffer: bool,
     seen_preamble: bool,
     has_read: bool,
-    /// Whether whole frames may be waiting in `buffer`.
-    paused: bool,
     /// Whether the last read got less than it asked for.
     was_short: bool,
 }
@@ -64,12 +61,10 @@ impl Default for Reader {
             buffer: vec![0; BUFFER].into(),
             start: 0,
             end: 0,
-            body: None,
-            after_body: false,
-            has_short_bodies: false,
+            deframer: Deframer::default(),
+            wants_large_buffer: false,
             seen_preamble: false,
             has_read: false,
-            paused: false,
             was_short: false,
         }
     }
@@ -80,21 +75,22 @@ impl Reader {
         self.has_read
     }
 
+    /// Whether whole frames may be waiting in its buffer.
     pub(super) fn is_paused(&self) -> bool {
-        self.paused
+        self.deframer.is_paused
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.was_short && !self.paused
+        self.was_short && !self.is_paused()
     }
 
     pub(super) fn is_mid_frame(&self) -> bool {
-        self.start < self.end || self.body.is_some()
+        self.start < self.end || self.deframer.is_mid_trailer()
     }
 
-    /// Treats the rest of the stream as one endless body that nobody wants.
     pub(super) fn discard_all(&mut self) {
-        self.body = Some(IncomingBody::endless());
+        self.seen_preamble = true;
+        self.deframer.discard_all();
     }
 
     /// Returns whether anything arrived.
@@ -103,12 +99,12 @@ impl Reader {
     ///
     /// The stream is damaged, or has ended.
     pub fn read(&mut self, socket: &Socket, inbound: &mut dyn Inbound) -> Result<bool, ReadError> {
-        if std::mem::take(&mut self.paused) {
+        if self.is_paused() {
             self.was_short = false;
             self.use_buffer(inbound)?;
             return Ok(true);
         }
-        if !self.has_short_bodies || self.buffer.len() == LARGE_BUFFER {
+        if !self.wants_large_buffer || self.buffer.len() == LARGE_BUFFER {
             return self.read_rounds(socket, inbound, READS_PER_POLL);
         }
         let large = (SPARE.try_with(Cell::take).ok().filter(|it| !it.is_empty()))
@@ -154,7 +150,7 @@ impl Reader {
             self.has_read = true;
             inbound.heard();
             self.use_buffer(inbound)?;
-            if !filled_all || self.paused {
+            if !filled_all || self.is_paused() {
                 break;
             }
         }
@@ -164,8 +160,8 @@ impl Reader {
     /// Returns whether the read got all that it asked for, so that more may be waiting.
     fn read_once(&mut self, socket: &Socket) -> io::Result<bool> {
         let (asked, got);
-        if !self.has_short_bodies
-            && let Some(body) = &mut self.body
+        if !self.wants_large_buffer
+            && let Some(body) = &mut self.deframer.body
             && let Some((target, offset)) = body.target()
         {
             asked = target.len() - offset;
@@ -176,7 +172,8 @@ impl Reader {
                 self.buffer.copy_within(self.start..self.end, 0);
                 (self.start, self.end) = (0, self.end - self.start);
             }
-            asked = if self.after_body && self.end == 0 {
+            let is_after_body = self.deframer.has_ended_body && !self.wants_large_buffer;
+            asked = if is_after_body && self.end == 0 {
                 AFTER_BODY
             } else {
                 self.buffer.len() - self.end
@@ -188,7 +185,7 @@ impl Reader {
             )?
             .0;
             self.end += got;
-            self.after_body = false;
+            self.deframer.has_ended_body = false;
         }
         if got == 0 {
             Err(io::ErrorKind::UnexpectedEof.into())
@@ -198,56 +195,19 @@ impl Reader {
     }
 
     fn use_buffer(&mut self, inbound: &mut dyn Inbound) -> Result<(), Error> {
-        while self.fill_body(inbound)? && self.skip_preamble()? && !self.paused {
-            let Some((prefix, rest)) =
-                self.buffer[self.start..self.end].split_first_chunk::<PREFIX>()
-            else {
-                break;
-            };
-            let prefix = u64::from_le_bytes(*prefix);
-            let (frame_len, len) = (prefix as u32 as usize, (prefix >> 32) as usize);
-            if frame_len > MAX_FRAME || len > MAX_BODY {
-                return Err(Error::violation(
-                    "it announced a frame that is too long, so the stream is damaged",
-                ));
-            }
-            let Some(frame) = rest.get(..frame_len) else {
-                break;
-            };
-            self.start += PREFIX + frame_len;
-            self.paused = !inbound.frame(frame, (len > 0).then_some(OfferedBody { id: 0, len }));
-            if len > 0 {
-                self.has_short_bodies = len <= SHORT_BODY;
-                self.body = Some(IncomingBody::new(len, inbound.placement_in_order()?));
-            }
+        if !self.skip_preamble()? {
+            return Ok(());
         }
-        Ok(())
-    }
-
-    /// Moves buffered bytes to the body under way. Returns whether none is under way any more.
-    #[inline]
-    fn fill_body(&mut self, inbound: &mut dyn Inbound) -> Result<bool, Error> {
-        let Some(body) = &mut self.body else {
-            return Ok(true);
+        let mut bytes = &self.buffer[self.start..self.end];
+        let result = self.deframer.parse(&mut bytes, inbound);
+        self.start = self.end - bytes.len();
+        self.wants_large_buffer = match self.deframer.last_trailer {
+            Trailer::None => false,
+            Trailer::Body(len) => len <= SHORT_BODY,
+            // A handshake pauses at everything, so a stranger never gets to keep that buffer.
+            Trailer::Records(len) => len > MAX_FRAME && !self.is_paused(),
         };
-        while body.left() > 0 && self.start < self.end {
-            let mut bytes =
-                &self.buffer[self.start..self.end.min(self.start.saturating_add(body.left()))];
-            if let Some((target, offset)) = body.target() {
-                bytes = &bytes[..bytes.len().min(target.len() - offset)];
-                target.copy_in(offset, bytes)?;
-            }
-            body.advance(bytes.len());
-            self.start += bytes.len();
-        }
-        let Some(done) = self.body.take_if(|body| body.left() == 0) else {
-            return Ok(false);
-        };
-        self.after_body = !self.has_short_bodies;
-        if let Some(id) = done.finish() {
-            inbound.completed(id);
-        }
-        Ok(true)
+        result
     }
 
     /// Returns whether the preamble has passed. A stranger is known by its first wrong byte.

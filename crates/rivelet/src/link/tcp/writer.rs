@@ -9,7 +9,8 @@ use rivelet_proto::link_io::{BodyId, OutgoingBody};
 use rustix::net::SendFlags;
 use socket2::Socket;
 
-use super::{PREAMBLE, PREFIX};
+use super::PREAMBLE;
+use crate::link::deframer::prefix;
 
 /// A peer that has gone must give an error, not a signal.
 const FLAGS: i32 = SendFlags::NOSIGNAL.bits() as i32;
@@ -20,6 +21,9 @@ const KEPT: usize = 256;
 const BATCH_BODIES: usize = 60;
 const BATCH_BODY_BYTES: usize = 256 << 10;
 const BATCH_FRAME_BYTES: usize = 24 << 10;
+
+/// Fewer bytes of TLS records than this are cheaper to copy together than to gather.
+const MIN_GATHERED: usize = 2048;
 
 pub(super) struct Writer {
     /// The frames, with their prefixes.
@@ -72,8 +76,7 @@ impl Writer {
     pub(super) fn push(&mut self, frame: &[&[u8]], body: Option<OutgoingBody>) -> bool {
         let frame_len: usize = frame.iter().map(|part| part.len()).sum();
         let body_len = body.as_ref().map_or(0, |body| body.bytes.len());
-        let prefix: [u8; PREFIX] = (frame_len as u64 | (body_len as u64) << 32).to_le_bytes();
-        self.unsent.extend_from_slice(&prefix);
+        self.unsent.extend_from_slice(&prefix(frame_len, body_len));
         for part in frame {
             self.unsent.extend_from_slice(part);
         }
@@ -107,8 +110,7 @@ impl Writer {
         match result {
             Ok(written) => self.advance(written, completed),
             Err(error) => {
-                self.failure =
-                    Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
+                self.handle_refusal(error);
                 return Ok(false);
             }
         }
@@ -117,6 +119,38 @@ impl Writer {
             self.finish(socket);
         }
         Ok(true)
+    }
+
+    /// Writes TLS records, and keeps a copy of what the socket did not take.
+    pub(super) fn write_records(
+        &mut self,
+        socket: &Socket,
+        records: &[IoSlice<'_>],
+    ) -> Result<(), Error> {
+        let len = records.iter().map(|record| record.len()).sum();
+        let prefix = prefix(0, len);
+        let runs = || std::iter::once(IoSlice::new(&prefix)).chain(records.iter().copied());
+        let mut written = 0;
+        if len >= MIN_GATHERED && self.is_idle() && self.has_room() {
+            match socket.send_vectored_with_flags(&Vec::from_iter(runs()), FLAGS) {
+                Ok(count) => written = count,
+                Err(error) => self.handle_refusal(error),
+            }
+            self.is_blocked = written < prefix.len() + len;
+        }
+        for run in runs() {
+            let skipped = written.min(run.len());
+            self.unsent.extend_from_slice(&run[skipped..]);
+            written -= skipped;
+        }
+        if self.has_room() || len < MIN_GATHERED {
+            self.write(socket, drop)?;
+        }
+        Ok(())
+    }
+
+    fn handle_refusal(&mut self, error: io::Error) {
+        self.failure = Some(error).filter(|error| error.kind() != io::ErrorKind::WouldBlock);
     }
 
     /// What is unsent, in order.

@@ -1,5 +1,6 @@
 //! The link on a reliable queue pair. A frame is a send. A body is read by its receiver, through a
-//! window that is open for that body alone, or goes in sends if either side cannot pin it.
+//! window that is open for that body alone, or goes in sends if either side cannot pin it. When it is
+//! encrypted it is given only TLS records, which go in sends.
 //!
 //! Each link has a completion queue of its own. All share the process's domain on their device.
 
@@ -12,11 +13,12 @@ mod pinning;
 mod rings;
 
 use std::collections::VecDeque;
+use std::io::IoSlice;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_BODY, OutgoingBody};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_BODY, MAX_FRAME, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_verbs::{Completion, Domain, Fault, Kind, PairAddress, PairOptions, Registered};
 
@@ -28,7 +30,8 @@ use self::rings::Rings;
 use super::poller::Poller;
 use super::registry::{Provider, require_rdma_device};
 use super::{
-    Effort, FabricLink, FabricProvider, Link, LinkSettings, Parked, ProviderCounters, Role,
+    Effort, Exposure, FabricLink, FabricProvider, Link, LinkSettings, Parked, ProviderCounters,
+    Role,
 };
 
 const COMPLETIONS_PER_POLL: usize = 64;
@@ -91,6 +94,8 @@ impl FabricProvider for VerbsProvider {
 
 /// A frame that waits for room, or for its body to be pinned.
 struct Unsent {
+    /// Its kind, unless it has a body.
+    packet: Packet,
     frame: Vec<u8>,
     body: Option<(OutgoingBody, Pinning)>,
 }
@@ -106,10 +111,15 @@ struct VerbsLink {
 }
 
 impl VerbsLink {
-    fn post(&mut self, frame: &[u8], body: Option<OutgoingBody>) -> Result<(), Error> {
+    fn stage(
+        &mut self,
+        packet: Packet,
+        frame: &[u8],
+        body: Option<OutgoingBody>,
+    ) -> Result<(), Error> {
         if body.is_none() && self.has_room() {
             self.is_chunks_turn = true;
-            self.rings.stage(Packet::Frame, frame)?;
+            self.rings.stage(packet, frame)?;
         } else {
             let domain = self.rings.queue.domain();
             let body = body.map(|body| {
@@ -121,23 +131,34 @@ impl VerbsLink {
                 (body, pinning)
             });
             let frame = frame.to_vec();
-            self.backlog.push_back(Unsent { frame, body });
+            self.backlog.push_back(Unsent {
+                packet,
+                frame,
+                body,
+            });
             self.stage_backlog()?;
         }
-        self.rings.submit();
         Ok(())
+    }
+
+    fn stage_records(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        (bytes.chunks(MAX_FRAME)).try_for_each(|part| self.stage(Packet::Records, part, None))
     }
 
     /// Stages the backlog in order, as far as there is room and its bodies are pinned.
     fn stage_backlog(&mut self) -> Result<(), Error> {
         while self.rings.packets() > 0
-            && let Some(Unsent { frame, body }) = self.backlog.pop_front_if(|unsent| {
+            && let Some(Unsent {
+                packet,
+                frame,
+                body,
+            }) = self.backlog.pop_front_if(|unsent| {
                 (unsent.body.as_ref()).is_none_or(|(_, pinning)| pinning.is_done())
             })
         {
             self.is_chunks_turn = true;
             match body {
-                None => self.rings.stage(Packet::Frame, &frame)?,
+                None => self.rings.stage(packet, &frame)?,
                 Some((body, pinning)) => {
                     let pinned = pinning.wait().and_then(|mut views| views.pop());
                     self.outgoing.offer(&frame, body, pinned, &mut self.rings)?;
@@ -208,6 +229,7 @@ impl VerbsLink {
                 wants_more =
                     inbound.frame(rest, Some(self.incoming.handle_offer(body, len, window)?))
             }
+            Packet::Records => wants_more = inbound.records(rest)?,
             Packet::Credit => {}
             Packet::Done(body) => self.outgoing.handle_answer(body, false)?,
             Packet::Ask(body) => self.outgoing.handle_answer(body, true)?,
@@ -274,7 +296,20 @@ impl Link for VerbsLink {
     }
 
     fn send(&mut self, frame: &[u8]) -> Result<(), Error> {
-        self.post(frame, None)
+        self.stage(Packet::Frame, frame, None)?;
+        self.rings.submit();
+        Ok(())
+    }
+
+    fn send_records(&mut self, records: &[IoSlice<'_>]) -> Result<(), Error> {
+        if let [record] = records {
+            self.stage_records(record)?;
+        } else {
+            // A record for each packet would leave many of those nearly empty.
+            self.stage_records(&Vec::from_iter(records.iter().map(|it| &**it)).concat())?;
+        }
+        self.rings.submit();
+        Ok(())
     }
 
     fn feed(
@@ -283,7 +318,9 @@ impl Link for VerbsLink {
         body: Option<OutgoingBody>,
         _: &mut dyn Inbound,
     ) -> Result<(), Error> {
-        self.post(frame, body)
+        self.stage(Packet::Frame, frame, body)?;
+        self.rings.submit();
+        Ok(())
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
@@ -337,6 +374,10 @@ impl FabricLink for VerbsLink {
         }
         self.details.push(format!("MTU {}", path.mtu()));
         Ok(())
+    }
+
+    fn exposure(&self) -> Exposure {
+        Exposure::Encryptable
     }
 
     fn details(&self) -> Vec<String> {

@@ -36,6 +36,8 @@ pub enum Packet {
     Ask(OfferId),
     /// The next bytes of a body follow.
     Chunk(OfferId),
+    /// The next bytes of the TLS stream follow.
+    Records,
 }
 
 /// The bytes with which a packet begins.
@@ -70,6 +72,7 @@ impl Packet {
         };
         match self {
             Self::Frame => head.put(&[0, credits]),
+            Self::Records => head.put(&[7, credits]),
             Self::Credit => head.put(&[1, credits]),
             Self::Offer { body, len, window } => {
                 head.put(&[2 + u8::from(window.is_some()), credits])
@@ -113,6 +116,7 @@ impl Packet {
             4 => Self::Done(body()?),
             5 => Self::Ask(body()?),
             6 => Self::Chunk(body()?),
+            7 => Self::Records,
             _ => return None,
         };
         Some((packet, credits))
@@ -134,7 +138,8 @@ mod tests {
             key: RemoteKey(0xaabb_ccdd),
             address: 0x7f00_0000_1000,
         };
-        let cases: [(Packet, &[u8]); 7] = [
+        let cases: [(Packet, &[u8]); 8] = [
+            (Packet::Records, b"\x07\x09"),
             (Packet::Frame, b"\0\x09"),
             (Packet::Credit, b"\x01\x09"),
             (offer(None), b"\x02\x09\x02\x01\0\0\x10\0"),
@@ -151,6 +156,6 @@ mod tests {
             assert_eq!(Packet::read(&mut &*bytes), Some((packet, 9)));
             assert!((0..bytes.len()).all(|len| Packet::read(&mut &bytes[..len]).is_none()));
         }
-        assert_eq!(Packet::read(&mut &b"\x07\0\0\0"[..]), None);
+        assert_eq!(Packet::read(&mut &b"\x08\0\0\0"[..]), None);
     }
 }

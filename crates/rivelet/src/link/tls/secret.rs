@@ -6,32 +6,8 @@ use std::sync::Arc;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::error::{Error, ErrorKind};
-
-pub(super) type Proof = [u8; 32];
-
-/// Who makes a proof. It is part of the proof, so that none can be sent back to its maker.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Dialler,
-    Listener,
-}
-
-impl Role {
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Dialler => "dialler",
-            Self::Listener => "listener",
-        }
-    }
-
-    pub(super) fn other(self) -> Self {
-        match self {
-            Self::Dialler => Self::Listener,
-            Self::Listener => Self::Dialler,
-        }
-    }
-}
+use rivelet_proto::handshake::Role;
+use rivelet_proto::{Error, ErrorKind};
 
 /// It holds the keyed hash, and no copy of the secret's bytes.
 #[derive(Clone)]
@@ -40,7 +16,12 @@ pub struct Secret(Arc<Hmac<Sha256>>);
 impl Secret {
     /// The most bytes.
     pub const MAX: usize = 4096;
+    /// The fewest. A false listener can test guesses at its leisure.
+    pub const MIN: usize = 16;
 
+    /// # Errors
+    ///
+    /// It is blank, or too short or too long.
     pub fn new(key: &[u8]) -> Result<Self, Error> {
         let invalid = |text: String| Error::new(ErrorKind::Invalid, text);
         if key.len() > Self::MAX {
@@ -51,10 +32,17 @@ impl Secret {
         if key.trim_ascii().iter().all(|&byte| byte == 0) {
             return Err(invalid("the secret is empty".to_owned()));
         }
+        if key.len() < Self::MIN {
+            return Err(invalid(format!(
+                "the secret is shorter than {} bytes, so it could be guessed; make one with `openssl rand -hex 32`",
+                Self::MIN
+            )));
+        }
         let keyed = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
         Ok(Self(Arc::new(keyed)))
     }
 
+    /// The role is part of a proof, so that none can be sent back to its maker.
     fn digest(&self, role: Role, transcript: &[u8]) -> Hmac<Sha256> {
         let label = match role {
             Role::Dialler => "rivelet dialler\n",
@@ -65,12 +53,12 @@ impl Secret {
             .chain_update(transcript)
     }
 
-    pub(super) fn prove(&self, role: Role, transcript: &[u8]) -> Proof {
+    pub(super) fn prove(&self, role: Role, transcript: &[u8]) -> [u8; 32] {
         self.digest(role, transcript).finalize().into_bytes().into()
     }
 
     /// Takes the same time wherever a wrong proof differs.
-    pub(super) fn verifies(&self, role: Role, transcript: &[u8], proof: &Proof) -> bool {
+    pub(super) fn verifies(&self, role: Role, transcript: &[u8], proof: &[u8]) -> bool {
         self.digest(role, transcript).verify_slice(proof).is_ok()
     }
 }
@@ -79,12 +67,4 @@ impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("<hidden>")
     }
-}
-
-/// The error for two sides of which only `holder` has a secret.
-pub(super) fn one_sided(holder: Role) -> Error {
-    let (holder, other) = (holder.name(), holder.other().name());
-    let text =
-        format!("the {holder} has a secret and the {other} has none; give both the same one");
-    Error::new(ErrorKind::Unauthenticated, text)
 }
