@@ -7,8 +7,9 @@ use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OfferedBody, Outg
 use super::tls::Tls;
 use super::{Effort, Link, inline_body};
 
-/// A body is encrypted whole, so this much ciphertext should stay in the cache until it is sent.
-const MAX_ENCRYPTED_BODY: usize = 128 << 10;
+/// A body is encrypted whole, so this much ciphertext should stay in the cache until it is sent. With its
+/// frame it is eight records, and two of the kernel's largest segments.
+const MAX_ENCRYPTED_BODY: usize = 127 << 10;
 /// The link gets records once there are this many bytes of them, and otherwise when it is uncorked.
 const BATCH: usize = 96 << 10;
 
