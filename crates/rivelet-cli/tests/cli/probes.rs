@@ -226,7 +226,7 @@ mod ucx {
                     .rivelet("ping @address --transport ucx")
                     .env("UCX_TLS", "tcp")
             ),
-            "ucx (tcp on lo)"
+            "ucx (tcp on lo), in the clear"
         );
     }
 
@@ -241,7 +241,10 @@ mod ucx {
             )
         };
         let path = path_of(&mut cramped("ping @address --transport ucx"));
-        assert!(path.starts_with("ucx (tcp on lo); ucx skipped: "), "{path}");
+        assert!(
+            path.starts_with("ucx (tcp on lo), in the clear; ucx skipped: "),
+            "{path}"
+        );
 
         let _server = place.listen(&mut place.rivelet("serve --transport ucx,tcp"));
         let path = path_of(&mut cramped("ping @address --transport ucx,tcp"));

@@ -52,6 +52,7 @@ pub(crate) fn run(args: Args, process: Process) -> Result<()> {
     sandbox::die_with_parent()?;
     sandbox::abort_on_panic();
     let builder = Endpoint::builder()
+        .secret("known to every node of the run")
         .liveness_timeout(args.liveness)
         .connect_timeout(2 * args.liveness);
     // The dialler's order decides, so every endpoint comes to carry each kind of link.
