@@ -119,7 +119,7 @@ pub(crate) fn check() -> Result<Vec<String>> {
             Path::new(package["manifest_path"].as_str().unwrap_or_default()).with_file_name("src");
         let is_library = !sources.join("main.rs").exists();
         let top = fs::read_to_string(sources.join(if is_library { "lib.rs" } else { "main.rs" }))?;
-        if !may_be_unsafe && !top.contains("#![forbid(unsafe_code)]") {
+        if !may_be_unsafe && !top.contains("forbid(unsafe_code)") {
             faults.push(format!("{name} must forbid unsafe code"));
         }
         if is_library {

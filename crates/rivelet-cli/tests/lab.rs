@@ -89,6 +89,7 @@ fn file_moves_over_ucx_on_the_device() {
             .env("RIVELET_SERVICE_LEVEL", "0")
             .env("RIVELET_GID_INDEX", &gid_index)
             .env("RIVELET_TRAFFIC_CLASS", "0")
+            .env("RIVELET_PARTITION_KEY", "0xffff")
             .env("RIVELET_LIVENESS_TIMEOUT", "2min");
         command
     };
@@ -145,10 +146,10 @@ fn file_moves_over_verbs_under_the_usual_locked_memory_limit() {
 }
 
 /// Both ends run in one shell, since UCX's shared memory needs them in one user namespace.
-fn beside_a_server(place: &Place, script: &str) -> Value {
+fn beside_a_server(place: &Place, transports: &str, script: &str) -> Value {
     let script = format!(
         r#"export RIVELET_SPIN=0s RIVELET_CONNECT_TIMEOUT=2min RIVELET_LIVENESS_TIMEOUT=2min
-        export RIVELET_TRANSPORTS=ucx,verbs,tcp
+        export RIVELET_TRANSPORTS={transports}
         ulimit -l 8192
         "$@" serve --listen 127.0.0.1:0 --address-file address >/dev/null 2>&1 & started=$!
         trap 'kill -KILL $started' EXIT
@@ -163,18 +164,28 @@ fn second_client_gets_shared_memory_under_the_usual_locked_memory_limit() {
     let script = r#""$@" --verbose ping @address --count 100000000 >first 2>&1 & started="$started $!"
         until grep -q connected first; do sleep 0.1; done
         kill -STOP $!
-        "$@" ping @address --count 1 --json"#;
-    let place = Place::new();
-    assert_eq!(beside_a_server(&place, script)["path"], "ucx (posix, cma)");
-    let first = fs::read_to_string(place.path("first")).unwrap();
-    assert!(first.contains("over ucx (posix, cma)"), "{first}");
+        "$@" ping @address --count 1 --json 2>second"#;
+    for transports in ["ucx,verbs,tcp", "ucx,tcp"] {
+        let place = Place::new();
+        assert_eq!(
+            beside_a_server(&place, transports, script)["path"],
+            "ucx (posix, cma)"
+        );
+        let first = fs::read_to_string(place.path("first")).unwrap();
+        assert!(first.contains("over ucx (posix, cma)"), "{first}");
+        let is_told = first.contains("UCX goes without RDMA") && first.contains("limit is 8388608");
+        assert_eq!(is_told, transports == "ucx,tcp", "{first}");
+    }
 }
 
 #[test]
 fn ucx_beside_verbs_opens_no_device() {
     let script = r#"strace -f -o trace -e trace=open,openat "$@" ping @address --count 1 --json"#;
     let place = Place::new();
-    assert_eq!(beside_a_server(&place, script)["path"], "ucx (posix, cma)");
+    assert_eq!(
+        beside_a_server(&place, "ucx,verbs,tcp", script)["path"],
+        "ucx (posix, cma)"
+    );
     let trace = fs::read_to_string(place.path("trace")).unwrap();
     assert!(trace.contains("/dev/shm/") && !trace.contains("/dev/infiniband/uverbs"));
 }

@@ -5,6 +5,7 @@ pub mod drive;
 pub mod fork;
 #[doc(hidden)]
 pub mod log;
+pub mod memlock;
 mod memory;
 pub mod race;
 pub mod sysfs;

@@ -38,6 +38,12 @@ impl RdmaDevice {
         self.folder().join("parent").exists()
     }
 
+    /// The PCI number of its maker.
+    pub fn vendor(&self) -> Option<u16> {
+        let text = fs::read_to_string(self.folder().join("device/vendor")).ok()?;
+        u16::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+    }
+
     fn folder(&self) -> PathBuf {
         Path::new(CLASS).join(&self.0)
     }

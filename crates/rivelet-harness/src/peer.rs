@@ -21,7 +21,7 @@ pub(crate) enum Fabric {
 impl Fabric {
     pub(crate) fn context(self) -> ContextBuilder {
         match self {
-            Self::SharedMemory => Context::builder().set("TLS", "posix,cma"),
+            Self::SharedMemory => Context::builder().transports("posix,cma"),
             Self::Tcp => Context::builder().tcp("lo"),
         }
     }

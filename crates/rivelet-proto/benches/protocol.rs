@@ -13,7 +13,7 @@ use rivelet_proto::Message;
 use rivelet_proto::budget::{Budget, SessionKey};
 use rivelet_proto::handshake::Negotiated;
 use rivelet_proto::leases::LeaseTable;
-use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_BODY};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_BODY, MAX_FRAME_WITH_BODY};
 use rivelet_proto::session::{Resources, Session};
 
 struct Pair {
@@ -28,6 +28,7 @@ impl Pair {
         let profile = LinkProfile {
             min_body: MAX_BODY,
             max_body: MAX_BODY,
+            max_frame_with_body: MAX_FRAME_WITH_BODY,
             is_ordered: true,
         };
         let session = |peer| {

@@ -6,11 +6,13 @@
 use rivelet_core::{Exposed, Frozen, NotHostMemory};
 
 use super::error::Error;
-use super::frame::{FRAME_HEAD, MESSAGE_HEAD};
+use super::frame::{FRAME_HEAD, MESSAGE_HEAD, RECORD_HEAD};
 
 pub const MAX_FRAME: usize = 8192;
 /// A frame that has a body is shorter, so that a fabric has room to describe the body beside it.
 pub const MAX_FRAME_WITH_BODY: usize = 2048;
+/// A link must take this much beside a body, which is the record that the body belongs to.
+pub const MIN_FRAME_WITH_BODY: usize = FRAME_HEAD + RECORD_HEAD;
 pub const MAX_BODY: usize = 1 << 20;
 
 /// The sizes at which a link works best, and what it promises.
@@ -20,6 +22,8 @@ pub struct LinkProfile {
     pub min_body: usize,
     /// At most [`MAX_BODY`]. It bounds how long other traffic waits behind a transfer.
     pub max_body: usize,
+    /// At most [`MAX_FRAME_WITH_BODY`], and at least [`MIN_FRAME_WITH_BODY`].
+    pub max_frame_with_body: usize,
     /// Whether frames arrive in the order of sending, so that none need be held for an earlier one.
     pub is_ordered: bool,
 }

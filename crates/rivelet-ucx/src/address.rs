@@ -75,7 +75,7 @@ impl Process {
 ///
 /// UCX aborts the process on a damaged address, so the bytes of this one carry a checksum, along
 /// with UCX's version, the worker's process and the message ids that it takes. The checksum catches
-/// accidents, not forgery: take addresses only from peers that you trust.
+/// accidents, not forgery.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WorkerAddress {
     pub(crate) version: Version,
@@ -132,10 +132,15 @@ impl WorkerAddress {
 
     /// Reads what [`Self::to_bytes`] wrote.
     ///
+    /// # Safety
+    ///
+    /// If the result is connected to, the bytes must not have been forged. UCX unpacks an address
+    /// without knowing its length.
+    ///
     /// # Errors
     ///
     /// The bytes are of another format or a later version, cut short or damaged.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub unsafe fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
     }
 
@@ -160,7 +165,7 @@ impl WorkerAddress {
 
 #[cfg(test)]
 mod tests {
-    use crate::{Context, Worker};
+    use crate::{Context, Event, Worker};
 
     use super::*;
 
@@ -173,14 +178,38 @@ mod tests {
             process: Process::default(),
             packed: vec![0xff; 9],
         };
-        let error = worker
-            .connect(&WorkerAddress::from_bytes(&address.to_bytes()).unwrap())
-            .unwrap_err();
+        let error = worker.connect(&address).unwrap_err();
         assert!(
             error
                 .to_string()
                 .starts_with("the peer runs UCX 1.99.0 and this side 1."),
             "{error}"
         );
+    }
+
+    /// A worker can inherit the address of an earlier one that took more ids.
+    #[test]
+    fn message_with_a_lower_id_than_the_worker_takes_is_dropped() {
+        let context = Context::builder().shared_memory().build().unwrap();
+        let [mut near, mut far] = [(); 2].map(|()| Worker::new(&context, 40..=40).unwrap());
+        let address = WorkerAddress {
+            ids: 0..=40,
+            ..far.address().unwrap()
+        };
+        let endpoint = near.connect(&address).unwrap();
+        far.connect(&near.address().unwrap()).unwrap();
+        let (mut next, mut arrived) = (0, Vec::new());
+        while arrived.is_empty() {
+            if next <= 40 && near.try_send(endpoint, next, b"", b"data").unwrap() {
+                next += 1;
+            }
+            near.progress(|_| {});
+            far.progress(|event| {
+                if let Event::Message { id, .. } = event {
+                    arrived.push(id);
+                }
+            });
+        }
+        assert_eq!(arrived, [40]);
     }
 }

@@ -55,10 +55,14 @@ impl MemoryKey {
 
     /// Reads what [`Self::to_bytes`] wrote.
     ///
+    /// # Safety
+    ///
+    /// If the result is unpacked, the bytes must not have been forged.
+    ///
     /// # Errors
     ///
     /// The bytes are of another format or a later version, cut short or damaged.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub unsafe fn from_bytes(bytes: &[u8]) -> Result<Self, FormatError> {
         Self::from_body(ENVELOPE.open(bytes)?).ok_or(ENVELOPE.error(Problem::Damaged))
     }
 

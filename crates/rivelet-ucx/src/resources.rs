@@ -1,5 +1,6 @@
-//! Checks for free descriptors and space in `/dev/shm`, since UCX reports a lack of either badly.
+//! Checks for free descriptors, lockable memory and space in `/dev/shm`, since UCX handles a lack of each badly.
 
+use rivelet_core::memlock;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{Error, Status};
@@ -18,6 +19,21 @@ pub(crate) fn check_descriptors(doing: &'static str) -> Result<(), Error> {
             doing,
             format_args!("{cause}; raise the limit with `ulimit -n`"),
         )),
+    }
+}
+
+/// UCX tries for ever to post a worker's first RDMA receives, if it cannot pin them.
+pub(crate) fn check_locked_memory(doing: &'static str, wanted: u64) -> Result<(), Error> {
+    match memlock::limit() {
+        Some(limit) if wanted > 0 && memlock::pinned().unwrap_or(0) + wanted > limit => {
+            Err(Error::system(
+                doing,
+                format_args!(
+                    "its RDMA queues pin up to {wanted} bytes, and the locked-memory limit is {limit}; raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container"
+                ),
+            ))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -53,7 +53,7 @@ struct Pair {
 }
 
 fn shared_memory() -> Context {
-    Context::builder().set("TLS", "posix,cma").build().unwrap()
+    Context::builder().transports("posix,cma").build().unwrap()
 }
 
 fn tcp() -> Context {
@@ -71,7 +71,9 @@ fn until(mut done: impl FnMut() -> bool) {
 impl Pair {
     fn new(context: &Context) -> Self {
         let [mut sender, mut receiver] = [(); 2].map(|()| Worker::new(context, ID..=ID).unwrap());
-        let address = WorkerAddress::from_bytes(&receiver.address().unwrap().to_bytes()).unwrap();
+        let bytes = receiver.address().unwrap().to_bytes();
+        // SAFETY: the bytes are a real address's.
+        let address = unsafe { WorkerAddress::from_bytes(&bytes) }.unwrap();
         let endpoint = sender.connect(&address).unwrap();
         receiver.connect(&sender.address().unwrap()).unwrap();
         let mut pair = Self {
@@ -276,6 +278,24 @@ fn unfinished_send_is_parked_when_its_worker_is_destroyed() {
 }
 
 #[test]
+fn parked_bytes_stay_where_the_peer_was_told_however_few() {
+    let mut pair = Pair::new(&shared_memory());
+    let offer = pair.offer("so few that they go inline".into());
+    let parked = pair.sender.destroy();
+    // Whatever the worker has freed is used again.
+    let _litter = Vec::from_iter((0..4000).map(|at| vec![0xee_u8; 16 + at % 400]));
+    let (target, mut seen) = (landing(offer.size()), Seen::default());
+    let posted = pair.receiver.receive(offer, vec![target.clone()], 2);
+    until(|| {
+        pair.receiver.progress(|event| seen.record(event));
+        posted == Ok(Posted::Done) || !seen.completed.is_empty()
+    });
+    let mut bytes = vec![0; parked.size()];
+    target.copy_out(0, &mut bytes).unwrap();
+    assert_eq!(bytes, b"so few that they go inline");
+}
+
+#[test]
 fn peer_failure_reaches_the_endpoint_and_its_requests() {
     let mut pair = Pair::new(&tcp());
     pair.sender
@@ -374,8 +394,8 @@ fn misuse_is_an_error() {
         sender.try_send(*endpoint, ID, b"", b""),
         Err(Error::Stale("endpoint"))
     );
-    let error = Context::builder()
-        .set("RNDV_SCHEME", "sideways")
+    // SAFETY: UCX does not take the value.
+    let error = unsafe { Context::builder().set("RNDV_SCHEME", "sideways") }
         .build()
         .unwrap_err();
     assert_eq!(error, Error::Setting("RNDV_SCHEME=sideways".into()));
@@ -401,19 +421,17 @@ fn damaged_address_never_reaches_ucx() {
         .address()
         .unwrap()
         .to_bytes();
+    let problem = |bytes: &[u8]| {
+        // SAFETY: no result is connected to.
+        unsafe { WorkerAddress::from_bytes(bytes) }
+            .unwrap_err()
+            .problem()
+    };
     for at in 4..bytes.len() {
         let mut damaged = bytes.clone();
         damaged[at] ^= 0x40;
-        assert_eq!(
-            WorkerAddress::from_bytes(&damaged).unwrap_err().problem(),
-            Problem::Damaged
-        );
-        assert_eq!(
-            WorkerAddress::from_bytes(&bytes[..at])
-                .unwrap_err()
-                .problem(),
-            Problem::Cut
-        );
+        assert_eq!(problem(&damaged), Problem::Damaged);
+        assert_eq!(problem(&bytes[..at]), Problem::Cut);
     }
 }
 

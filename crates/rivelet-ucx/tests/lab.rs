@@ -20,8 +20,8 @@ fn port() -> String {
 
 fn on_device() -> ContextBuilder {
     Context::builder()
-        .set("TLS", "rc_verbs,ud_verbs")
-        .set("NET_DEVICES", &port())
+        .transports("rc_verbs,ud_verbs")
+        .devices(&port())
 }
 
 #[test]
@@ -47,7 +47,8 @@ fn tags_streams_and_active_messages_pass_over_the_device() {
 
 #[test]
 fn only_in_lab_rdma_listener_leaves_a_tcp_socket_on_its_port_alone() {
-    let context = with_everything(on_device().set("SOCKADDR_TLS_PRIORITY", "rdmacm"));
+    // SAFETY: it only chooses among UCX's ways to listen.
+    let context = with_everything(unsafe { on_device().set("SOCKADDR_TLS_PRIORITY", "rdmacm") });
     let [near, far] = [(); 2].map(|()| worker().spin(Duration::ZERO).build(&context).unwrap());
     // The RDMA connection manager has port numbers of its own.
     let bystander = TcpListener::bind("192.0.2.1:0").unwrap();

@@ -14,7 +14,7 @@ fn log_goes_to_tracing() {
         .finish();
     tracing::subscriber::with_default(subscriber, || {
         Context::builder()
-            .set("TLS", "posix,unheard_of")
+            .transports("posix,unheard_of")
             .build()
             .unwrap()
     });

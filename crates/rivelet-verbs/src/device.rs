@@ -3,11 +3,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
-use nix::libc::{ENOSYS, EOPNOTSUPP};
+use nix::libc::{ENOMEM, ENOSYS, EOPNOTSUPP};
 use rdma_mummy_sys::{
     ibv_context, ibv_device_attr, ibv_device_cap_flags, ibv_gid_entry, ibv_port_attr, ibv_wc_flags,
 };
 use rivelet_core::fork::ParentOnly;
+use rivelet_core::memlock;
 use rivelet_core::sysfs::RdmaDevice;
 use sideway::ibverbs::device::{
     DeviceInfo, DeviceList, GetDeviceListErrorKind, OpenDeviceErrorKind,
@@ -22,6 +23,8 @@ use crate::{Error, GidEntry, Port};
 /// libibverbs means something else.
 const SOFT_ROCE: u32 = 0xff_ffff;
 const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
+/// The maker of MANA, which grants any inline size and then ignores the flag on a send.
+const MICROSOFT: u16 = 0x1414;
 
 /// An open RDMA device. Clones are the same one.
 #[derive(Clone)]
@@ -69,11 +72,32 @@ pub struct Limits {
     /// Whether it has compare-and-swap and fetch-and-add.
     pub has_atomics: bool,
     /// Whether it has the windows (type 2) that [`QueuePair::grant`](crate::QueuePair::grant) needs.
+    /// Some devices claim them and cannot make one, which only [`Domain::limits`](crate::Domain::limits) knows.
     pub has_windows: bool,
     /// The most reads and atomics that a peer can have under way on one queue pair.
     pub max_served_reads: u32,
     /// The flag of a completion that says that its message invalidated a key.
     pub(crate) invalidation_flag: u32,
+    pub(crate) has_inline: bool,
+}
+
+/// Whether a test has asked for a device without `feature`.
+fn is_made_to_lack(feature: &str) -> bool {
+    cfg!(feature = "__testing")
+        && std::env::var("RIVELET_TEST_LACKS").is_ok_and(|list| list.contains(feature))
+}
+
+/// A card pins the rings of its queues, and says only `ENOMEM` if they pass the limit.
+fn explain_shortage(cause: io::Error, memlock_limit: Option<u64>) -> io::Error {
+    match (cause.raw_os_error(), memlock_limit) {
+        (Some(ENOMEM), Some(limit)) => io::Error::new(
+            cause.kind(),
+            format!(
+                "{cause}; the locked-memory limit is {limit}, so try raising it with `ulimit -l`, or `--ulimit memlock=-1` for a container"
+            ),
+        ),
+        _ => cause,
+    }
 }
 
 /// Never empty.
@@ -144,6 +168,10 @@ impl Device {
             };
             Error::os(format!("open the RDMA device {}", device.name()), cause)
         })?;
+        if is_made_to_lack("windows") {
+            // SAFETY: nothing else has the context yet. Broadcom's provider leaves the call out just so.
+            unsafe { context.context().as_mut() }.ops.alloc_mw = None;
+        }
         Ok(Self {
             name: device.name(),
             _commands: Arc::new(ParentOnly::new(Commands(context.clone()))),
@@ -166,6 +194,11 @@ impl Device {
     pub(crate) fn identity(&self) -> usize {
         // SAFETY: the context is open.
         unsafe { (*self.as_raw()).device }.addr()
+    }
+
+    /// Older kernels leave MANA's out of `ibv_query_device`.
+    fn vendor(&self) -> Option<u16> {
+        (RdmaDevice::all().iter().find(|it| it.name() == self.name))?.vendor()
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {
@@ -194,6 +227,7 @@ impl Device {
         if is_removal(&cause) || self.is_removed() {
             return Error::DeviceRemoved(self.name.clone());
         }
+        let cause = explain_shortage(cause, memlock::limit());
         Error::os(format!("{doing} on {}", self.name), cause)
     }
 
@@ -242,6 +276,7 @@ impl Device {
             has_atomics: raw.atomic_cap != 0,
             has_windows: raw.max_mw > 0 && raw.device_cap_flags & bound_by_work.0 != 0,
             max_served_reads: count(raw.max_qp_rd_atom),
+            has_inline: self.vendor() != Some(MICROSOFT) && !is_made_to_lack("inline"),
             invalidation_flag: ibv_wc_flags::IBV_WC_WITH_INV.0
                 | if raw.vendor_id == SOFT_ROCE {
                     KERNEL_WITH_INVALIDATE
@@ -301,6 +336,21 @@ impl Device {
         Ok(raw)
     }
 
+    /// A port's partition keys, in the order of their indexes. Each is read only when it is asked for.
+    pub(crate) fn partition_keys(&self, port: &Port) -> impl Iterator<Item = Result<u16, Error>> {
+        (0..port.partition_keys).map(|index| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the call writes only the key.
+            let code = unsafe {
+                rdma_mummy_sys::ibv_query_pkey(self.as_raw(), port.number, index.into(), &mut key)
+            };
+            match code {
+                0 => Ok(u16::from_be(key)),
+                _ => Err(self.failure("read a partition key", io::Error::last_os_error())),
+            }
+        })
+    }
+
     fn gid_table(&self, capacity: usize) -> Result<Vec<GidEntry>, Error> {
         let mut raw = vec![zeroed::<ibv_gid_entry>(); capacity.max(1)];
         // SAFETY: the context is open, and the call writes at most the entries that it is told of.
@@ -320,5 +370,20 @@ impl Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({})", self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lack_of_memory_names_the_limit_where_there_is_one() {
+        let text =
+            |code, limit| explain_shortage(io::Error::from_raw_os_error(code), limit).to_string();
+        assert!(text(ENOMEM, Some(65_536)).contains("limit is 65536, so try raising it"));
+        assert!(
+            !text(ENOMEM, None).contains("ulimit") && !text(ENOSYS, Some(1)).contains("ulimit")
+        );
     }
 }

@@ -5,7 +5,9 @@ use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use rdma_mummy_sys::{ibv_ah, ibv_create_ah, ibv_destroy_ah, ibv_pd};
+use rdma_mummy_sys::{
+    ibv_ah, ibv_alloc_mw, ibv_create_ah, ibv_dealloc_mw, ibv_destroy_ah, ibv_mw_type, ibv_pd,
+};
 use rivelet_core::fork::ProcessLocal;
 use sideway::ibverbs::device_context::AllocateProtectionDomainErrorKind;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
@@ -25,6 +27,15 @@ struct Inner {
 
 static SHARED: ProcessLocal<Mutex<Vec<Weak<Inner>>>> = ProcessLocal::new(Mutex::default);
 
+/// Broadcom's driver reports windows, and has no call that makes one.
+fn can_make_window(domain: &ProtectionDomain) -> bool {
+    // SAFETY: the domain is alive, and the window is destroyed before anything could use it.
+    unsafe {
+        let window = ibv_alloc_mw(domain.pd().as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
+        !window.is_null() && ibv_dealloc_mw(window) == 0
+    }
+}
+
 impl Domain {
     /// A new domain.
     ///
@@ -32,7 +43,7 @@ impl Domain {
     ///
     /// The device has been removed, or has no room for another.
     pub fn new(device: &Device) -> Result<Self, Error> {
-        let limits = device.limits()?;
+        let mut limits = device.limits()?;
         let raw = device.context.alloc_pd().map_err(|error| {
             let cause = match error.0 {
                 AllocateProtectionDomainErrorKind::Ibverbs(cause) => cause,
@@ -40,6 +51,7 @@ impl Domain {
             };
             device.failure("make a protection domain", cause)
         })?;
+        limits.has_windows = limits.has_windows && can_make_window(&raw);
         Ok(Self(Arc::new(Inner {
             raw,
             device: device.clone(),

@@ -52,6 +52,17 @@ pub enum Error {
         "port {0} has no GID; give its network interface an address, and in a container make that interface visible, as with `--network host`"
     )]
     NoGid(String),
+    /// The port is not in the partition that was asked for.
+    #[error(
+        "port {port} is not in the partition {key:#06x}; leave the key out to have one chosen, or add the port in the subnet manager"
+    )]
+    #[non_exhaustive]
+    UnknownPartition {
+        /// The device and port.
+        port: String,
+        /// The key that was asked for.
+        key: u16,
+    },
     /// The GID that was asked for is not in the table.
     #[error("port {port} has no GID at index {index}; leave the index out to have one chosen")]
     #[non_exhaustive]

@@ -11,6 +11,7 @@ mod gid;
 mod manager;
 mod memory;
 mod pair_address;
+mod partition;
 mod path;
 mod port;
 mod queue;

@@ -5,7 +5,7 @@ use rivelet_blob::{Envelope, Problem};
 use crate::error::in_range;
 use crate::{Error, Gid, LinkLayer, Mtu, PortSummary};
 
-const ENVELOPE: Envelope = Envelope::new("queue pair's address", *b"RVLQ", 1);
+const ENVELOPE: Envelope = Envelope::new("queue pair's address", *b"RVLQ", 2);
 const GID_ENTRY: usize = 20;
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 pub(crate) const MAX_24_BITS: u32 = (1 << 24) - 1;
@@ -58,13 +58,18 @@ impl PairAddress {
             lid,
             mtu,
             gids,
+            needs_global_route,
         } = &self.port;
         let mut body = [
             &self.number.to_le_bytes()[..],
             &self.first_packet.to_le_bytes(),
             &lid.to_le_bytes(),
             &(mtu.bytes() as u16).to_le_bytes(),
-            &[link_layer.code(), self.served_reads],
+            &[
+                link_layer.code(),
+                self.served_reads,
+                u8::from(*needs_global_route),
+            ],
         ]
         .concat();
         for &(gid, kind) in gids {
@@ -83,7 +88,7 @@ impl PairAddress {
         let damaged = || ENVELOPE.error(Problem::Damaged);
         let (head, gids) = ENVELOPE
             .open(bytes)?
-            .split_first_chunk::<14>()
+            .split_first_chunk::<15>()
             .ok_or_else(damaged)?;
         let (gids, []) = gids.as_chunks::<GID_ENTRY>() else {
             return Err(damaged().into());
@@ -103,8 +108,9 @@ impl PairAddress {
             m1,
             link_layer,
             served_reads,
+            flags,
         ] = *head;
-        let port = PortSummary::new(
+        let mut port = PortSummary::new(
             LinkLayer::from_code(link_layer),
             u16::from_le_bytes([l0, l1]),
             Mtu::at_most(u16::from_le_bytes([m0, m1]).into())?,
@@ -115,6 +121,7 @@ impl PairAddress {
                 )
             }),
         );
+        port.needs_global_route = flags & 1 != 0;
         let (number, first_packet) = (
             u32::from_le_bytes([n0, n1, n2, n3]),
             u32::from_le_bytes([p0, p1, p2, p3]),
@@ -136,13 +143,13 @@ mod tests {
         let gids = [("192.0.2.1".parse().unwrap(), GidType::RoceV2)];
         let port = PortSummary::new(LinkLayer::Ethernet, 7, Mtu::at_most(1024).unwrap(), gids);
         let address = PairAddress::new(port.clone(), 0x11, 0xab_cdef).unwrap();
-        let body = b"\x11\0\0\0\xef\xcd\xab\0\x07\0\0\x04\x02\x01\0\0\0\0\0\0\0\0\0\0\xff\xff\xc0\0\x02\x01\x02\0\0\0";
+        let body = b"\x11\0\0\0\xef\xcd\xab\0\x07\0\0\x04\x02\x01\0\0\0\0\0\0\0\0\0\0\0\xff\xff\xc0\0\x02\x01\x02\0\0\0";
         assert_eq!(address.to_bytes(), ENVELOPE.seal(body));
         assert_eq!(
             PairAddress::from_bytes(&ENVELOPE.seal(body)).unwrap(),
             address
         );
-        for len in (0..body.len()).filter(|&len| len != 14) {
+        for len in (0..body.len()).filter(|&len| len != 15) {
             assert!(
                 PairAddress::from_bytes(&ENVELOPE.seal(&body[..len])).is_err(),
                 "{len}"

@@ -15,6 +15,7 @@ pub struct PortSummary {
     pub(crate) lid: u16,
     pub(crate) mtu: Mtu,
     pub(crate) gids: Vec<(Gid, GidType)>,
+    pub(crate) needs_global_route: bool,
 }
 
 impl PortSummary {
@@ -34,6 +35,7 @@ impl PortSummary {
                 .take(256)
                 .filter(|entry| !entry.0.is_zero())
                 .collect(),
+            needs_global_route: false,
         }
     }
 
@@ -65,7 +67,7 @@ pub struct Path {
 }
 
 impl Path {
-    /// The local GID. Within one InfiniBand subnet none is needed.
+    /// The local GID. Within one InfiniBand subnet only virtual functions need one.
     pub fn gid(&self) -> Option<&GidEntry> {
         self.gid.as_ref()
     }
@@ -139,12 +141,11 @@ fn rank(ours: Gid, theirs: Gid, kind: GidType) -> impl Ord {
 impl Port {
     /// What to tell a peer.
     pub fn summary(&self) -> PortSummary {
-        PortSummary::new(
-            self.link_layer,
-            self.lid,
-            self.mtu,
-            self.gids.iter().map(|entry| (entry.gid, entry.kind)),
-        )
+        let gids = self.gids.iter().map(|entry| (entry.gid, entry.kind));
+        PortSummary {
+            needs_global_route: self.needs_global_route,
+            ..PortSummary::new(self.link_layer, self.lid, self.mtu, gids)
+        }
     }
 
     /// Chooses the GIDs and the MTU for a peer's port. `gid_index` overrides the local GID.
@@ -192,7 +193,8 @@ impl Port {
             attributes: AddressAttributes::new(self.number, peer.lid)?,
         };
         let same_subnet = entry.gid.octets()[..8] == destination.octets()[..8];
-        if !is_infiniband || !same_subnet || gid_index.is_some() {
+        let is_needed = self.needs_global_route || peer.needs_global_route;
+        if !is_infiniband || !same_subnet || is_needed || gid_index.is_some() {
             path.attributes = path
                 .attributes
                 .with_global_route(GlobalRoute::new(destination, entry.index)?);
@@ -230,6 +232,8 @@ mod tests {
             lid: 0,
             mtu: Mtu::at_most(4096).unwrap(),
             gids: gids.iter().map(entry).collect(),
+            needs_global_route: false,
+            partition_keys: 1,
         }
     }
 
@@ -307,6 +311,30 @@ mod tests {
             ours.path_to(&port(&[(0, "fe80::2", InfiniBand)]).summary(), None),
             Err(Error::LinkLayerMismatch(..))
         ));
+    }
+
+    #[test]
+    fn virtual_function_has_a_global_route_both_ways() {
+        let raw = rdma_mummy_sys::ibv_port_attr {
+            state: 4,
+            flags: 1,
+            ..crate::sys::zeroed()
+        };
+        let gids = port(&[(0, "fe80::1", InfiniBand)]).gids;
+        let function = Port::from_raw("card", 1, &raw, gids);
+        let other = port(&[(0, "fe80::2", InfiniBand)]);
+        let sent = crate::PairAddress::new(function.summary(), 1, 1)
+            .unwrap()
+            .to_bytes();
+        let received = crate::PairAddress::from_bytes(&sent).unwrap();
+        assert_eq!(
+            chosen(&function, &other.summary(), None).1,
+            other.gids[0].gid
+        );
+        assert_eq!(
+            chosen(&other, received.port(), None).1,
+            function.gids[0].gid
+        );
     }
 
     #[test]

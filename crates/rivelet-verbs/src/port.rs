@@ -4,6 +4,9 @@ use rdma_mummy_sys::ibv_port_attr;
 
 use crate::{Error, GidEntry};
 
+/// `IBV_QPF_GRH_REQUIRED`, which a virtual function has because it shares its LID with others.
+const GRH_REQUIRED: u8 = 1;
+
 /// A snapshot of a device's port.
 #[derive(Clone, Debug)]
 pub struct Port {
@@ -14,6 +17,9 @@ pub struct Port {
     pub(crate) lid: u16,
     pub(crate) mtu: Mtu,
     pub(crate) gids: Vec<GidEntry>,
+    pub(crate) needs_global_route: bool,
+    /// How many entries its table of those has.
+    pub(crate) partition_keys: u16,
 }
 
 impl Port {
@@ -42,6 +48,8 @@ impl Port {
             lid: raw.lid,
             mtu,
             gids,
+            needs_global_route: raw.flags & GRH_REQUIRED != 0,
+            partition_keys: raw.pkey_tbl_len,
         }
     }
 

@@ -1,14 +1,14 @@
 //! Pinning memory for a device, within the locked-memory limit.
 
+use std::convert::Infallible;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use nix::libc::{ENOMEM, EPERM};
-use rdma_mummy_sys::{ibv_access_flags, ibv_mr, ibv_reg_mr};
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
+use nix::libc::{EFAULT, EINVAL, ENOMEM, EOPNOTSUPP, EPERM};
+use rdma_mummy_sys::{ibv_access_flags, ibv_mr, ibv_reg_mr_iova2};
+use rivelet_core::memlock;
 
 use crate::memory::DeviceUse;
 use crate::unpinning::{self, MemoryRegion, pinned_bytes};
@@ -43,20 +43,23 @@ impl Reserve {
     }
 }
 
-/// The limit, unless this thread is exempt. The root of a user namespace only seems to be.
-fn memlock_limit() -> Option<u64> {
-    static IS_OUTERMOST: LazyLock<bool> = LazyLock::new(|| {
-        std::fs::read_to_string("/proc/self/uid_map")
-            .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
-    });
-    let limit = getrlimit(Resource::Memlock).current?;
-    let has_capability =
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    if has_capability && *IS_OUTERMOST {
-        return None;
-    }
-    Some(limit)
+/// What a registration is for.
+#[derive(Clone, Copy)]
+enum Purpose {
+    /// This side's work, and grants if its pages allow those.
+    Work,
+    Grant,
+    /// Peers, with these rights.
+    Open(Access),
 }
+
+/// Marks a region whose pages cannot be written. Linux counts the right to bind a window as writing.
+#[derive(Clone)]
+struct ReadOnlyPages;
+
+pub(crate) const CANNOT_GRANT: Error = Error::Invalid(
+    "pages that are mapped read-only cannot have a window; open them with `Domain::open`",
+);
 
 /// One registration. It does not own the memory, which is harmless so long as it has no remote
 /// rights and no work names it: the kernel keeps the pages until it ends.
@@ -69,6 +72,7 @@ pub(crate) struct Pinned {
     region: Option<MemoryRegion>,
     pub(crate) local_key: u32,
     remote_key: RemoteKey,
+    pub(crate) allows_windows: bool,
     pub(crate) domain: Domain,
 }
 
@@ -79,13 +83,13 @@ impl Pinned {
         domain: &Domain,
         range: NonNull<[u8]>,
         writable: bool,
-        remote: u32,
+        purpose: Purpose,
         reserve: Reserve,
     ) -> Result<Self, Error> {
-        match Self::new(domain, range, writable, remote, reserve) {
+        match Self::new(domain, range, writable, purpose, reserve) {
             Err(Error::MemlockLimit { .. }) => {
                 unpinning::flush();
-                Self::new(domain, range, writable, remote, reserve)
+                Self::new(domain, range, writable, purpose, reserve)
             }
             other => other,
         }
@@ -97,7 +101,7 @@ impl Pinned {
         domain: &Domain,
         range: NonNull<[u8]>,
         writable: bool,
-        remote: u32,
+        purpose: Purpose,
         reserve: Reserve,
     ) -> Result<Self, Error> {
         let (start, wanted) = (range.cast::<u8>().as_ptr(), range.len());
@@ -107,29 +111,48 @@ impl Pinned {
         let page = rustix::param::page_size();
         let counted = (start.addr() % page + wanted).next_multiple_of(page) as u64;
         if reserve.quarters > 0
-            && let Some(limit) = memlock_limit()
+            && let Some(limit) = memlock::limit()
             && pinned_bytes() + counted > reserve.ceiling(limit)
         {
             return Err(Error::MemlockLimit { wanted, limit });
         }
 
-        let mut access = remote;
+        const BIND: u32 = ibv_access_flags::IBV_ACCESS_MW_BIND.0;
+        const RELAXED: u32 = ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
+        let mut access = match purpose {
+            // No completion tells of a peer's writes here, so their order is all that a reader has.
+            Purpose::Open(rights) => rights.0,
+            _ if domain.limits().has_windows => RELAXED | BIND,
+            _ => RELAXED,
+        };
         if writable {
             access |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
         }
-        if domain.limits().has_windows {
-            access |= ibv_access_flags::IBV_ACCESS_MW_BIND.0;
-        }
-        // SAFETY: the domain is alive. The call touches no byte of the range.
-        let raw = unsafe { ibv_reg_mr(domain.as_raw(), start.cast(), wanted, access as i32) };
-        let Some(raw) = NonNull::new(raw) else {
+        let raw = loop {
+            let address = start.addr() as u64;
+            // SAFETY: the domain is alive. The call touches no byte of the range.
+            let raw =
+                unsafe { ibv_reg_mr_iova2(domain.as_raw(), start.cast(), wanted, address, access) };
+            if let Some(raw) = NonNull::new(raw) {
+                break raw;
+            }
             let cause = io::Error::last_os_error();
-            return Err(match (cause.raw_os_error(), memlock_limit()) {
-                (Some(ENOMEM | EPERM), Some(limit)) => Error::MemlockLimit { wanted, limit },
-                _ => domain
-                    .device()
-                    .failure(&format!("register {wanted} bytes"), cause),
-            });
+            match (cause.raw_os_error(), memlock::limit()) {
+                (Some(EFAULT), _) if !writable && access & BIND != 0 => match purpose {
+                    Purpose::Grant => return Err(CANNOT_GRANT),
+                    _ => access &= !BIND,
+                },
+                // The flag is optional, but some releases of Soft-RoCE refuse it.
+                (Some(EOPNOTSUPP | EINVAL), _) if access & RELAXED != 0 => access &= !RELAXED,
+                (Some(ENOMEM | EPERM), Some(limit)) => {
+                    return Err(Error::MemlockLimit { wanted, limit });
+                }
+                _ => {
+                    return Err(domain
+                        .device()
+                        .failure(&format!("register {wanted} bytes"), cause));
+                }
+            }
         };
 
         // SAFETY: it has just been made.
@@ -140,6 +163,7 @@ impl Pinned {
             region: Some(region),
             local_key: lkey,
             remote_key: RemoteKey(rkey),
+            allows_windows: access & BIND != 0,
             domain: domain.clone(),
         })
     }
@@ -174,15 +198,22 @@ impl Domain {
     ///
     /// Gives the memory back with [`Error::MemlockLimit`], or with the device's refusal.
     pub fn register(&self, memory: impl Into<Memory>) -> Result<Registered, Failure<Memory>> {
-        self.register_range(memory.into(), Reserve::NONE)
+        self.register_range(memory.into(), Purpose::Work, Reserve::NONE)
     }
 
     fn register_range(
         &self,
         memory: Memory,
+        purpose: Purpose,
         reserve: Reserve,
     ) -> Result<Registered, Failure<Memory>> {
-        match Pinned::new_reclaiming(self, memory.extent(), memory.is_writable(), 0, reserve) {
+        match Pinned::new_reclaiming(
+            self,
+            memory.extent(),
+            memory.is_writable(),
+            purpose,
+            reserve,
+        ) {
             Ok(pinned) => Ok(Registered::new(Arc::new(pinned), memory)),
             Err(error) => Err(Failure::new(error, memory)),
         }
@@ -202,25 +233,55 @@ impl Domain {
         &self,
         memory: impl Into<Memory>,
     ) -> Result<Registered, Failure<Memory>> {
+        self.register_region(memory.into(), Purpose::Work)
+    }
+
+    /// Like [`Self::register_cached`], for memory that is of use only if it can be
+    /// [granted](crate::QueuePair::grant).
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::register`]; [`Error::Unsupported`] on a device without windows; and [`Error::Invalid`]
+    /// for pages that are mapped read-only, which the region then remembers.
+    pub fn register_for_grant(
+        &self,
+        memory: impl Into<Memory>,
+    ) -> Result<Registered, Failure<Memory>> {
         let memory = memory.into();
         let region = memory.allocation();
+        if !self.limits().has_windows {
+            return Err(Failure::new(self.unsupported("memory windows"), memory));
+        } else if region.find_attachment(|_: &ReadOnlyPages| true).is_some() {
+            return Err(Failure::new(CANNOT_GRANT, memory));
+        }
+        let is_empty = memory.extent().is_empty();
+        self.register_region(memory, Purpose::Grant)
+            .inspect_err(|failure| {
+                if matches!(failure.error(), Error::Invalid(_)) && !is_empty {
+                    let Ok(_) = region.attachment(|_| true, || Ok::<_, Infallible>(ReadOnlyPages));
+                }
+            })
+    }
+
+    fn register_region(
+        &self,
+        memory: Memory,
+        purpose: Purpose,
+    ) -> Result<Registered, Failure<Memory>> {
+        let (region, needs_windows) = (memory.allocation(), matches!(purpose, Purpose::Grant));
         // This reclaims nothing, since a large region fails every time and has a fallback.
         let whole = region.attachment(
-            |pinned: &Arc<Pinned>| pinned.domain.is(self),
+            |pinned: &Arc<Pinned>| {
+                pinned.domain.is(self) && (pinned.allows_windows || !needs_windows)
+            },
             || {
-                Pinned::new(
-                    self,
-                    region.as_raw(),
-                    region.is_writable(),
-                    0,
-                    Reserve::BESIDE_REGIONS,
-                )
-                .map(Arc::new)
+                let (range, writable) = (region.as_raw(), region.is_writable());
+                Pinned::new(self, range, writable, purpose, Reserve::BESIDE_REGIONS).map(Arc::new)
             },
         );
         match whole {
             Ok(pinned) => Ok(Registered::new(pinned, memory)),
-            Err(_) => self.register_range(memory, Reserve::BESIDE_RANGES),
+            Err(_) => self.register_range(memory, purpose, Reserve::BESIDE_RANGES),
         }
     }
 
@@ -254,7 +315,13 @@ impl Domain {
         if let Err(error) = memory.allows(DeviceUse::for_peer(access)) {
             return Err(Failure::new(error, memory));
         }
-        match Pinned::new_reclaiming(self, memory.extent(), writing, access.0, Reserve::NONE) {
+        match Pinned::new_reclaiming(
+            self,
+            memory.extent(),
+            writing,
+            Purpose::Open(access),
+            Reserve::NONE,
+        ) {
             Ok(pinned) => Ok(OpenRegion {
                 pinned,
                 memory: Some(ManuallyDrop::new(memory)),

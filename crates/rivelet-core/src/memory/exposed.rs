@@ -1,6 +1,6 @@
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
 use std::ops::RangeBounds;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -9,6 +9,20 @@ use parking_lot::Mutex;
 
 use super::backing::Extent;
 use super::{Allocation, NotHostMemory, Piece};
+
+/// Copies through a call that the compiler cannot see into. A device or a C library takes no lock of
+/// ours, so it may write either range meanwhile, and the compiler must not reason from their bytes.
+///
+/// # Safety
+///
+/// Both ranges must be valid for `len` bytes, and must not overlap.
+#[inline]
+unsafe fn copy_opaquely(target: *mut u8, source: *const u8, len: usize) {
+    static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memcpy;
+    // SAFETY: the static is always readable, and the ranges are the caller's promise.
+    unsafe { (&raw const COPY).read_volatile()(target.cast(), source.cast(), len) };
+}
 
 /// Shared access to a [`Piece`], or part of one, that a fabric may write at any moment.
 ///
@@ -66,12 +80,7 @@ impl Exposed {
         let target = self.extent.slice(offset..).slice(..source.len());
         let _guard = self.piece.lock();
         // SAFETY: the piece is alive and writable. No reference to it exists, so `source` is elsewhere.
-        unsafe {
-            target
-                .start
-                .as_ptr()
-                .copy_from_nonoverlapping(source.as_ptr(), target.len)
-        };
+        unsafe { copy_opaquely(target.start.as_ptr(), source.as_ptr(), target.len) };
         Ok(())
     }
 
@@ -88,11 +97,7 @@ impl Exposed {
         let source = self.extent.slice(offset..).slice(..target.len());
         let _guard = self.piece.lock();
         // SAFETY: the piece is alive. No reference to it exists, so `target` is elsewhere.
-        unsafe {
-            target
-                .as_mut_ptr()
-                .copy_from_nonoverlapping(source.start.as_ptr(), source.len)
-        };
+        unsafe { copy_opaquely(target.as_mut_ptr(), source.start.as_ptr(), source.len) };
         Ok(())
     }
 
@@ -122,12 +127,9 @@ impl Exposed {
         let target = self.extent.slice(offset..);
         let fd = fd.as_fd();
         let _guard = self.piece.lock();
-        let mut target =
-            NonNull::<[MaybeUninit<u8>]>::slice_from_raw_parts(target.start.cast(), target.len);
-        // SAFETY: the piece is alive and writable, the lock excludes this process's other accesses,
-        // and the reference serves only to hand an address to the kernel.
-        let (filled, _) = rustix::io::read(fd, unsafe { target.as_mut() })?;
-        Ok(filled.len())
+        // SAFETY: the piece is alive and writable, and the kernel writes only inside the range.
+        let count = unsafe { libc::read(fd.as_raw_fd(), target.start.as_ptr().cast(), target.len) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error())
     }
 
     /// Takes back the whole piece that was exposed.

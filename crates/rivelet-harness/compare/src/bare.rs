@@ -92,7 +92,10 @@ impl Ucx {
         stream.shutdown(Shutdown::Write)?;
         let mut address = Vec::new();
         stream.read_to_end(&mut address)?;
-        let peer = worker.connect(&WorkerAddress::from_bytes(&address)?)?;
+        #[expect(unsafe_code, reason = "UCX trusts its peers")]
+        // SAFETY: the peer is this program's other half.
+        let address = unsafe { WorkerAddress::from_bytes(&address) }?;
+        let peer = worker.connect(&address)?;
         Ok(Self { worker, peer })
     }
 }

@@ -1,5 +1,5 @@
 //! One process of a comparison: a server until it is killed, or a client that prints one figure.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bare;
 mod blocking;

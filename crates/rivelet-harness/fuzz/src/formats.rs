@@ -90,8 +90,18 @@ fn enveloped(bytes: &[u8]) {
     if let Some(token) = survives(bytes, LeaseToken::from_bytes, LeaseToken::to_bytes) {
         assert_eq!(token.to_string().parse::<LeaseToken>().unwrap(), token);
     }
-    survives(bytes, WorkerAddress::from_bytes, WorkerAddress::to_bytes);
-    survives(bytes, MemoryKey::from_bytes, MemoryKey::to_bytes);
+    // SAFETY: the address is never connected to.
+    survives(
+        bytes,
+        |it| unsafe { WorkerAddress::from_bytes(it) },
+        WorkerAddress::to_bytes,
+    );
+    // SAFETY: the key is never unpacked.
+    survives(
+        bytes,
+        |it| unsafe { MemoryKey::from_bytes(it) },
+        MemoryKey::to_bytes,
+    );
     survives(bytes, PairAddress::from_bytes, PairAddress::to_bytes);
 }
 

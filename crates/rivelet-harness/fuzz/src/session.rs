@@ -13,7 +13,8 @@ use rivelet_proto::budget::{Budget, INITIAL_QUOTA, SessionKey};
 use rivelet_proto::handshake::Negotiated;
 use rivelet_proto::leases::LeaseTable;
 use rivelet_proto::link_io::{
-    BodyId, Inbound, LinkProfile, MAX_FRAME, OfferedBody, OutgoingBody, scatter,
+    BodyId, Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody,
+    scatter,
 };
 use rivelet_proto::segments::{Segments, TransferMemory};
 use rivelet_proto::session::{Resources, Session, Stage, TransferId, TransferRequest, Transmit};
@@ -309,6 +310,7 @@ pub fn run(input: &[u8]) -> Result<()> {
     let profile = LinkProfile {
         min_body: 4 << input.int_in_range(0..=11)?,
         max_body: 8192,
+        max_frame_with_body: MAX_FRAME_WITH_BODY,
         is_ordered: false,
     };
     let budget = Budget::new(MAX_MESSAGE << input.int_in_range(0..=3)?, MAX_MESSAGE);

@@ -10,7 +10,7 @@ use rivelet_blob::Incarnation;
 use rivelet_proto::budget::{Budget, SessionKey};
 use rivelet_proto::handshake::Negotiated;
 use rivelet_proto::leases::LeaseTable;
-use rivelet_proto::link_io::{Inbound, LinkProfile};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME_WITH_BODY};
 use rivelet_proto::session::{Resources, Session, TransferId, TransferRequest, Transmit};
 use rivelet_proto::{Error, Limits, Message, Reason, Span};
 use rivelet_shm::{Channel, Connector};
@@ -53,6 +53,7 @@ impl End {
         let profile = LinkProfile {
             min_body: 200,
             max_body: 40_000,
+            max_frame_with_body: MAX_FRAME_WITH_BODY,
             is_ordered: true,
         };
         let budget = Budget::new(8 * MAX_MESSAGE, MAX_MESSAGE);

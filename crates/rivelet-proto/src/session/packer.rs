@@ -9,8 +9,7 @@ use super::transfers::TransferId;
 use crate::error::Error;
 use crate::frame::{Data, RECORD_HEAD, Record};
 use crate::link_io::{
-    BodyId, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody, Placement,
-    scatter,
+    BodyId, LinkProfile, MAX_FRAME, OfferedBody, OutgoingBody, Placement, scatter,
 };
 
 /// The most bodies that a side has out at once.
@@ -168,7 +167,8 @@ impl Packer<'_> {
         if len < self.profile.min_body {
             return Some((self.plan_inline(len)?, false));
         }
-        let fits = self.body.is_none() && self.frame.len() + RECORD_HEAD <= MAX_FRAME_WITH_BODY;
+        let fits = self.body.is_none()
+            && self.frame.len() + RECORD_HEAD <= self.profile.max_frame_with_body;
         (fits && self.bodies.outgoing < MAX_OUTGOING)
             .then_some((len.min(self.profile.max_body), true))
     }

@@ -13,7 +13,8 @@ use crate::error::{Error, ErrorKind};
 use crate::handshake::Negotiated;
 use crate::leases::LeaseTable;
 use crate::link_io::{
-    BodyId, Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody,
+    BodyId, Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, MIN_FRAME_WITH_BODY, OfferedBody,
+    OutgoingBody,
 };
 use crate::message::Message;
 use crate::session::{Resources, Session, Transmit};
@@ -32,6 +33,7 @@ pub(super) enum Event {
 
 pub(super) struct Side {
     pub(super) session: Session,
+    profile: LinkProfile,
     pub(super) leases: LeaseTable,
     pub(super) events: Vec<Event>,
     offered: Slab<OutgoingBody>,
@@ -82,6 +84,7 @@ impl Sim {
             let profile = LinkProfile {
                 min_body,
                 max_body: min_body * random.usize(1..5),
+                max_frame_with_body: random.usize(MIN_FRAME_WITH_BODY..=MAX_FRAME_WITH_BODY),
                 is_ordered: false,
             };
             let negotiated = Negotiated::symmetric(limits, LIVENESS);
@@ -101,6 +104,7 @@ impl Sim {
             );
             Side {
                 session,
+                profile,
                 leases,
                 events: Vec::new(),
                 offered: Slab::new(),
@@ -118,7 +122,12 @@ impl Sim {
 
     /// Lets a side send one frame, and returns whether it had one.
     pub(super) fn transmit(&mut self, side: usize) -> bool {
-        let (Side { session, .. }, mut frame) = (&mut self.sides[side], Vec::new());
+        let (
+            Side {
+                session, profile, ..
+            },
+            mut frame,
+        ) = (&mut self.sides[side], Vec::new());
         // The engine trusts this flag, so the simulation does too.
         let Some(Transmit { body }) = session
             .may_transmit()
@@ -130,7 +139,7 @@ impl Sim {
         assert!(
             frame.len()
                 <= if body.is_some() {
-                    MAX_FRAME_WITH_BODY
+                    profile.max_frame_with_body
                 } else {
                     MAX_FRAME
                 }

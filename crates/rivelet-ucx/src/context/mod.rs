@@ -28,6 +28,8 @@ pub(crate) struct Inner {
     /// Whether it may use more than shared memory, and whether that includes TCP.
     pub(crate) has_network: bool,
     pub(crate) has_tcp: bool,
+    /// How many bytes each worker will pin.
+    pub(crate) pinned_per_worker: u64,
     /// How many bytes one of UCX's requests has.
     pub(crate) request_size: usize,
     /// Whether a remote key has ever been packed, so that a peer may access its memory.
@@ -63,6 +65,15 @@ pub(crate) struct Raw(pub(crate) ucp_context_h);
 // SAFETY: a context is not tied to a thread.
 unsafe impl Send for Raw {}
 
+impl Raw {
+    fn lanes(&mut self) -> Vec<Lane> {
+        // SAFETY: the context is live, nobody else uses it, and the stream is open.
+        Lane::from_report("resource", |stream| unsafe {
+            ucx1_sys::ucp_context_print_info(self.0, stream)
+        })
+    }
+}
+
 impl Drop for Raw {
     fn drop(&mut self) {
         let Some(_exit_guard) = sys::block_exit() else {
@@ -81,10 +92,7 @@ impl Context {
 
     /// Every transport and device that its workers can use.
     pub fn lanes(&self) -> Vec<Lane> {
-        // SAFETY: the context is live and locked, and the stream is open.
-        Lane::from_report("resource", |stream| unsafe {
-            ucx1_sys::ucp_context_print_info(self.0.raw.lock().0, stream)
-        })
+        self.0.raw.lock().lanes()
     }
 
     /// A release build of UCX does not check this itself.
@@ -111,6 +119,7 @@ impl fmt::Debug for Context {
 pub struct ContextBuilder {
     tcp_interface: Option<String>,
     is_shared_memory_alone: bool,
+    has_small_queues: bool,
     settings: Vec<(String, String)>,
     features: u32,
 }
@@ -164,10 +173,64 @@ impl ContextBuilder {
         self
     }
 
-    /// Sets any key that `ucx_info -c` lists, without its `UCX_` prefix.
+    /// The transports to use, in the form of `UCX_TLS`, such as `rc_verbs,ud_verbs`.
     #[must_use]
-    pub fn set(mut self, key: &str, value: &str) -> Self {
-        self.settings.push((key.to_owned(), value.to_owned()));
+    pub fn transports(self, list: &str) -> Self {
+        self.with_setting("TLS", list)
+    }
+
+    /// The RDMA ports and network interfaces to use, in the form of `UCX_NET_DEVICES`, such as `mlx5_0:1`.
+    #[must_use]
+    pub fn devices(self, list: &str) -> Self {
+        self.with_setting("NET_DEVICES", list)
+    }
+
+    /// The entry of an RDMA port's GID table to use.
+    #[must_use]
+    pub fn gid_index(self, index: u8) -> Self {
+        self.with_setting("GID_INDEX", index)
+    }
+
+    /// The traffic class of RDMA packets.
+    #[must_use]
+    pub fn traffic_class(self, class: u8) -> Self {
+        self.with_setting("IB_TRAFFIC_CLASS", class)
+    }
+
+    /// The service level of RDMA packets.
+    #[must_use]
+    pub fn service_level(self, level: u8) -> Self {
+        self.with_setting("IB_SL", level)
+    }
+
+    /// The InfiniBand partition to use. The key's top bit, for membership, is ignored.
+    #[must_use]
+    pub fn partition_key(self, key: u16) -> Self {
+        self.with_setting("IB_PKEY", format_args!("{:#x}", key & 0x7fff))
+    }
+
+    /// Sizes the RDMA queues for workers that have one peer each. Such a worker pins at most 16 MiB
+    /// for each port, where one of the default size pins about 100.
+    #[must_use]
+    pub fn small_queues(mut self) -> Self {
+        self.has_small_queues = true;
+        self
+    }
+
+    /// Sets any key that `ucx_info -c` lists, without its `UCX_` prefix.
+    ///
+    /// # Safety
+    ///
+    /// UCX must not crash or corrupt memory with that value. It does with some: this crate's defaults
+    /// for `MM_ALLOC` and `KEEPALIVE_INTERVAL` each prevent a crash, a sender overruns a peer whose
+    /// `MM_FIFO_SIZE` is smaller, and a `RNDV_THRESH` of 32 or less shows a peer bytes that may move.
+    #[must_use]
+    pub unsafe fn set(self, key: &str, value: &str) -> Self {
+        self.with_setting(key, value)
+    }
+
+    fn with_setting(mut self, key: &str, value: impl fmt::Display) -> Self {
+        self.settings.push((key.to_owned(), value.to_string()));
         self
     }
 
@@ -214,8 +277,10 @@ impl ContextBuilder {
         found.field_mask = ucp_context_attr_field::UCP_ATTR_FIELD_REQUEST_SIZE.0.into();
         // SAFETY: the context is live, and the query cannot fail.
         unsafe { sys::ucp_context_query(raw, &mut found) };
+        let mut raw = Raw(raw);
         Ok(Context(Arc::new(Inner {
-            raw: Mutex::new(Raw(raw)),
+            pinned_per_worker: self.pinned_per_worker(&raw.lanes()),
+            raw: Mutex::new(raw),
             peers_may_write,
             has_network: self.may_use_rdma() || self.may_use_tcp(),
             has_tcp: self.may_use_tcp(),

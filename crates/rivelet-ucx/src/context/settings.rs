@@ -1,5 +1,6 @@
 //! Our defaults for UCX's settings, and how the caller's and the environment's replace them.
 
+use std::collections::HashSet;
 use std::env;
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
@@ -9,7 +10,7 @@ use ucx1_sys::ucp_config_t;
 
 use super::ContextBuilder;
 use crate::error::set_up;
-use crate::{Error, Version, sys};
+use crate::{Error, Lane, Version, sys};
 
 /// Transports that are left out unless `TLS` names them. `sysv` lets pairs connect that fail
 /// later, `tcp` listens on every interface, and `self` cannot report a failure.
@@ -28,10 +29,17 @@ const SHARED_MEMORY: [(&str, &str); 4] = [
     ("MM_RX_BUFS_GROW", "80"),
 ];
 
+/// By default each of a port's transports posts 4,095 receives, and pins their pool in one piece.
+const SMALL_QUEUES: [(&str, &str); 3] = [
+    ("IB_RX_QUEUE_LEN", "256"),
+    ("IB_RX_BUFS_GROW", "128"),
+    ("IB_TX_BUFS_GROW", "128"),
+];
+
 /// Names for the transports that need an RDMA device.
 const RDMA: &[&str] = &[
     "ib", "rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v",
-    "ud_verbs",
+    "ud_verbs", "ud_x", "ud_mlx5",
 ];
 
 impl ContextBuilder {
@@ -54,6 +62,18 @@ impl ContextBuilder {
             }
         }
         !scheme.eq_ignore_ascii_case("get_zcopy") && !scheme.eq_ignore_ascii_case("am")
+    }
+
+    /// A worker has queues on every RDMA port among its context's `lanes`.
+    pub(super) fn pinned_per_worker(&self, lanes: &[Lane]) -> u64 {
+        let on_rdma = lanes.iter().filter(|it| RDMA.contains(&it.transport()));
+        let ports = HashSet::<&str>::from_iter(on_rdma.map(Lane::device)).len() as u64;
+        ports
+            * if self.has_small_queues {
+                16 << 20
+            } else {
+                100 << 20
+            }
     }
 
     /// Whether the list of transports leaves any of `names` in.
@@ -129,6 +149,9 @@ impl ContextBuilder {
             if has_new_protocols {
                 defaults.push(("POSIX_SHM_MIN_SIZE", "0"));
             }
+        }
+        if rdma && self.has_small_queues {
+            defaults.extend(SMALL_QUEUES);
         }
         if rdma && RdmaDevice::all().iter().any(RdmaDevice::is_software) {
             // UCX 1.12 filters out the datagrams with which it connects over Soft-RoCE.

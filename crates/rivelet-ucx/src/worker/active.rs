@@ -275,10 +275,14 @@ impl Requests {
         endpoint: ucp_ep_h,
         id: u16,
         header: Buffer,
-        data: Buffer,
+        mut data: Buffer,
         flags: u32,
         token: u64,
     ) -> Result<PostedRequest, Error> {
+        if flags & Protocol::Rendezvous.flags() != 0 {
+            // The peer is told the bytes' address, and inline bytes would move when they are parked.
+            data.share();
+        }
         self.post(
             token,
             RequestKind::Send,

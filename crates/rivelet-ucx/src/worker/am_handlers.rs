@@ -44,7 +44,8 @@ impl AmHandlers {
         }
     }
 
-    /// Registers the handlers with UCX.
+    /// Registers the handlers with UCX. Its table begins at id 0, and 1.12 leaves the entries that
+    /// were not set uninitialised, so those are cleared.
     ///
     /// # Safety
     ///
@@ -69,11 +70,11 @@ impl AmHandlers {
                 sys::ucp_worker_set_am_recv_handler(worker, &params)
             })?;
         }
-        Ok(())
+        // SAFETY: the caller's promise.
+        unsafe { clear(worker, 0..self.args.first().map_or(0, |arg| arg.id)) }
     }
 
-    /// Makes UCX drop messages with any id but `ids`. UCX 1.12 leaves its handler table uninitialised
-    /// between the entries that were set, and a peer that connects by socket does not know `ids`.
+    /// Makes UCX drop messages with any id but `ids`, which a peer that connects by socket does not know.
     ///
     /// # Safety
     ///
@@ -86,16 +87,25 @@ impl AmHandlers {
         if self.has_cleared_ids {
             return Ok(());
         }
-        let mut params = empty_handler_params();
-        for id in (0..=u16::MAX).rev().filter(|id| !ids.contains(id)) {
-            params.id = id.into();
-            // SAFETY: the caller's promise.
-            unsafe { sys::ucp_worker_set_am_recv_handler(worker, &params) }
-                .check("refuse active messages")?;
-        }
+        // SAFETY: the caller's promise.
+        unsafe { clear(worker, (0..=u16::MAX).rev().filter(|id| !ids.contains(id))) }?;
         self.has_cleared_ids = true;
         Ok(())
     }
+}
+
+/// # Safety
+///
+/// `worker` must be live.
+unsafe fn clear(worker: ucp_worker_h, ids: impl Iterator<Item = u16>) -> Result<(), Error> {
+    let mut params = empty_handler_params();
+    for id in ids {
+        params.id = id.into();
+        // SAFETY: the caller's promise.
+        unsafe { sys::ucp_worker_set_am_recv_handler(worker, &params) }
+            .check("refuse active messages")?;
+    }
+    Ok(())
 }
 
 fn empty_handler_params() -> ucp_am_handler_param_t {

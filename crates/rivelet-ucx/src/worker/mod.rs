@@ -142,7 +142,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// UCX cannot make one, as for lack of descriptors or shared memory.
+    /// UCX cannot make one, as for lack of descriptors, shared memory or lockable memory.
     pub fn new(context: &Context, ids: RangeInclusive<u16>) -> Result<Self, Error> {
         Self::with_client_id(context, ids, 0)
     }
@@ -155,6 +155,9 @@ impl Worker {
         use ucp_worker_params_field as Field;
 
         resources::check_descriptors("make a UCX worker")?;
+        // While the context is locked, none of its other workers can take the same room.
+        let shared = context.0.raw.lock();
+        resources::check_locked_memory("make a UCX worker", context.0.pinned_per_worker)?;
         let mut params = ucp_worker_params_t::empty();
         params.field_mask = (Field::UCP_WORKER_PARAM_FIELD_THREAD_MODE
             | Field::UCP_WORKER_PARAM_FIELD_CLIENT_ID)
@@ -164,9 +167,9 @@ impl Worker {
         params.thread_mode = ucs_thread_mode_t::UCS_THREAD_MODE_SERIALIZED;
         let mut raw = null_mut();
         // SAFETY: the context is live and locked.
-        let create =
-            || unsafe { sys::ucp_worker_create(context.0.raw.lock().0, &params, &mut raw) };
+        let create = || unsafe { sys::ucp_worker_create(shared.0, &params, &mut raw) };
         set_up("make a worker", || sys::closing_on_exec(create)).map_err(resources::explain)?;
+        drop(shared);
 
         let sink = Rc::<EventSink>::default();
         let am_handlers = AmHandlers::new(ids.clone(), &sink);

@@ -87,7 +87,7 @@ fn endpoints_can_be_used_while_they_still_connect() {
 #[test]
 fn peer_that_lacks_a_feature_is_unharmed_by_it() {
     let builders = [
-        Context::builder().set("TLS", "posix,cma"),
+        Context::builder().transports("posix,cma"),
         Context::builder().tcp("lo"),
     ];
     for builder in builders {

@@ -64,7 +64,8 @@ fn process_that_dies_fails_its_endpoint_on_shared_memory() {
         std::io::stdin().read_to_end(&mut address).unwrap();
         let endpoint = worker
             .connect(
-                &WorkerAddress::from_bytes(&address).unwrap(),
+                // SAFETY: the other process of this test wrote it.
+                &unsafe { WorkerAddress::from_bytes(&address) }.unwrap(),
                 EndpointOptions::new(),
             )
             .unwrap();
@@ -90,7 +91,8 @@ fn process_that_dies_fails_its_endpoint_on_shared_memory() {
     let address = worker.recv_tagged(0, 0, vec![0; 4096]).done().into_bytes();
     let endpoint = worker
         .connect(
-            &WorkerAddress::from_bytes(&address).unwrap(),
+            // SAFETY: the other process of this test wrote it.
+            &unsafe { WorkerAddress::from_bytes(&address) }.unwrap(),
             EndpointOptions::new(),
         )
         .unwrap();

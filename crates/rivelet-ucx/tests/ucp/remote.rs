@@ -22,7 +22,8 @@ fn with_memory_of(
     for pair in pairs {
         let mapped = pair.context.map(Region::zeroed(SIZE).into_piece().expose());
         for memory in [mapped.unwrap(), pair.context.allocate(SIZE).unwrap()] {
-            let key = MemoryKey::from_bytes(&memory.key().unwrap().to_bytes()).unwrap();
+            // SAFETY: the bytes are a real key's.
+            let key = unsafe { MemoryKey::from_bytes(&memory.key().unwrap().to_bytes()) }.unwrap();
             let remote = pair.to_far.unpack(&key).unwrap();
             assert_eq!((memory.size(), remote.size()), (SIZE, SIZE));
             test(&pair, &memory, &remote);
@@ -253,18 +254,20 @@ fn damaged_key_never_reaches_ucx() {
         .key()
         .unwrap()
         .to_bytes();
-    let cut = MemoryKey::from_bytes(&bytes[..bytes.len() - 1]);
-    assert_eq!(cut.unwrap_err().problem(), Problem::Cut);
+    let problem = |bytes: &[u8]| {
+        // SAFETY: no result is unpacked.
+        unsafe { MemoryKey::from_bytes(bytes) }
+            .unwrap_err()
+            .problem()
+    };
+    assert_eq!(problem(&bytes[..bytes.len() - 1]), Problem::Cut);
     bytes[20] ^= 1;
-    assert_eq!(
-        MemoryKey::from_bytes(&bytes).unwrap_err().problem(),
-        Problem::Damaged
-    );
+    assert_eq!(problem(&bytes), Problem::Damaged);
 }
 
 #[test]
 fn missing_feature_is_named() {
-    let context = Context::builder().set("TLS", "posix").build().unwrap();
+    let context = Context::builder().transports("posix").build().unwrap();
     let worker = AsyncWorker::new(&context).unwrap();
     let endpoint = worker
         .connect(&worker.address().unwrap(), EndpointOptions::new())

@@ -25,16 +25,15 @@ pub(crate) fn with_everything(builder: ContextBuilder) -> Context {
         .with_ansi(false)
         .with_test_writer()
         .try_init();
-    let builder = builder
-        .tags()
-        .streams()
-        .set("RNDV_THRESH", &THRESHOLD.to_string());
+    // SAFETY: the threshold is far above the size of an inline buffer.
+    let builder = unsafe { builder.set("RNDV_THRESH", &THRESHOLD.to_string()) };
+    let builder = builder.tags().streams();
     // SAFETY: the only peers are these tests' own workers, which keep to the keys that they are given.
     unsafe { builder.remote_memory() }.build().unwrap()
 }
 
 pub(crate) fn shared_memory() -> Context {
-    with_everything(Context::builder().set("TLS", "posix,cma"))
+    with_everything(Context::builder().transports("posix,cma"))
 }
 
 pub(crate) fn tcp() -> Context {
@@ -42,7 +41,7 @@ pub(crate) fn tcp() -> Context {
 }
 
 pub(crate) fn mixed() -> Context {
-    with_everything(Context::builder().tcp("lo").set("TLS", "tcp,posix,cma"))
+    with_everything(Context::builder().tcp("lo").transports("tcp,posix,cma"))
 }
 
 pub(crate) fn worker() -> AsyncWorkerBuilder {

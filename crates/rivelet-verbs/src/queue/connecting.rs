@@ -9,7 +9,7 @@ use rdma_mummy_sys::{
 use super::QueuePair;
 use crate::manager::{Dialled, Id};
 use crate::sys::{Deadline, zeroed};
-use crate::{Access, Error, PairAddress, Path, Port, Request, Route};
+use crate::{Access, Error, PairAddress, Path, Port, Request, Route, partition};
 
 /// The code for 10.24 ms, which is how long a peer waits to retry when no receive is posted.
 const NOT_READY_DELAY: u8 = 20;
@@ -42,7 +42,22 @@ impl QueuePair<'_> {
     /// Lets it take receives, and lets a datagram pair send.
     pub(super) fn initialise(&mut self) -> Result<(), Error> {
         let (options, first_packet) = (self.state().options, self.state().first_packet);
-        self.port()?.check()?;
+        let port = self.port()?;
+        port.check()?;
+        let table = self.queue.domain.device().partition_keys(&port);
+        let partition = match (
+            partition::choose(table, options.partition_key)?,
+            options.partition_key,
+        ) {
+            (None, Some(key)) => {
+                return Err(Error::UnknownPartition {
+                    port: port.name(),
+                    key,
+                });
+            }
+            // iWARP has no table.
+            (found, _) => found.unwrap_or(0),
+        };
         let mut access = Access::READ | Access::WRITE;
         if self.queue.domain.limits().has_atomics {
             access = access | Access::ATOMIC;
@@ -55,6 +70,7 @@ impl QueuePair<'_> {
             Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | own,
             |to| {
                 (to.port_num, to.qp_access_flags) = (options.port, access.0);
+                to.pkey_index = partition;
                 to.qkey = options.queue_key.unwrap_or_default();
             },
         )?;

@@ -17,6 +17,7 @@ pub struct PairOptions {
     pub(super) max_inline: u32,
     pub(super) max_grants: u32,
     pub(super) gid_index: Option<u32>,
+    pub(super) partition_key: Option<u16>,
     pub(super) max_mtu: Option<Mtu>,
     pub(super) service_level: u8,
     pub(super) traffic_class: u8,
@@ -48,6 +49,7 @@ impl PairOptions {
             max_inline: 220,
             max_grants: 64,
             gid_index: None,
+            partition_key: None,
             max_mtu: None,
             service_level: 0,
             traffic_class: 0,
@@ -82,6 +84,8 @@ impl PairOptions {
         max_grants(u32);
         /// The local GID. By default the best that the peer can match is chosen.
         gid_index(u32);
+        /// The InfiniBand partition. By default it is the first of which the port is a full member.
+        partition_key(u16);
         /// Lowers the MTU, for a path whose switches carry less than its ends.
         max_mtu(Mtu);
         /// The service level, from 0 to 15.

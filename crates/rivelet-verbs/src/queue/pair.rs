@@ -9,6 +9,7 @@ use super::state::Pair;
 use super::windows::Grant;
 use super::{CompletionQueue, Side};
 use crate::memory::DeviceUse;
+use crate::registration::CANNOT_GRANT;
 use crate::{Access, Buffers, Error, Failure, Fault, Registered, RemoteAddress, RemoteKey, Work};
 
 /// A queue pair, borrowed from its [`CompletionQueue`].
@@ -138,10 +139,12 @@ impl QueuePair<'_> {
     /// [message](Work::send_with_invalidate) ends it, or when the pair stops. A peer that uses its
     /// key after that stops the pair. A window has 256 keys, so a key does come round again.
     ///
+    /// A card may make the peer's writes visible in any order, until a later message's completion.
+    ///
     /// # Errors
     ///
-    /// Gives the memory back as [`Self::stage`] does, and if the device has no windows or the pair
-    /// has all its grants open.
+    /// Gives the memory back as [`Self::stage`] does, and if the device has no windows, the pages
+    /// are mapped read-only, or the pair has all its grants open.
     pub fn grant(
         &mut self,
         memory: Registered,
@@ -158,7 +161,12 @@ impl QueuePair<'_> {
                 ));
             }
             pair.sends.check_room()?;
-            pair.windows.reserve(domain)
+            pair.windows.reserve(domain)?;
+            memory
+                .pinned
+                .allows_windows
+                .then_some(())
+                .ok_or(CANNOT_GRANT)
         };
         if let Err(error) = check() {
             return Err(Failure::new(error, memory));

@@ -83,7 +83,7 @@ impl Pair {
             wanted.cap.max_recv_sge = options.max_scatter;
         }
         wanted.cap.max_inline_data = options.max_inline;
-        let (raw, granted) = loop {
+        let (raw, mut granted) = loop {
             let mut granted = wanted;
             // SAFETY: the completion queue that keeps this pair keeps all that it names for longer.
             let raw = unsafe { ibv_create_qp(domain.as_raw(), &mut granted) };
@@ -93,6 +93,9 @@ impl Pair {
             }
             wanted.cap.max_inline_data /= 2;
         };
+        if !limits.has_inline {
+            granted.max_inline_data = 0;
+        }
         Ok(Self {
             id,
             raw: Some(raw),

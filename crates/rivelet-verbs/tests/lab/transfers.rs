@@ -136,6 +136,35 @@ fn send_with_invalidate_ends_the_grant_and_its_window_is_reused() {
 }
 
 #[test]
+fn pages_that_are_mapped_read_only_can_be_sent_and_opened_but_not_granted() {
+    static BYTES: [u8; 20_000] = [7; _];
+    let (mut a, mut b) = connected();
+    let (domain, bytes) = (
+        b.queue.domain().clone(),
+        rivelet_core::Frozen::from_owner(&BYTES[..]),
+    );
+    for _ in 0..2 {
+        let refusal = domain.register_for_grant(bytes.clone()).unwrap_err();
+        assert!(
+            refusal.to_string().contains("mapped read-only"),
+            "{refusal}"
+        );
+    }
+    let memory = domain.register_cached(bytes.clone()).unwrap();
+    let memory = b
+        .pair()
+        .grant(memory, Access::READ, 0)
+        .unwrap_err()
+        .into_inner();
+    a.post_receive(BYTES.len());
+    assert_eq!(b.run(Work::send(memory)).result, Ok(()));
+    assert!(moved(&a.expect(Kind::Receive)) == BYTES);
+
+    let open = domain.open(bytes, Access::READ).unwrap();
+    assert!(moved(&a.run(Work::read(a.zeros(BYTES.len()), open.remote()))) == BYTES);
+}
+
+#[test]
 fn open_region_serves_peers_until_it_is_closed() {
     let (mut a, b) = connected();
     let open = b.queue.domain().open(vec![0u8; 10], Access::WRITE).unwrap();

@@ -135,6 +135,8 @@ impl Builder {
         traffic_class(u8) => links.traffic_class;
         /// The service level of RDMA packets, from 0 to 15.
         service_level(u8) => links.service_level;
+        /// The InfiniBand partition. By default it is the first of which the port is a full member.
+        partition_key(u16) => links.partition_key;
         /// How long a waiting caller polls before it sleeps: 50 µs by default, and six times that
         /// during a transfer or after a near miss. Zero saves the processor at the cost of latency.
         spin(Duration) => spin;
@@ -220,6 +222,7 @@ impl Builder {
         for duration in [&mut config.liveness_timeout, &mut config.connect_timeout] {
             *duration = FOREVER.min(*duration);
         }
+        self.links.liveness_timeout = config.liveness_timeout;
         let mut security = Security::new(&self.provider.take().map_or_else(default_provider, Ok)?)?;
         if let Some(credentials) = self.credentials.take() {
             security = security.with_evidence(&credentials?.0)?;

@@ -19,6 +19,13 @@ fn duration(text: &str) -> Result<std::time::Duration, humantime::DurationError>
     humantime::parse_duration(&text.to_ascii_lowercase())
 }
 
+/// Subnet managers and sysfs write a partition key in hex. Without the `0x`, `8001` could be either.
+fn partition(text: &str) -> Result<u16, &'static str> {
+    (text.to_ascii_lowercase().strip_prefix("0x"))
+        .and_then(|digits| u16::from_str_radix(digits, 16).ok())
+        .ok_or("it must be from 0x1 to 0xffff, in hex with its 0x")
+}
+
 fn switch(text: &str) -> Result<bool, &'static str> {
     match &*text.to_ascii_lowercase() {
         "true" | "1" | "yes" | "on" => Ok(true),
@@ -81,6 +88,7 @@ impl Builder {
             switch => admit_anyone, trusted_network;
             str::parse::<PathBuf> => shm_directory;
             str::parse::<u8> => gid_index, traffic_class, service_level;
+            partition => partition_key;
             duration => spin, liveness_timeout, connect_timeout;
             size => max_message, window_bytes, receive_budget, max_pull, max_pinned, pool_size;
             str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_leases, max_spans;
@@ -145,11 +153,13 @@ mod tests {
             ("RIVELET_LIVENESS_TIMEOUT", "2M"),
             ("RIVELET_DEVICE", "mlx5_0\n"),
             ("RIVELET_MAX_SPANS", ""),
+            ("RIVELET_PARTITION_KEY", "0X80aB\n"),
             ("RIVELET_TRUSTED_NETWORK", "True "),
             ("RIVELET_ADMIT_ANYONE", "0"),
         ];
         let settings = with(&variables).unwrap();
         assert!(settings.config.trusts_network && !settings.admits_anyone);
+        assert_eq!(settings.links.partition_key, Some(0x80ab));
         assert_eq!(settings.links.transports, [Transport::Tcp, Transport::Ucx]);
         assert_eq!(
             (

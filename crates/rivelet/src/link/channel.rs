@@ -2,7 +2,9 @@
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OfferedBody, OutgoingBody};
+use rivelet_proto::link_io::{
+    FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody,
+};
 
 use super::tls::Tls;
 use super::{Effort, Link, inline_body};
@@ -18,6 +20,7 @@ pub(super) fn encrypted_profile(plain: LinkProfile) -> LinkProfile {
     LinkProfile {
         min_body: 4096,
         max_body: plain.max_body.min(MAX_ENCRYPTED_BODY),
+        max_frame_with_body: MAX_FRAME_WITH_BODY,
         is_ordered: true,
     }
 }

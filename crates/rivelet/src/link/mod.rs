@@ -311,6 +311,9 @@ pub(crate) struct LinkSettings {
     pub(crate) gid_index: Option<u8>,
     pub(crate) traffic_class: Option<u8>,
     pub(crate) service_level: Option<u8>,
+    pub(crate) partition_key: Option<u16>,
+    /// Building an endpoint copies it here.
+    pub(crate) liveness_timeout: Duration,
 }
 
 impl Default for LinkSettings {
@@ -322,6 +325,8 @@ impl Default for LinkSettings {
             gid_index: None,
             traffic_class: None,
             service_level: None,
+            partition_key: None,
+            liveness_timeout: Duration::ZERO,
         }
     }
 }

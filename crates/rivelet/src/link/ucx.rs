@@ -8,12 +8,16 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Once;
 
 use parking_lot::Mutex;
-use rivelet_core::Buffer;
 use rivelet_core::drive::Arm;
 use rivelet_core::sysfs::RdmaDevice;
-use rivelet_proto::link_io::{BodyId, Inbound, LinkProfile, MAX_BODY, OfferedBody, OutgoingBody};
+use rivelet_core::{Buffer, log};
+use rivelet_proto::link_io::{
+    BodyId, Inbound, LinkProfile, MAX_BODY, MAX_FRAME_WITH_BODY, MIN_FRAME_WITH_BODY, OfferedBody,
+    OutgoingBody,
+};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_ucx::{
     Context, EndpointId, Event, Lane, Offer, Posted, Protocol, Status, Worker, WorkerAddress,
@@ -48,6 +52,7 @@ pub(super) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
     Provider::Fabric(Box::new(UcxProvider {
         settings: settings.clone(),
         contexts: Mutex::default(),
+        warned: Once::new(),
     }))
 }
 
@@ -74,17 +79,34 @@ struct UcxProvider {
     settings: LinkSettings,
     /// Each is made on first need.
     contexts: Mutex<HashMap<ContextKey, Context>>,
+    warned: Once,
 }
 
 impl UcxProvider {
-    fn context_key(&self, route: &str, local: IpAddr) -> Result<ContextKey, Error> {
-        // On an RDMA device UCX pins far more than an ordinary user may, and one port that it cannot
-        // use costs it shared memory too. So verbs has the device where it can.
-        let reach = match route {
+    fn reach(&self, route: &str) -> Reach {
+        // On an RDMA device UCX pins more than an ordinary user may. So verbs has the device where it can.
+        match route {
             ROUTE_ON_TCP => Reach::Tcp,
             _ if self.settings.transports.contains(&Transport::Verbs) => Reach::SharedMemory,
             _ => Reach::SharedMemoryOrRdma,
-        };
+        }
+    }
+
+    fn make_worker(&self, reach: Reach, local: IpAddr) -> Result<Worker, Error> {
+        let (key, mut contexts) = (self.context_key(reach, local)?, self.contexts.lock());
+        if !contexts.contains_key(&key) {
+            contexts.insert(key.clone(), self.make_context(&key)?);
+        }
+        let worker = Worker::new(&contexts[&key], MESSAGE_ID..=MESSAGE_ID).map_err(link_error)?;
+        if worker.max_header() < MIN_FRAME_WITH_BODY {
+            let text =
+                "an RDMA port's MTU is too small for UCX; raise it, or name another `device`";
+            return Err(Error::new(ErrorKind::NoRoute, text));
+        }
+        Ok(worker)
+    }
+
+    fn context_key(&self, reach: Reach, local: IpAddr) -> Result<ContextKey, Error> {
         // UCX's TCP transport would listen on every interface, and the environment can switch it on.
         let may_use_tcp = reach == Reach::Tcp || std::env::var_os("UCX_TLS").is_some();
         let is_device_named = self.settings.device.is_some() && reach != Reach::SharedMemory;
@@ -102,12 +124,12 @@ impl UcxProvider {
 
     fn make_context(&self, key: &ContextKey) -> Result<Context, Error> {
         let (settings, interface) = (&self.settings, key.interface.as_deref());
-        let mut builder = Context::builder();
+        let mut builder = Context::builder().small_queues();
         match (key.reach, settings.device.as_deref().or(interface)) {
             (Reach::SharedMemory, _) => {
                 builder = builder.shared_memory();
                 if let Some(interface) = interface {
-                    builder = builder.set("NET_DEVICES", interface);
+                    builder = builder.devices(interface);
                 }
             }
             (Reach::Tcp, Some(name)) => builder = builder.tcp(name),
@@ -119,19 +141,22 @@ impl UcxProvider {
                 if interface.is_some() || names.is_empty() {
                     names.push(name.to_owned());
                 }
-                builder = builder.set("NET_DEVICES", &names.join(","));
+                builder = builder.devices(&names.join(","));
             }
             (_, None) => {}
         }
         if key.reach == Reach::SharedMemoryOrRdma {
-            for (name, value) in [
-                ("GID_INDEX", settings.gid_index),
-                ("IB_TRAFFIC_CLASS", settings.traffic_class),
-                ("IB_SL", settings.service_level),
-            ] {
-                if let Some(value) = value {
-                    builder = builder.set(name, &value.to_string());
-                }
+            if let Some(index) = settings.gid_index {
+                builder = builder.gid_index(index);
+            }
+            if let Some(class) = settings.traffic_class {
+                builder = builder.traffic_class(class);
+            }
+            if let Some(level) = settings.service_level {
+                builder = builder.service_level(level);
+            }
+            if let Some(key) = settings.partition_key {
+                builder = builder.partition_key(key);
             }
         }
         builder.build().map_err(link_error)
@@ -154,15 +179,21 @@ impl FabricProvider for UcxProvider {
         local: IpAddr,
         _: Role,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
-        let (key, mut contexts) = (self.context_key(route, local)?, self.contexts.lock());
-        if !contexts.contains_key(&key) {
-            contexts.insert(key.clone(), self.make_context(&key)?);
-        }
-        let worker = Worker::new(&contexts[&key], MESSAGE_ID..=MESSAGE_ID).map_err(link_error)?;
+        let reach = self.reach(route);
+        let (worker, rdma_failure) = match self.make_worker(reach, local) {
+            // One port that UCX cannot use fails the whole worker.
+            Err(error) if reach == Reach::SharedMemoryOrRdma && !RdmaDevice::all().is_empty() => {
+                let worker = self.make_worker(Reach::SharedMemory, local)?;
+                (self.warned).call_once(|| log!(WARN, "UCX goes without RDMA: {error}"));
+                (worker, Some(error))
+            }
+            other => (other?, None),
+        };
         let mut params = network_namespace().to_le_bytes().to_vec();
         params.extend(worker.address().map_err(link_error)?.to_bytes());
         let link = UcxLink {
             worker,
+            rdma_failure,
             endpoint: None,
             offers: Slab::new(),
             queued: 0,
@@ -192,6 +223,8 @@ fn interface_of(address: IpAddr) -> Result<String, Error> {
 
 struct UcxLink {
     worker: Worker,
+    /// Why the worker has only shared memory, if it was meant to have RDMA too.
+    rdma_failure: Option<Error>,
     endpoint: Option<EndpointId>,
     offers: Slab<Offer>,
     /// Frames without a body that wait in UCX.
@@ -229,6 +262,7 @@ impl Link for UcxLink {
         LinkProfile {
             min_body: 16 << 10,
             max_body: MAX_BODY,
+            max_frame_with_body: self.worker.max_header().min(MAX_FRAME_WITH_BODY),
             is_ordered: false,
         }
     }
@@ -334,8 +368,11 @@ impl FabricLink for UcxLink {
         let (namespace, address) = params
             .split_first_chunk()
             .ok_or_else(|| Error::violation("its UCX parameters are too short"))?;
-        let address = WorkerAddress::from_bytes(address)?;
-        self.endpoint = Some(self.worker.connect(&address).map_err(link_error)?);
+        #[expect(unsafe_code, reason = "UCX trusts its peers")]
+        // SAFETY: the handshake has admitted the peer, and to name UCX is to trust admitted peers.
+        let address = unsafe { WorkerAddress::from_bytes(address) }?;
+        let endpoint = self.worker.connect(&address).map_err(link_error);
+        self.endpoint = Some(endpoint.map_err(|error| self.rdma_failure.take().unwrap_or(error))?);
         self.is_on_shared_memory = self.lanes().iter().any(Lane::is_shared_memory);
 
         // A peer on shared memory is woken through an abstract Unix socket, which does not reach into

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, OutgoingBody};
+use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -115,6 +115,7 @@ impl Link for UnixLink {
         LinkProfile {
             min_body: 4096,
             max_body: MAX_BODY,
+            max_frame_with_body: MAX_FRAME_WITH_BODY,
             is_ordered: true,
         }
     }

@@ -125,6 +125,8 @@ impl RawPeer {
             .connect(&PairAddress::from_bytes(&params).unwrap())
             .unwrap();
         peer.send(&[&[0, 0], &seal(&json!({"probe": nonce.to_vec()}))[..]].concat());
+        let padded = peer.next(Kind::Receive);
+        assert!(padded.buffers[0].bytes().unwrap()[0] == 1 && padded.len > 256);
         peer.next(Kind::Receive);
         assert!(matches!(
             peer.ask(&json!({"commit": {"route": "verbs", "skipped": []}})),

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::process::Command;
 use std::time::Duration;
 
-use rivelet::{Builder, Connection, ErrorKind, Span, Transport};
+use rivelet::{Builder, Connection, ErrorKind, Frozen, Message, Span, Transport};
 use socket2::{Domain, Socket, Type};
 
 use crate::child::is_alone;
@@ -18,7 +18,11 @@ use crate::shortages::Load;
 crate::tests! {
     bodies_move_under_any_locked_memory_limit,
     listener_out_of_locked_memory_falls_back_until_there_is_room,
+    device_without_windows_or_inline_sends_carries_everything,
+    pages_that_are_mapped_read_only_can_be_lent,
     only_in_lab_fallback_says_why,
+    only_in_lab_switch_with_a_smaller_mtu_is_found_while_connecting,
+    only_in_lab_ucx_suits_a_small_mtu_and_pins_little,
     only_in_lab_transfers_are_one_sided,
     only_in_lab_flood_never_finds_the_receiver_unready,
     only_in_lab_removed_device_is_named,
@@ -114,6 +118,98 @@ fn run_out_of_locked_memory(link: Link) {
     assert_eq!(connect(&client, &listener).0.path().transport(), verbs);
 }
 
+fn device_without_windows_or_inline_sends_carries_everything(link: Link) {
+    let wrapper = "RIVELET_TEST_LACKS=windows,inline";
+    if !is_alone(link, "device_without_windows", wrapper) {
+        return;
+    }
+    let pair = link.pair();
+    (0..202).for_each(|number| pair.near.send(numbered(number)).wait().unwrap());
+    (0..202).for_each(|number| assert_numbered(&recv(&pair.far), number));
+    let pinned = rivelet_verbs::pinned_bytes();
+    let lease = pair.server.lend(pattern(1, 300_000)).unwrap();
+    let pulled = pair.client.pull(lease.token()).wait().unwrap();
+    assert!(*pulled == pattern(1, 300_000));
+    assert_eq!(
+        rivelet_verbs::pinned_bytes(),
+        pinned,
+        "a copy needs no pinning"
+    );
+}
+
+fn pages_that_are_mapped_read_only_can_be_lent(link: Link) {
+    static BYTES: [u8; 100_000] = [7; _];
+    let pair = link.pair();
+    let lease = pair.server.lend(Frozen::from_owner(&BYTES[..])).unwrap();
+    for _ in 0..2 {
+        assert!(*pair.client.pull(lease.token()).wait().unwrap() == BYTES);
+    }
+}
+
+fn only_in_lab_switch_with_a_smaller_mtu_is_found_while_connecting(link: Link) {
+    let _devices = TwoDevices::through(
+        "ip link add switch up type bridge
+         for end in left right; do
+             ip link add $end mtu 9000 type veth peer name to_$end mtu 1500
+             ip link set to_$end master switch up
+         done",
+    );
+    let path = || {
+        let either = link
+            .builder()
+            .transports([Transport::Verbs, Transport::Tcp]);
+        let [client, server] =
+            TwoDevices::NAMES.map(|it| either.clone().device(it).build().unwrap());
+        let (near, far) = connect(&client, &listen(&server));
+        near.send(pattern(1, 20_000)).wait().unwrap();
+        assert!(recv(&far).payload() == pattern(1, 20_000));
+        near.path().to_string()
+    };
+    let fallback = path();
+    assert!(
+        fallback.contains("verbs skipped: it carried no test frame in time"),
+        "{fallback}"
+    );
+    shell("ip link set left mtu 1500");
+    let mended = path();
+    assert!(
+        mended.starts_with("verbs") && mended.contains("MTU 1024"),
+        "{mended}"
+    );
+}
+
+/// Such a port leaves UCX under 1,000 bytes for the frame beside a body.
+fn only_in_lab_ucx_suits_a_small_mtu_and_pins_little(link: Link) {
+    let wrapper = "PATH=$PATH:/usr/sbin:/sbin; test -n \"$RDMA_VM_ADDR\"
+        ip link add small mtu 1500 up type dummy; trap 'ip link delete small' EXIT
+        ip address add 203.0.113.1/24 dev small; rdma link add rxe_small type rxe netdev small
+        UCX_TLS=rc_verbs,ud_verbs";
+    if !is_alone(link, "only_in_lab_ucx_suits", wrapper) {
+        return;
+    }
+    let pair = Link::from(Transport::Ucx).pair_with(|builder| {
+        let builder = builder.device("rxe_small");
+        (builder
+            .connect_timeout(4 * PATIENCE)
+            .liveness_timeout(PATIENCE))
+        .spin(Duration::ZERO)
+    });
+    for len in [0, 900, 1200, 1900] {
+        let (header, payload) = (pattern(1, len), pattern(2, 100_000));
+        pair.near
+            .send(Message::new(header.clone(), payload.clone()))
+            .wait()
+            .unwrap();
+        let message = recv(&pair.far);
+        assert!(message.header() == header && message.payload() == payload);
+    }
+    let pinned = rivelet_core::memlock::pinned().unwrap();
+    assert!(
+        (1 << 20..32 << 20).contains(&pinned),
+        "two workers pin {pinned} bytes"
+    );
+}
+
 fn only_in_lab_fallback_says_why(link: Link) {
     let path = |client: fn(Builder) -> Builder, server: fn(Builder) -> Builder| {
         let either = link
@@ -129,13 +225,18 @@ fn only_in_lab_fallback_says_why(link: Link) {
     assert_eq!(
         path(
             |set| set.device("dummy0").traffic_class(104),
-            |set| set.device("rxe0:1")
+            |set| set.device("rxe0:1").partition_key(0x7fff)
         ),
         "verbs (rxe0:1, RoCE v2 GID 1, MTU 4096), in the clear"
     );
     assert_eq!(
         path(|set| set.device("absent"), |set| set),
         "tcp, in the clear; verbs skipped: no RDMA device, port or interface is called \"absent\"; this machine has rxe0"
+    );
+    let outsider = path(|set| set.partition_key(0x8012), |set| set);
+    assert!(
+        outsider.contains("port rxe0:1 is not in the partition 0x8012"),
+        "{outsider}"
     );
     let mismatch = path(|set| set.gid_index(0), |set| set.gid_index(1));
     assert!(
@@ -157,7 +258,7 @@ fn only_in_lab_transfers_are_one_sided(link: Link) {
     pair.client
         .push_from(
             target.token(),
-            rivelet::Frozen::from(pulled),
+            Frozen::from(pulled),
             [Span::new(0, 0, LEN as u64)],
         )
         .wait()
@@ -227,23 +328,48 @@ fn capture(traffic: impl FnOnce()) -> Vec<Vec<u8>> {
     }))
 }
 
-/// A device's packets to itself never reach an interface, so this uses two.
+/// Two devices of the lab, for as long as this lives. A device's packets to itself never reach an interface.
+struct TwoDevices;
+
+impl TwoDevices {
+    const NAMES: [&str; 2] = ["rxe_left", "rxe_right"];
+
+    /// `wiring` makes the interfaces `left` and `right`, and may join them by one called `switch`.
+    fn through(wiring: &str) -> Self {
+        shell(&format!(
+            "test -n \"$RDMA_VM_ADDR\"; {wiring}
+             ip address add 198.51.100.1/24 dev left; ip address add 198.51.100.2/24 dev right
+             for end in left right; do
+                 ip link set $end up; echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
+                 rdma link add rxe_$end type rxe netdev $end
+             done
+             ip route del local 198.51.100.1 table local; ip route del local 198.51.100.2 table local
+             ip route add local 198.51.100.1 dev left table 100; ip route add local 198.51.100.2 dev right table 100
+             ip rule add iif left table 100; ip rule add iif right table 100"
+        ));
+        Self
+    }
+}
+
+impl Drop for TwoDevices {
+    fn drop(&mut self) {
+        shell(
+            "ip rule del iif left table 100; ip rule del iif right table 100
+             for name in left right switch; do
+                 if test -e /sys/class/net/$name; then ip link delete $name; fi
+             done",
+        );
+    }
+}
+
 fn only_in_lab_capture_holds_markers_only_on_a_trusted_network(link: Link) {
     /// The opcodes of RDMA WRITE and READ on a reliable connection (IBTA, table 35).
     const ONE_SIDED: std::ops::RangeInclusive<u8> = 6..=16;
 
-    shell("test -n \"$RDMA_VM_ADDR\"; ip link add left type veth peer name right
-           ip address add 198.51.100.1/24 dev left; ip address add 198.51.100.2/24 dev right
-           for end in left right; do
-               ip link set $end up; echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
-               rdma link add rxe_$end type rxe netdev $end
-           done
-           ip route del local 198.51.100.1 table local; ip route del local 198.51.100.2 table local
-           ip route add local 198.51.100.1 dev left table 100; ip route add local 198.51.100.2 dev right table 100
-           ip rule add iif left table 100; ip rule add iif right table 100");
+    let devices = TwoDevices::through("ip link add left type veth peer name right");
     let frames = capture(|| {
         let [client, server] =
-            ["rxe_left", "rxe_right"].map(|it| link.builder().device(it).build().unwrap());
+            TwoDevices::NAMES.map(|it| link.builder().device(it).build().unwrap());
         let listener = listen(&server);
         let near = client
             .connect(listener.address())
@@ -259,7 +385,7 @@ fn only_in_lab_capture_holds_markers_only_on_a_trusted_network(link: Link) {
             endpoint.shutdown(PATIENCE).wait();
         }
     });
-    shell("ip rule del iif left table 100; ip rule del iif right table 100; ip link delete left");
+    drop(devices);
 
     let is_seen = |marker: &str| frames.iter().any(|it| contains(it, marker.as_bytes()));
     assert_eq!(MARKERS.map(is_seen), [link.is_plain; 4]);

@@ -194,6 +194,7 @@ impl Link for RudpLink {
         LinkProfile {
             min_body: 4096,
             max_body: MAX_BODY,
+            max_frame_with_body: MAX_FRAME_WITH_BODY,
             is_ordered: true,
         }
     }

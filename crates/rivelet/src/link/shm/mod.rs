@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_shm::{Channel, Connector, Listener, Ticket};
 
@@ -30,6 +30,7 @@ const CHUNK: u8 = 2;
 const PROFILE: LinkProfile = LinkProfile {
     min_body: 2048,
     max_body: 256 << 10,
+    max_frame_with_body: MAX_FRAME_WITH_BODY,
     is_ordered: true,
 };
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_core::fork::ParentOnly;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -141,6 +141,7 @@ impl Link for TcpLink {
         LinkProfile {
             min_body: 4096,
             max_body: 512 << 10,
+            max_frame_with_body: MAX_FRAME_WITH_BODY,
             is_ordered: true,
         }
     }

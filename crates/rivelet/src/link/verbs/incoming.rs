@@ -89,8 +89,7 @@ impl Incoming {
         offer.id = Some(id);
         let is_worth_reading = targets.len() <= offer.len.div_ceil(MIN_READ);
         let pinning = if offer.window.is_some() && is_worth_reading {
-            let views = targets.iter().cloned().map(Into::into);
-            Pinning::start(rings.queue.domain(), views.collect())
+            Pinning::of_targets(rings.queue.domain(), &targets)
         } else {
             Pinning::Failed
         };

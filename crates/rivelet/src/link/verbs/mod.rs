@@ -16,11 +16,14 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_BODY, MAX_FRAME, OutgoingBody};
+use rivelet_proto::link_io::{
+    Inbound, LinkProfile, MAX_BODY, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody,
+};
 use rivelet_proto::{Error, ErrorKind};
-use rivelet_verbs::{Completion, Domain, Fault, Kind, PairAddress, PairOptions, Registered};
+use rivelet_verbs::{Completion, Domain, Fault, Kind, Mtu, PairAddress, PairOptions, Registered};
 
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
@@ -46,6 +49,12 @@ fn link_error(error: impl Into<rivelet_verbs::Error>) -> Error {
     Error::new(kind, error.to_string())
 }
 
+/// A device tries a packet 8 times, and rounds this up to as much as twice itself. So its patience
+/// lasts for between a half of the liveness timeout and all of it.
+fn ack_timeout(liveness_timeout: Duration) -> Duration {
+    liveness_timeout / 16
+}
+
 pub(super) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
     Provider::Fabric(Box::new(VerbsProvider(settings.clone())))
 }
@@ -68,10 +77,14 @@ impl FabricProvider for VerbsProvider {
         let (device, port) = choice::choose(settings.device.as_deref(), local)?;
         let mut options = PairOptions::reliable()
             .port(port.number())
+            .ack_timeout(ack_timeout(settings.liveness_timeout))
             .service_level(settings.service_level.unwrap_or_default())
             .traffic_class(settings.traffic_class.unwrap_or_default());
         if let Some(index) = settings.gid_index {
             options = options.gid_index(index.into());
+        }
+        if let Some(key) = settings.partition_key {
+            options = options.partition_key(key);
         }
         let domain = Domain::shared(&device).map_err(link_error)?;
         let mut rings = Rings::new(&domain, options).map_err(link_error)?;
@@ -82,6 +95,7 @@ impl FabricProvider for VerbsProvider {
             outgoing: Outgoing::default(),
             backlog: VecDeque::new(),
             is_chunks_turn: false,
+            untried_mtu: None,
             details: vec![port.name()],
         };
         Ok((Box::new(link), params))
@@ -107,6 +121,8 @@ struct VerbsLink {
     backlog: VecDeque<Unsent>,
     /// Whether a frame has gone since the last chunk. Chunks otherwise leave room for one.
     is_chunks_turn: bool,
+    /// The path's MTU, from joining until the first packet.
+    untried_mtu: Option<Mtu>,
     details: Vec<String>,
 }
 
@@ -117,17 +133,18 @@ impl VerbsLink {
         frame: &[u8],
         body: Option<OutgoingBody>,
     ) -> Result<(), Error> {
+        if let Some(mtu) = self.untried_mtu.take() {
+            // Packets arrive in order, so the probe now fails behind a switch that carries less.
+            self.rings
+                .stage(Packet::Credit, &vec![0; mtu.bytes() as usize])?;
+        }
         if body.is_none() && self.has_room() {
             self.is_chunks_turn = true;
             self.rings.stage(packet, frame)?;
         } else {
             let domain = self.rings.queue.domain();
             let body = body.map(|body| {
-                let pinning = if domain.limits().has_windows {
-                    Pinning::start(domain, vec![body.bytes.clone().into()])
-                } else {
-                    Pinning::Failed
-                };
+                let pinning = Pinning::of_source(domain, &body.bytes);
                 (body, pinning)
             });
             let frame = frame.to_vec();
@@ -287,6 +304,7 @@ impl Link for VerbsLink {
         LinkProfile {
             min_body: 32 << 10,
             max_body: MAX_BODY,
+            max_frame_with_body: MAX_FRAME_WITH_BODY,
             is_ordered: true,
         }
     }
@@ -372,6 +390,7 @@ impl FabricLink for VerbsLink {
         if let Some(entry) = path.gid() {
             (self.details).push(format!("{} GID {}", entry.gid_type(), entry.index()));
         }
+        self.untried_mtu = Some(path.mtu());
         self.details.push(format!("MTU {}", path.mtu()));
         Ok(())
     }

@@ -19,7 +19,7 @@ pub(super) type OfferId = u16;
 pub enum Packet {
     /// A frame follows.
     Frame,
-    /// It only returns credit.
+    /// It only returns credit. What follows is padding.
     Credit,
     /// A frame follows, whose body can be read at `window`, or else must be asked for.
     Offer {

@@ -2,7 +2,8 @@
 
 use crossbeam_channel::Receiver;
 use rivelet_core::drive::after_unlock;
-use rivelet_verbs::{Domain, Memory, Registered};
+use rivelet_core::{Exposed, Frozen};
+use rivelet_verbs::{Domain, Failure, Memory, Registered};
 
 pub(super) enum Pinning {
     Cached(Vec<Registered>),
@@ -12,14 +13,36 @@ pub(super) enum Pinning {
 }
 
 impl Pinning {
-    pub(super) fn start(domain: &Domain, views: Vec<Memory>) -> Self {
+    /// For a body that the peer is to read through a window.
+    pub(super) fn of_source(domain: &Domain, bytes: &Frozen) -> Self {
+        if !domain.limits().has_windows {
+            return Self::Failed;
+        }
+        Self::start(
+            domain,
+            vec![bytes.clone().into()],
+            Domain::register_for_grant,
+        )
+    }
+
+    /// For memory that this side is to read a body into.
+    pub(super) fn of_targets(domain: &Domain, targets: &[Exposed]) -> Self {
+        let views = targets.iter().cloned().map(Into::into).collect();
+        Self::start(domain, views, Domain::register_cached)
+    }
+
+    fn start(
+        domain: &Domain,
+        views: Vec<Memory>,
+        register: fn(&Domain, Memory) -> Result<Registered, Failure<Memory>>,
+    ) -> Self {
         let found = Vec::from_iter(views.into_iter().map(|view| domain.find_cached(view)));
         if found.iter().all(Result::is_ok) {
             return Self::Cached(found.into_iter().flatten().collect());
         }
         let (domain, (sender, receiver)) = (domain.clone(), crossbeam_channel::bounded(1));
         after_unlock(move || {
-            let register = |view: Result<_, _>| view.or_else(|it| domain.register_cached(it)).ok();
+            let register = |view: Result<_, _>| view.or_else(|it| register(&domain, it)).ok();
             let pinned = found.into_iter().map(register).collect();
             // It fails only if the link has gone.
             let _ = sender.send(pinned);
