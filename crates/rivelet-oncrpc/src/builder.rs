@@ -128,7 +128,8 @@ impl Builder {
         windows(bool);
         /// Whether a reply may invalidate one of its call's keys, which is the default.
         remote_invalidation(bool);
-        /// The number of connections at which a responder refuses more: 1,024 by default.
+        /// The most connections of a responder: 1,024 by default. A newcomer then takes the place of one that
+        /// has been idle for the [stall timeout](Self::stall_timeout), or else is refused.
         max_connections(usize);
         /// How long a client may take to move 64 KiB of a call or of its replies, while other calls wait
         /// for a responder's budgets: 10 s by default. Then its connection is closed.

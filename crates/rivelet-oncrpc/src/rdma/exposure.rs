@@ -1,6 +1,6 @@
 //! Opening a call's memory to the responder, and closing it before anyone else sees it (§4.4.1).
 
-use rivelet_verbs::{Access, Memory, OpenRegion, Registered, RemoteAddress, RemoteKey};
+use rivelet_verbs::{Access, Failure, Memory, OpenRegion, Registered, RemoteAddress, RemoteKey};
 
 use super::Channel;
 use crate::Error;
@@ -19,11 +19,22 @@ impl Pinned {
         } else {
             Access::WRITE
         };
-        if has_windows {
-            Ok(Self::ForWindow(channel.pin(memory)?, access))
-        } else {
-            Ok(Self::Open(channel.queue.domain().open(memory, access)?))
+        let domain = channel.queue.domain();
+        if !has_windows {
+            return Ok(Self::Open(domain.open(memory, access)?));
         }
+        let registered = match domain
+            .register_for_grant(memory)
+            .map_err(Failure::into_inner)
+        {
+            Ok(registered) => registered,
+            // Pages that are mapped read-only can have no window, and a reply may invalidate any key.
+            Err(Memory::Frozen(bytes)) if !bytes.allocation().is_writable() => {
+                channel.pin(bytes.bytes().expect("a call is in host memory").to_vec())?
+            }
+            Err(memory) => domain.register(memory)?,
+        };
+        Ok(Self::ForWindow(registered, access))
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) struct State {
     /// The XIDs of calls that wait or that the link still has, with or without a future.
     xids: HashMap<u32, CallId>,
     deadlines: BTreeSet<(Instant, CallId)>,
+    /// The XIDs and deadlines of calls that the link still has, and that nobody waits for.
+    abandoned: HashMap<u32, Instant>,
     answers: Answers,
 }
 
@@ -59,6 +61,7 @@ impl State {
             waiting: BTreeMap::new(),
             xids: HashMap::new(),
             deadlines: BTreeSet::new(),
+            abandoned: HashMap::new(),
             answers: Answers::default(),
         })
     }
@@ -140,6 +143,9 @@ impl State {
     }
 
     fn handle_answer(&mut self, xid: u32, result: Result<Buffer, Error>) {
+        if !self.abandoned.is_empty() {
+            self.abandoned.remove(&xid);
+        }
         if let Some(id) = self.xids.remove(&xid) {
             self.finish(id, result);
         }
@@ -166,6 +172,8 @@ impl State {
         };
         if is_forgotten {
             self.xids.remove(&xid);
+        } else {
+            self.abandoned.insert(xid, self.entries[&id].deadline);
         }
         let fate = if was_waiting {
             "it was never sent, for lack of credit"
@@ -205,15 +213,27 @@ impl State {
         );
         self.phase = Phase::Ended(error.clone());
         self.waiting.clear();
+        self.abandoned.clear();
         for id in std::mem::take(&mut self.xids).into_values() {
             self.finish(id, Err(error.clone()));
         }
     }
 
+    /// When to give the connection up, if calls wait for credit that only abandoned calls hold. A server
+    /// may drop a call unanswered, and only a new connection gets that credit back.
+    fn starved_at(&self) -> Option<Instant> {
+        let in_flight = self.xids.len() - self.waiting.len();
+        let is_starved = !self.waiting.is_empty() && in_flight == self.abandoned.len();
+        is_starved.then(|| self.abandoned.values().max().copied())?
+    }
+
     fn next_deadline(&self) -> Option<Instant> {
         match self.phase {
             Phase::Connecting(deadline) => Some(deadline),
-            _ => self.deadlines.first().map(|first| first.0),
+            _ => {
+                let first = self.deadlines.first()?.0;
+                Some(self.starved_at().map_or(first, |at| at.min(first)))
+            }
         }
     }
 
@@ -222,6 +242,10 @@ impl State {
         let any = is_due(self);
         while is_due(self) {
             match self.deadlines.first() {
+                _ if self.starved_at().is_some_and(|at| at <= now) => self.end(&Error::new(
+                    ErrorKind::Disconnected,
+                    "calls that the server never answered hold all its credit; connect again",
+                )),
                 Some(&(_, id)) => self.give_up(id, "got no reply in time"),
                 None => self.attach(Err(Error::new(
                     ErrorKind::TimedOut,

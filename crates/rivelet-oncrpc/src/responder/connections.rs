@@ -40,6 +40,8 @@ struct Connection {
     serial: u64,
     /// Calls that the server has not taken, with their tickets. Its credits bound them.
     arrivals: VecDeque<(u64, Received)>,
+    /// How many of its calls the server has.
+    taken: usize,
     /// The size of its latest reply, which is the best guess at its next.
     last_reply: usize,
     /// What its link last reported.
@@ -61,6 +63,8 @@ pub(super) struct Connections {
     /// Those with a grant for a partial call, and those with unsent replies, by their last progress.
     receiving: Queue<Instant>,
     sending: Queue<Instant>,
+    /// Those with no call and no reply under way, by when that began.
+    idle: Queue<Instant>,
     /// Sums over the connections.
     unsent: usize,
     unflushed: usize,
@@ -82,6 +86,7 @@ impl Connections {
             ready: Queue::new(),
             receiving: Queue::new(),
             sending: Queue::new(),
+            idle: Queue::new(),
             unsent: 0,
             unflushed: 0,
             expected: 0,
@@ -101,11 +106,13 @@ impl Connections {
 
     pub(super) fn insert(&mut self, link: Box<dyn Serving>, peer: SocketAddr) {
         self.counter += 1;
+        self.idle.insert(self.slots.vacant_key(), Instant::now());
         self.slots.insert(Connection {
             link,
             peer,
             serial: self.counter,
             arrivals: VecDeque::new(),
+            taken: 0,
             last_reply: 0,
             unsent: 0,
             is_flushed: true,
@@ -122,6 +129,7 @@ impl Connections {
         self.ready.remove(slot);
         self.receiving.remove(slot);
         self.sending.remove(slot);
+        self.idle.remove(slot);
         connection.peer
     }
 
@@ -159,7 +167,10 @@ impl Connections {
         if has_progressed {
             connection.moved = load.moved;
         }
+        let has_calls = connection.taken > 0 || !connection.arrivals.is_empty();
+        let is_idle = !has_calls && load.is_flushed && !load.is_receiving && load.wanted.is_none();
         for (queue, belongs) in [
+            (&mut self.idle, is_idle),
             (&mut self.receiving, load.is_receiving),
             (&mut self.sending, load.unsent > 0),
         ] {
@@ -196,6 +207,7 @@ impl Connections {
         let connection = &mut self.slots[slot];
         let (_, Received { key, bytes, grant }) = connection.arrivals.pop_front()?;
         self.expected += connection.last_reply;
+        connection.taken += 1;
         let arrival = Arrival {
             origin: Origin {
                 slot,
@@ -216,6 +228,7 @@ impl Connections {
         self.expected -= origin.expected_reply;
         let found = self.slots.get_mut(origin.slot);
         let connection = found.filter(|found| found.serial == origin.serial)?;
+        connection.taken -= 1;
         if let Some(len) = reply_len {
             connection.last_reply = len;
         }
@@ -235,6 +248,12 @@ impl Connections {
             return None;
         };
         Some((since + self.stall_timeout, slot))
+    }
+
+    /// The connection that has been idle longest, if that is for the stall timeout or more.
+    pub(super) fn long_idle(&self, now: Instant) -> Option<usize> {
+        let (since, slot) = self.idle.first()?;
+        (since + self.stall_timeout <= now).then_some(slot)
     }
 
     /// The connection to close, if unsent replies are over their budget.

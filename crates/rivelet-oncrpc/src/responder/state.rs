@@ -199,16 +199,20 @@ impl State {
                 "refused {peer}: it is not among the allowed peers"
             ));
         }
-        let (slot, limit) = (
-            self.connections.vacant_slot(),
-            self.settings.max_connections,
-        );
+        let limit = self.settings.max_connections;
         if self.connections.len() >= limit {
-            self.warn(format_args!(
-                "refused {peer}: there are {limit} connections, which is the limit"
-            ));
-            return;
+            let Some(idle) = self.connections.long_idle(now) else {
+                return self.warn(format_args!(
+                    "refused {peer}: there are {limit} connections, which is the limit"
+                ));
+            };
+            let idle = self.close(idle);
+            log!(
+                DEBUG,
+                "closed the idle connection with {idle}, to make room for {peer}"
+            );
         }
+        let slot = self.connections.vacant_slot();
         match candidate(&self.settings)
             .and_then(|link| self.poller.add(link.fd(), slot).map(|()| link))
         {

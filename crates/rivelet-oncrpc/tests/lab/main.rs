@@ -37,6 +37,22 @@ fn shell(script: &str) -> String {
 }
 
 call_tests_on!(place());
+shared::tests_on!(place(), calls: server_that_drops_calls_does_not_wedge_its_client);
+
+#[test]
+fn device_that_claims_windows_and_has_none_moves_chunks() {
+    if shared::is_alone("export RIVELET_TEST_LACKS=windows") {
+        let name = std::env::var("RIVELET_TEST_DEVICE").unwrap();
+        let device = rivelet_verbs::Device::open(&name).unwrap();
+        assert!(
+            !rivelet_verbs::Domain::new(&device)
+                .unwrap()
+                .limits()
+                .has_windows
+        );
+        shared::calls::held_call_keeps_its_bytes(&place());
+    }
+}
 
 mod other_settings {
     use super::*;

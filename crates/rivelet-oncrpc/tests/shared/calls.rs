@@ -6,8 +6,8 @@ use rivelet_oncrpc::{Call, ErrorKind, Message, Request, Status};
 
 use super::bad_messages::rpc_call;
 use super::{
-    IN_CALL, MOMENT, Place, answer, assert_alive, assert_echoed, echo, echo_reply, next, pattern,
-    plain_echo,
+    IN_CALL, MOMENT, PATIENCE, Place, answer, assert_alive, assert_echoed, echo, echo_reply, next,
+    pattern, plain_echo,
 };
 
 pub(crate) fn handler_and_caller_see_the_same_bytes_in_every_form(place: &Place) {
@@ -115,8 +115,73 @@ pub(crate) fn dropped_call_frees_its_credit(place: &Place) {
     (0..5).for_each(|_| assert_alive(&requester, &responder));
 }
 
+pub(crate) fn server_that_drops_calls_does_not_wedge_its_client(place: &Place) {
+    let (requester, responder) = place.pair(|set| set.credits(2));
+    let dropped = [(); 2].map(|()| {
+        let response = requester.call(echo(&requester, b"lost").timeout(MOMENT));
+        next(&responder).discard();
+        response
+    });
+    for response in dropped {
+        assert_eq!(response.wait().unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+    let later = requester.call(echo(&requester, b"later").timeout(Duration::MAX));
+    let error = later.wait().unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Disconnected
+            && error.to_string().contains("hold all its credit"),
+        "{error}"
+    );
+    assert_alive(&place.connect(&responder), &responder);
+}
+
+pub(crate) fn cancelled_call_with_the_only_credit_is_waited_for(place: &Place) {
+    let (requester, responder) = place.pair(|set| set.credits(1));
+    drop(requester.call(echo(&requester, b"cancelled")));
+    let mut later = requester.call(echo(&requester, b"later"));
+    assert!(later.wait_timeout(MOMENT).is_none());
+    (0..2).for_each(|_| answer(next(&responder)));
+    assert_echoed(later.wait(), b"later");
+}
+
+pub(crate) fn full_responder_closes_the_longest_idle_for_a_newcomer(place: &Place) {
+    let (busy, responder) = place.pair(|set| set.max_connections(3).stall_timeout(MOMENT));
+    let (response, held) = (busy.call(echo(&busy, b"held")), next(&responder));
+    let [older, younger] = [(); 2].map(|()| place.connect(&responder));
+    for idle in [&older, &younger] {
+        assert_alive(idle, &responder);
+        assert!(responder.next_call().wait_timeout(2 * MOMENT).is_none());
+    }
+    assert_alive(&place.connect(&responder), &responder);
+    let error = older.call(echo(&older, b"")).wait().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Disconnected);
+    assert_alive(&younger, &responder);
+    answer(held);
+    assert_echoed(response.wait(), b"held");
+}
+
+pub(crate) fn messages_may_be_mapped_read_only(place: &Place) {
+    /// XID 7, and then `kind`, which is 0 for a call and 1 for a reply.
+    const fn message(kind: u8) -> [u8; 20_000] {
+        let mut bytes = [0; _];
+        (bytes[3], bytes[7], bytes[19_999]) = (7, kind, 9);
+        bytes
+    }
+    static CALL: [u8; 20_000] = message(0);
+    static REPLY: [u8; 20_000] = message(1);
+    let buffer =
+        |bytes| rivelet_core::Buffer::try_from(rivelet_core::Frozen::from_owner(bytes)).unwrap();
+    let (requester, responder) = place.pair(|set| set);
+    let response = requester.call(Request::new(buffer(&CALL)).max_reply(REPLY.len()));
+    let call = next(&responder);
+    assert!(call.bytes()[..] == CALL);
+    call.reply(buffer(&REPLY)).unwrap();
+    assert!(response.wait().unwrap().bytes() == REPLY);
+}
+
 pub(crate) fn disconnect_fails_that_connections_calls_alone(place: &Place) {
-    let (requester, responder) = place.pair(|set| set.credits(2).max_connections(2));
+    let (requester, responder) =
+        place.pair(|set| set.credits(2).max_connections(2).stall_timeout(PATIENCE));
     let other = place.connect(&responder);
     assert_alive(&other, &responder);
     let third = place.0.connect(responder.local_addr()).unwrap().wait();

@@ -30,6 +30,7 @@ mod record_marking {
 
 mod framed {
     super::call_tests_on!(super::place(super::Transport::Framed));
+    crate::shared::tests_on!(super::place(super::Transport::Framed), calls: server_that_drops_calls_does_not_wedge_its_client);
 }
 
 impl Wire for TcpStream {
