@@ -37,6 +37,7 @@ pub struct ByteStream {
 
 impl ByteStream {
     pub(in crate::api) fn new(connection: Connection) -> Self {
+        connection.0.datapath().mark_as_byte_stream();
         Self {
             connection,
             reader: Reader::default(),

@@ -45,6 +45,8 @@ pub(crate) struct Datapath {
     pub(super) is_self_polled: AtomicBool,
     /// Whether the state has a watch.
     pub(super) is_watched: AtomicBool,
+    /// Whether it is read as a stream of bytes.
+    pub(super) is_byte_stream: AtomicBool,
     /// How often the readers have been notified.
     notifications: AtomicU32,
 }
@@ -185,6 +187,7 @@ impl Datapath {
             }),
             is_self_polled: false.into(),
             is_watched: false.into(),
+            is_byte_stream: false.into(),
             notifications: 0.into(),
         }
     }

@@ -205,7 +205,7 @@ impl OpenConnection<'_> {
         is_left
     }
 
-    /// A message has been received through the engine. In a crowd, the next need not be.
+    /// A message has been received through the engine. On a busy socket, the next need not be.
     #[inline(never)]
     pub(super) fn consider_watch(&mut self, shared: &mut Shared) {
         self.control.receives += 1;
@@ -214,7 +214,9 @@ impl OpenConnection<'_> {
         }
         self.control.receives = 0;
         let links = self.path.links.as_ref().filter(|links| links.has_room());
-        if shared.active.busy_sockets() >= CROWD
+        // A busy byte stream's task does much for each read, so the driver task would only add a hand-over.
+        let is_busy_stream = self.datapath.is_byte_stream() && shared.active.is_pipelined();
+        if (shared.active.busy_sockets() >= CROWD || is_busy_stream)
             && !self.path.session.may_transmit()
             && let Some(socket) = links.and_then(|links| links.control().own_socket())
         {

@@ -25,6 +25,14 @@ impl Datapath {
         self.is_watched.load(Relaxed)
     }
 
+    pub(crate) fn mark_as_byte_stream(&self) {
+        self.is_byte_stream.store(true, Relaxed);
+    }
+
+    pub(super) fn is_byte_stream(&self) -> bool {
+        self.is_byte_stream.load(Relaxed)
+    }
+
     /// Whether a task waits on the watch, or a caller has the datapath now.
     pub(super) fn is_awaited(&self) -> bool {
         let is_awaited = |state: &State| state.watch.as_ref().is_some_and(Watch::is_awaited);
