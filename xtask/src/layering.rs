@@ -266,10 +266,11 @@ fn foreign_names(folder: &Path, names: &[&str]) -> Result<Vec<String>> {
     Ok(faults)
 }
 
-/// The words of some code, less those in its strings and `thread::Builder`.
+/// The words of some code, less those in its strings, and two that only share a handle's name.
 fn identifiers(code: &str) -> impl Iterator<Item = &str> {
     let outside_strings = code.split('"').step_by(2);
     let parts = outside_strings.flat_map(|part| part.split("thread::Builder"));
+    let parts = parts.flat_map(|part| part.split("Role::Listener"));
     parts.flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != '_'))
 }
 
@@ -354,7 +355,7 @@ mod tests {
     fn engine_may_name_no_link_and_no_handle() {
         let folder = tempfile::tempdir().unwrap();
         let code = "// Not on RUDP, says a `Connection`.\nuse crate::{api::Lease, link::TcpLink};\n\
-                    fn f(_: OpenConnection, _: HashMap<UDPSocket>) { g(\"an Inbox\") }";
+                    fn f(_: OpenConnection, _: HashMap<UDPSocket>) { g(\"an Inbox\", Role::Listener) }";
         fs::write(folder.path().join("a.rs"), code).unwrap();
         let mut faults = named_links(folder.path()).unwrap();
         faults.extend(foreign_names(folder.path(), FOREIGN_NAMES[1].1).unwrap());
