@@ -398,3 +398,45 @@ fn panic_on_the_background_thread_fails_every_call() {
     assert_eq!(errors, [(); 4].map(|()| expected.clone()));
     assert_eq!(driver.with(|_| ()), Err(expected));
 }
+
+#[test]
+fn source_that_settles_while_it_is_armed_is_dropped() {
+    struct Sweeper {
+        fd: OwnedFd,
+        litter: Arc<AtomicUsize>,
+        swept: mpsc::Sender<()>,
+    }
+
+    impl Source for Sweeper {
+        fn poll(&mut self, _: Sweep) -> bool {
+            false
+        }
+
+        fn arm(&mut self) -> Arm {
+            self.litter.store(0, SeqCst);
+            self.swept.send(()).unwrap();
+            Arm::Sleep(None)
+        }
+
+        fn fd(&self) -> BorrowedFd<'_> {
+            self.fd.as_fd()
+        }
+
+        fn is_settled(&self) -> bool {
+            self.litter.load(SeqCst) == 0
+        }
+    }
+
+    let (litter, (swept, sweeps)) = (Arc::new(AtomicUsize::new(0)), mpsc::channel());
+    let sweeper = Sweeper {
+        fd: eventfd(0, EventfdFlags::CLOEXEC).unwrap(),
+        litter: litter.clone(),
+        swept,
+    };
+    let driver = Driver::spawn("sweeper", sweeper, Duration::ZERO).unwrap();
+    sweeps.recv_timeout(PATIENCE).unwrap();
+    litter.store(1, SeqCst);
+    drop(driver);
+    let end = std::iter::repeat_with(|| sweeps.recv_timeout(PATIENCE)).find_map(Result::err);
+    assert_eq!(end, Some(mpsc::RecvTimeoutError::Disconnected));
+}

@@ -134,7 +134,8 @@ fn poll_round<S: Source>(
     }
     state.is_armed = false;
     let progress = state.poll_round(Round::Full, |_| false);
-    if state.has_no_handles && state.source.is_settled() {
+    let is_finished = |state: &State<S>| state.has_no_handles && state.source.is_settled();
+    if is_finished(state) {
         return AfterRound::Leave(Next::Exit);
     }
 
@@ -147,6 +148,8 @@ fn poll_round<S: Source>(
         *spinning_since = (defer::wakes() == 0 && is_needed).then_some(now);
     } else if !spinning_since.is_some_and(|since| state.may_spin(since, now)) {
         return match state.arm() {
+            // Arming may have done the last of the work, and then nothing would end the sleep.
+            _ if is_finished(state) => AfterRound::Leave(Next::Exit),
             Arm::Ready => AfterRound::Yield,
             Arm::Stalled => AfterRound::Sleep(Some(now + TICK)),
             Arm::Sleep(deadline) => {
