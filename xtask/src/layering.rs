@@ -26,6 +26,10 @@ const CRATES: &[(&str, u8, bool)] = &[
     ("rivelet-harness", 6, true),
 ];
 
+/// The facade has one `unsafe` line, which trusts a peer of UCX.
+const FACADE_BAN: &str =
+    "#![deny(unsafe_code)]\n#![cfg_attr(not(feature = \"ucx\"), forbid(unsafe_code))]";
+
 /// What code without I/O may not name. Time and randomness must reach it as arguments.
 const IMPURE: &[&str] = &[
     "std::fs",
@@ -119,7 +123,11 @@ pub(crate) fn check() -> Result<Vec<String>> {
             Path::new(package["manifest_path"].as_str().unwrap_or_default()).with_file_name("src");
         let is_library = !sources.join("main.rs").exists();
         let top = fs::read_to_string(sources.join(if is_library { "lib.rs" } else { "main.rs" }))?;
-        if !may_be_unsafe && !top.contains("forbid(unsafe_code)") {
+        let ban = match name {
+            "rivelet" => FACADE_BAN,
+            _ => "#![forbid(unsafe_code)]",
+        };
+        if !may_be_unsafe && !top.contains(ban) {
             faults.push(format!("{name} must forbid unsafe code"));
         }
         if is_library {
