@@ -99,7 +99,11 @@ fn tampering_ends_the_connection_and_delivers_nothing(link: Link) {
         let error = far.recv().resolve().unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
         assert_ne!(error.kind(), ErrorKind::Closed);
-        near.closed().resolve().unwrap_err();
+        let told = near.closed().resolve().unwrap_err().to_string();
+        assert!(
+            words != BAD_RECORD || told.contains("on its way to the peer"),
+            "{told}"
+        );
     }
 }
 

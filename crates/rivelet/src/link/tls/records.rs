@@ -19,6 +19,9 @@ pub struct Tls {
     held: Vec<u8>,
     /// How much has been encrypted since the last transmission.
     unsent: usize,
+    /// Whether records have been refused. Later ones would look damaged to rustls, which would then
+    /// encrypt nothing more, not even the notice that has the true cause.
+    has_refused: bool,
     /// A frame that came in the clear, after which the link is of no use.
     pub(in crate::link) stray_frame: Option<Vec<u8>>,
 }
@@ -68,6 +71,7 @@ impl Tls {
             deframer: Deframer::default(),
             held: Vec::new(),
             unsent: 0,
+            has_refused: false,
             stray_frame: None,
         }
     }
@@ -131,7 +135,14 @@ impl Tls {
     ///
     /// A record is not the peer's next, or what it holds is no frame.
     pub fn decrypt(&mut self, records: &[u8], inbound: &mut dyn Inbound) -> Result<bool, Error> {
-        Ok(self.receive(records, inbound)?)
+        if self.has_refused {
+            return Err(Error::violation(
+                "it sent records after some that were refused",
+            ));
+        }
+        let received = self.receive(records, inbound);
+        self.has_refused = received.is_err();
+        Ok(received?)
     }
 
     pub(super) fn receive(

@@ -158,6 +158,30 @@ fn route_is_bound_to_its_own_first_session() {
     );
 }
 
+#[test]
+fn side_that_has_refused_a_body_can_still_say_why() {
+    let mut sides = [Dialler, Listener].map(|role| exchange(role, &knowing(&[])));
+    let mut said = Vec::new();
+    for side in [0, 1, 0, 1, 0] {
+        sides[side].advance(&said).unwrap();
+        said = output(sides[side].tls());
+    }
+    let [mut sender, mut receiver] = sides.map(|it| it.into_tls().unwrap());
+    // The handshake left it paused.
+    receiver.decrypt(&[], &mut Found::default()).unwrap();
+    sender.encrypt([b"frame", &[], &[]], &[7; 100_000]).unwrap();
+    for part in output(Some(&mut sender)).chunks(30_000) {
+        assert!(receiver.decrypt(part, &mut Found::default()).is_err());
+    }
+
+    receiver.encrypt([b"why", &[], &[]], &[]).unwrap();
+    let mut found = Found::default();
+    for records in [&[][..], &output(Some(&mut receiver))] {
+        sender.decrypt(records, &mut found).unwrap();
+    }
+    assert_eq!(found.frames, [b"why"]);
+}
+
 /// It agrees with Python's `hmac`.
 #[test]
 fn proof_of_a_secret_has_fixed_bytes() {
