@@ -40,7 +40,7 @@ enum Task {
         /// A real card to run them on, in place of the virtual machine
         #[arg(long, value_name = "NAME")]
         device: Option<String>,
-        /// Also run the whole shared suite encrypted, which under emulation takes long
+        /// Also run the whole shared suite encrypted and its core on UCX, and in the lab on each kind of host. It takes long
         #[arg(long)]
         all: bool,
     },

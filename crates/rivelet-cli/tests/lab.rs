@@ -212,7 +212,7 @@ fn only_in_lab_another_user_in_other_namespaces_gets_shared_memory() {
 #[test]
 fn tiny_locked_memory_limit_is_named_by_a_fallback_and_by_doctor() {
     let place = Place::new();
-    let _server = place.listen(&mut unprivileged(&place, 64, "serve --transport verbs,tcp"));
+    let _server = place.listen(&mut unprivileged(&place, 32, "serve --transport verbs,tcp"));
     let report = |arguments| {
         serde_json::from_slice::<Value>(&place.rivelet(arguments).output().unwrap().stdout).unwrap()
     };
@@ -225,7 +225,7 @@ fn tiny_locked_memory_limit_is_named_by_a_fallback_and_by_doctor() {
         let said = said.as_str().unwrap();
         assert!(
             said.contains("verbs skipped by the peer: cannot pin")
-                && said.contains("limit is 65536; raise it"),
+                && said.contains("limit is 32768; raise it"),
             "{said}"
         );
     }

@@ -6,6 +6,9 @@ use std::sync::LazyLock;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+/// What ends a message that names the limit.
+pub const ADVICE: &str = "raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container";
+
 /// The limit in bytes, unless this thread is exempt. The root of a user namespace only seems to be.
 pub fn limit() -> Option<u64> {
     static IS_OUTERMOST: LazyLock<bool> = LazyLock::new(|| {

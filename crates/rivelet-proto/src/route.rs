@@ -1,11 +1,14 @@
 //! Choosing a route: the dialler offers its routes one at a time, and commits to the first that
-//! carries a nonce each way.
+//! carries a nonce each way. Where a route has a choice of ports, the listener ranks pairs of those,
+//! and the dialler offers the route on each in turn.
 //!
 //! Setting up a fabric is slow, so it is asked for with a [`FabricAction`] and reported later.
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
+
+use serde_bytes::ByteBuf;
 
 use crate::error::{Error, ErrorKind, clip, escape};
 use crate::handshake::encoding::{Greeting, Nonce, Skip, Step};
@@ -14,6 +17,11 @@ use crate::handshake::out_of_turn;
 /// Why a transport is skipped by a peer that does not name it.
 pub const NOT_ALLOWED: &str = "it is not among the transports that it allows";
 
+const SILENT: &str = "it carried no test frame in time";
+
+/// The most pairs of ports on which a route is tried.
+pub const MAX_PAIRS: usize = 4;
+
 /// One way to set a transport up. A transport can have several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -21,6 +29,8 @@ pub struct Route {
     pub transport: &'static str,
     /// Whether it is the control link itself, which needs no setting up.
     pub is_control: bool,
+    /// Whether the sides have ports to choose from.
+    pub has_ports: bool,
 }
 
 /// A transport that was passed over.
@@ -48,17 +58,32 @@ pub struct Routes {
     pub unavailable: Vec<SkippedTransport>,
 }
 
+/// A route, on one pair of ports.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Attempt {
+    pub route: Route,
+    /// As the listener ranked it. It is empty on a route that has no ports.
+    pub pair: Vec<u8>,
+    /// Whether a better pair has failed.
+    pub is_retry: bool,
+}
+
 /// What the caller must do with its half of a fabric.
 ///
-/// The first three are answered with `handle_fabric_ready` or `handle_fabric_failure`, unless `Close` comes first.
+/// The first five are answered with `handle_fabric_failure`, or else with `handle_fabric_ready` or
+/// `handle_pairs`, unless `Close` comes first.
 #[derive(Debug, PartialEq, Eq)]
 pub enum FabricAction {
+    /// Report this side's ports as the parameters.
+    ListPorts { route: Route },
+    /// Report which of this side's ports to try with which of the peer's.
+    PairPorts { route: Route, ports: Vec<u8> },
     /// Make a half, and report its parameters.
-    Open { route: Route },
+    Open { attempt: Attempt },
     /// Connect the open half to the peer's.
     Join { params: Vec<u8> },
     /// Both, in that order.
-    OpenAndJoin { route: Route, params: Vec<u8> },
+    OpenAndJoin { attempt: Attempt, params: Vec<u8> },
     /// Send this frame on the joined half.
     Send(Vec<u8>),
     /// Destroy the half, if there is one or one is being made.
@@ -69,6 +94,8 @@ pub enum FabricAction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     // The dialler's.
+    Listing(usize),
+    AwaitingPairs(usize),
     Opening(usize),
     AwaitingAnswer(usize),
     Joining(usize),
@@ -77,6 +104,7 @@ enum State {
 
     // The listener's.
     AwaitingOffer,
+    Pairing(usize),
     Answering(usize),
     AwaitingProbe(usize),
     /// It has sent the dialler's nonce back.
@@ -90,11 +118,14 @@ pub(crate) struct RouteSearch {
     nonce: Nonce,
     peer: Greeting,
     state: State,
-    /// Routes that have been offered. None is tried twice.
+    /// Routes that have been begun. None is begun twice.
     tried: Vec<usize>,
+    /// The pairs of ports of the last of those, and the index of the latest attempt on it.
+    pairs: Vec<Vec<u8>>,
+    attempt: Option<u8>,
     /// Routes that were tried and failed.
     failed: Vec<(Route, SkippedTransport)>,
-    /// How long the dialler gives a route from its offer on, and when the current one's time ends.
+    /// How long the dialler gives a route from its offer on, and when the current wait ends.
     time_per_route: Duration,
     deadline: Option<Instant>,
     steps: VecDeque<Step>,
@@ -110,6 +141,8 @@ impl RouteSearch {
             peer,
             state: State::AwaitingOffer,
             tried: Vec::new(),
+            pairs: Vec::new(),
+            attempt: None,
             failed: Vec::new(),
             time_per_route: Duration::ZERO,
             deadline: None,
@@ -168,55 +201,98 @@ impl RouteSearch {
     }
 
     pub(crate) fn handle_step(&mut self, step: Step) -> Result<(), Error> {
-        use State::{
-            Answering, AwaitingAnswer, AwaitingEcho, AwaitingOffer, AwaitingProbe, AwaitingReady,
-            Echoed, Joining, Opening,
-        };
+        match self.state {
+            State::Agreed(_) => Err(out_of_turn()),
+            State::AwaitingOffer
+            | State::Pairing(_)
+            | State::Answering(_)
+            | State::AwaitingProbe(_)
+            | State::Echoed(_) => match step {
+                Step::Ports { route, ports } => self.handle_ports(&route, ports),
+                Step::Offer {
+                    route,
+                    attempt,
+                    params,
+                } => self.handle_offer(&route, attempt, params),
+                Step::Commit { route, skipped } => self.handle_commit(&route, &skipped),
+                _ => Err(out_of_turn()),
+            },
+            _ => self.handle_step_of_listener(step),
+        }
+    }
+
+    fn handle_step_of_listener(&mut self, step: Step) -> Result<(), Error> {
+        use State::{AwaitingAnswer, AwaitingEcho, AwaitingPairs, AwaitingReady, Joining};
 
         match (self.state, step) {
-            (
-                AwaitingOffer | Answering(_) | AwaitingProbe(_) | Echoed(_),
-                Step::Offer { route, params },
-            ) => self.handle_offer(&route, params)?,
-            (
-                AwaitingOffer | Answering(_) | AwaitingProbe(_) | Echoed(_),
-                Step::Commit { route, skipped },
-            ) => self.handle_commit(&route, &skipped)?,
-            (AwaitingAnswer(index), Step::Answer { route, params })
-                if route == self.route(index).name =>
+            (AwaitingPairs(index), Step::Pairs { route, pairs })
+                if self.is_current(index, &route, 0) =>
             {
+                self.pairs = Vec::from_iter(pairs.into_iter().map(ByteBuf::into_vec));
+                if !(1..=MAX_PAIRS).contains(&self.pairs.len()) {
+                    return Err(Error::violation(
+                        "it named too many pairs of ports, or none",
+                    ));
+                }
+                self.open(index, 0);
+            }
+            (
+                AwaitingAnswer(index),
+                Step::Answer {
+                    route,
+                    attempt,
+                    params,
+                },
+            ) if self.is_current(index, &route, attempt) => {
                 self.state = Joining(index);
                 self.actions.push_back(FabricAction::Join { params });
             }
-            (AwaitingAnswer(index) | Joining(index) | AwaitingEcho(index), Step::Skip(skip))
-                if skip.route == self.route(index).name =>
-            {
-                self.note_failure_of_peer(index, &skip.reason);
-                self.try_next_route()?;
-            }
-            // These are about a route that the dialler has already left.
             (
-                Opening(_) | AwaitingAnswer(_) | Joining(_) | AwaitingEcho(_) | AwaitingReady(_),
-                Step::Answer { .. } | Step::Skip(_),
-            ) => {}
+                AwaitingPairs(index) | AwaitingAnswer(index) | Joining(index) | AwaitingEcho(index),
+                Step::Skip {
+                    route,
+                    attempt,
+                    reason,
+                },
+            ) if self.is_current(index, &route, attempt) => {
+                self.note_failure_of_peer(index, &reason);
+                self.try_next_pair(index)?;
+            }
+            // These are about an attempt that the dialler has already left.
+            (_, Step::Pairs { .. } | Step::Answer { .. } | Step::Skip { .. }) => {}
             (AwaitingReady(index), Step::Ready) => self.state = State::Agreed(index),
             _ => return Err(out_of_turn()),
         }
         Ok(())
     }
 
-    /// The last action has succeeded. `params` describe this side's half, if it was opened.
+    /// The last action has succeeded. `params` describe this side's half, if it was opened, or its ports.
     pub(crate) fn handle_fabric_ready(&mut self, now: Instant, params: Vec<u8>) {
+        let attempt = self.attempt.unwrap_or(0);
         match self.state {
-            State::Opening(index) => {
-                let route = self.route(index).name.to_owned();
-                self.steps.push_back(Step::Offer { route, params });
-                self.state = State::AwaitingAnswer(index);
+            State::Listing(index) => {
+                let (route, ports) = (self.route(index).name.to_owned(), params);
+                self.steps.push_back(Step::Ports { route, ports });
+                self.state = State::AwaitingPairs(index);
                 self.deadline = Some(now + self.time_per_route);
             }
+            State::Opening(index) => {
+                self.steps.push_back(Step::Offer {
+                    route: self.route(index).name.to_owned(),
+                    attempt,
+                    params,
+                });
+                self.state = State::AwaitingAnswer(index);
+                // All of a route's pairs together get the time of two routes.
+                self.deadline =
+                    Some(now + self.time_per_route * 2 / self.pairs.len().max(2) as u32);
+            }
             State::Answering(index) => {
-                let route = self.route(index).name.to_owned();
-                self.steps.push_back(Step::Answer { route, params });
+                self.steps.push_back(Step::Answer {
+                    route: self.route(index).name.to_owned(),
+                    attempt,
+                    params,
+                });
                 self.state = State::AwaitingProbe(index);
             }
             State::Joining(index) => {
@@ -227,24 +303,41 @@ impl RouteSearch {
         }
     }
 
+    /// The listener has ranked at least one pair of ports, and at most [`MAX_PAIRS`].
+    pub(crate) fn handle_pairs(&mut self, pairs: Vec<Vec<u8>>) {
+        if let State::Pairing(index) = self.state {
+            self.steps.push_back(Step::Pairs {
+                route: self.route(index).name.to_owned(),
+                pairs: pairs.iter().cloned().map(ByteBuf::from).collect(),
+            });
+            (self.pairs, self.state) = (pairs, State::AwaitingOffer);
+        }
+    }
+
     /// The route that is being tried does not work.
     pub(crate) fn handle_fabric_failure(&mut self, reason: &str) -> Result<(), Error> {
         match self.state {
-            State::Answering(index) | State::AwaitingProbe(index) | State::Echoed(index) => {
+            State::Pairing(index)
+            | State::Answering(index)
+            | State::AwaitingProbe(index)
+            | State::Echoed(index) => {
                 self.note_failure(index, false, reason);
                 self.close_fabric();
-                self.steps.push_back(Step::Skip(Skip {
+                self.steps.push_back(Step::Skip {
                     route: self.route(index).name.to_owned(),
+                    attempt: self.attempt.unwrap_or(0),
                     reason: clip(reason).to_owned(),
-                }));
+                });
                 self.state = State::AwaitingOffer;
             }
-            State::Opening(index)
+            State::Listing(index)
+            | State::AwaitingPairs(index)
+            | State::Opening(index)
             | State::AwaitingAnswer(index)
             | State::Joining(index)
             | State::AwaitingEcho(index) => {
                 self.note_failure(index, false, reason);
-                self.try_next_route()?;
+                self.try_next_pair(index)?;
             }
             State::AwaitingOffer | State::AwaitingReady(_) | State::Agreed(_) => {}
         }
@@ -268,7 +361,10 @@ impl RouteSearch {
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) -> Result<(), Error> {
         match self.deadline.take_if(|at| now >= *at) {
-            Some(_) => self.handle_fabric_failure("it carried no test frame in time"),
+            Some(_) if self.pairs.is_empty() => self.handle_fabric_failure(SILENT),
+            Some(_) => self.handle_fabric_failure(&format!(
+                "{SILENT}; check that the ports reach each other, and that no switch has a smaller MTU"
+            )),
             None => Ok(()),
         }
     }
@@ -279,6 +375,41 @@ impl RouteSearch {
 
     fn position(&self, name: &str) -> Option<usize> {
         self.routes.available.iter().position(|it| it.name == name)
+    }
+
+    fn is_current(&self, index: usize, route: &str, attempt: u8) -> bool {
+        route == self.route(index).name && attempt == self.attempt.unwrap_or(0)
+    }
+
+    fn begin_route(&mut self, index: usize) {
+        self.tried.push(index);
+        (self.pairs, self.attempt) = (Vec::new(), None);
+    }
+
+    fn begin_attempt(&mut self, index: usize, attempt: u8) -> Attempt {
+        self.attempt = Some(attempt);
+        Attempt {
+            route: self.route(index),
+            pair: (self.pairs.get(usize::from(attempt)).cloned()).unwrap_or_default(),
+            is_retry: attempt > 0,
+        }
+    }
+
+    fn open(&mut self, index: usize, attempt: u8) {
+        let attempt = self.begin_attempt(index, attempt);
+        self.actions.push_back(FabricAction::Open { attempt });
+        (self.state, self.deadline) = (State::Opening(index), None);
+    }
+
+    fn try_next_pair(&mut self, index: usize) -> Result<(), Error> {
+        match self.attempt {
+            Some(failed) if usize::from(failed) + 1 < self.pairs.len() => {
+                self.close_fabric();
+                self.open(index, failed + 1);
+                Ok(())
+            }
+            _ => self.try_next_route(),
+        }
     }
 
     fn peer_allows(&self, index: usize) -> bool {
@@ -309,13 +440,15 @@ impl RouteSearch {
             let text = format!("no transport works for both sides: {}", reasons.join("; "));
             return Err(Error::new(ErrorKind::NoRoute, text));
         };
-        self.tried.push(index);
+        self.begin_route(index);
         let route = self.route(index);
         if route.is_control {
             self.commit(index);
+        } else if route.has_ports {
+            self.state = State::Listing(index);
+            self.actions.push_back(FabricAction::ListPorts { route });
         } else {
-            self.state = State::Opening(index);
-            self.actions.push_back(FabricAction::Open { route });
+            self.open(index, 0);
         }
         Ok(())
     }
@@ -334,17 +467,40 @@ impl RouteSearch {
         self.deadline = None;
     }
 
-    fn handle_offer(&mut self, name: &str, params: Vec<u8>) -> Result<(), Error> {
-        let index = self
-            .position(name)
-            .filter(|&index| !self.tried.contains(&index) && !self.route(index).is_control)
-            .ok_or_else(|| Error::violation("it offered a route that it may not"))?;
-        self.tried.push(index);
-        self.state = State::Answering(index);
+    /// The index of a fabric's route that has not been begun.
+    fn untried(&self, name: &str, has_ports: bool) -> Result<usize, Error> {
+        let is_allowed = |&index: &usize| {
+            let route = self.route(index);
+            !self.tried.contains(&index) && !route.is_control && route.has_ports == has_ports
+        };
+        (self.position(name).filter(is_allowed))
+            .ok_or_else(|| Error::violation("it offered a route that it may not"))
+    }
+
+    fn handle_ports(&mut self, name: &str, ports: Vec<u8>) -> Result<(), Error> {
+        let index = self.untried(name, true)?;
+        self.begin_route(index);
+        self.state = State::Pairing(index);
         self.close_fabric();
         let route = self.route(index);
-        self.actions
-            .push_back(FabricAction::OpenAndJoin { route, params });
+        (self.actions).push_back(FabricAction::PairPorts { route, ports });
+        Ok(())
+    }
+
+    fn handle_offer(&mut self, name: &str, attempt: u8, params: Vec<u8>) -> Result<(), Error> {
+        let is_later_pair = usize::from(attempt) < self.pairs.len() && Some(attempt) > self.attempt;
+        let index = match self.tried.last() {
+            Some(&index) if is_later_pair && self.route(index).name == name => index,
+            _ => {
+                let index = self.untried(name, false)?;
+                self.begin_route(index);
+                index
+            }
+        };
+        self.state = State::Answering(index);
+        self.close_fabric();
+        let attempt = self.begin_attempt(index, attempt);
+        (self.actions).push_back(FabricAction::OpenAndJoin { attempt, params });
         Ok(())
     }
 
@@ -396,7 +552,9 @@ impl RouteSearch {
                 by_peer: true,
                 reason,
             };
-            if let Some((_, failed)) = self.failed.iter().find(|failed| failed.0 == *route) {
+            if chosen == Some(index) {
+                // It may have failed on other ports first.
+            } else if let Some((_, failed)) = self.failed.iter().find(|failed| failed.0 == *route) {
                 all.push(failed.clone());
             } else if let Some(skip) = self.peer.skipped.iter().find(|it| it.route == route.name) {
                 all.push(by_peer(escape(&skip.reason)));

@@ -20,6 +20,9 @@ pub struct Traffic {
     pub stalled: Duration,
     /// The bytes that were sent again, on a link that does so itself and not in the kernel or a device.
     pub resent_bytes: u64,
+    /// On RDMA, the bytes that were copied through the link's own buffers, either way. Bulk that the
+    /// device read in place is not among them.
+    pub copied_bytes: u64,
 }
 
 impl Traffic {
@@ -33,5 +36,6 @@ impl Traffic {
         self.transfer_bytes_received += other.transfer_bytes_received;
         self.stalled += other.stalled;
         self.resent_bytes += other.resent_bytes;
+        self.copied_bytes += other.copied_bytes;
     }
 }

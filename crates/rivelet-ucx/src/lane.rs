@@ -1,5 +1,7 @@
 use std::ffi::CStr;
 
+use crate::context::settings::RDMA;
+
 /// A transport on a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lane {
@@ -11,6 +13,11 @@ impl Lane {
     /// Whether it is on shared memory, whose device UCX calls `memory`.
     pub fn is_shared_memory(&self) -> bool {
         self.device() == "memory"
+    }
+
+    /// Whether it is on an RDMA device, where UCX pins the memory that it is given.
+    pub fn is_rdma(&self) -> bool {
+        RDMA.contains(&self.transport())
     }
 
     /// UCX's name for the transport, such as `posix`, `cma`, `rc_verbs` or `tcp`.

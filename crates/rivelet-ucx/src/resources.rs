@@ -29,7 +29,8 @@ pub(crate) fn check_locked_memory(doing: &'static str, wanted: u64) -> Result<()
             Err(Error::system(
                 doing,
                 format_args!(
-                    "its RDMA queues pin up to {wanted} bytes, and the locked-memory limit is {limit}; raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container"
+                    "its RDMA queues pin up to {wanted} bytes, and the locked-memory limit is {limit}; {}",
+                    memlock::ADVICE
                 ),
             ))
         }

@@ -97,6 +97,8 @@ pub enum Fault {
     PortDown,
     #[error("the RDMA device was removed; open it again once it is back")]
     DeviceRemoved,
+    #[error("the address has moved to another interface, as when a bond fails over; connect again")]
+    AddressMoved,
     #[error("the queue was inherited through `fork`, or its background thread panicked")]
     Unusable,
     #[error("the device would not take the work (error number {0})")]

@@ -1,3 +1,4 @@
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -5,7 +6,8 @@ use std::{fmt, fs, io};
 
 use nix::libc::{ENOMEM, ENOSYS, EOPNOTSUPP};
 use rdma_mummy_sys::{
-    ibv_context, ibv_device_attr, ibv_device_cap_flags, ibv_gid_entry, ibv_port_attr, ibv_wc_flags,
+    ibv_context, ibv_device_attr, ibv_device_cap_flags, ibv_gid_entry, ibv_port_attr,
+    ibv_transport_type, ibv_wc_flags, ibv_wr_opcode,
 };
 use rivelet_core::fork::ParentOnly;
 use rivelet_core::memlock;
@@ -17,7 +19,7 @@ use sideway::ibverbs::device_context::DeviceContext;
 
 use crate::error::in_range;
 use crate::sys::{is_removal, zeroed};
-use crate::{Error, GidEntry, Port};
+use crate::{Error, GidEntry, Port, partition};
 
 /// Soft-RoCE's vendor number. It passes on the kernel's flag for an invalidation, which in
 /// libibverbs means something else.
@@ -30,6 +32,7 @@ const MICROSOFT: u16 = 0x1414;
 #[derive(Clone)]
 pub struct Device {
     name: String,
+    ports: u8,
     _commands: Arc<ParentOnly<Commands>>,
     pub(crate) context: Arc<DeviceContext>,
 }
@@ -76,9 +79,14 @@ pub struct Limits {
     pub has_windows: bool,
     /// The most reads and atomics that a peer can have under way on one queue pair.
     pub max_served_reads: u32,
+    /// Whether the target of a read must be open to the peer, as on an iWARP card.
+    /// [`Domain::register_read_target`](crate::Domain::register_read_target) sees to that.
+    pub needs_open_read_targets: bool,
     /// The flag of a completion that says that its message invalidated a key.
     pub(crate) invalidation_flag: u32,
     pub(crate) has_inline: bool,
+    /// The opcode of a send with invalidate.
+    pub(crate) invalidating_send: u32,
 }
 
 /// Whether a test has asked for a device without `feature`.
@@ -93,7 +101,8 @@ fn explain_shortage(cause: io::Error, memlock_limit: Option<u64>) -> io::Error {
         (Some(ENOMEM), Some(limit)) => io::Error::new(
             cause.kind(),
             format!(
-                "{cause}; the locked-memory limit is {limit}, so try raising it with `ulimit -l`, or `--ulimit memlock=-1` for a container"
+                "{cause}, perhaps since the locked-memory limit is {limit}; {}",
+                memlock::ADVICE
             ),
         ),
         _ => cause,
@@ -172,11 +181,14 @@ impl Device {
             // SAFETY: nothing else has the context yet. Broadcom's provider leaves the call out just so.
             unsafe { context.context().as_mut() }.ops.alloc_mw = None;
         }
-        Ok(Self {
+        let mut opened = Self {
             name: device.name(),
+            ports: 0,
             _commands: Arc::new(ParentOnly::new(Commands(context.clone()))),
             context,
-        })
+        };
+        opened.ports = opened.attributes()?.phys_port_cnt;
+        Ok(opened)
     }
 
     /// Its name.
@@ -196,17 +208,23 @@ impl Device {
         unsafe { (*self.as_raw()).device }.addr()
     }
 
-    /// Older kernels leave MANA's out of `ibv_query_device`.
-    fn vendor(&self) -> Option<u16> {
-        (RdmaDevice::all().iter().find(|it| it.name() == self.name))?.vendor()
+    fn transport(&self) -> ibv_transport_type::Type {
+        // SAFETY: the context is open, and keeps its device.
+        unsafe { (*(*self.as_raw()).device).transport_type }
     }
 
-    pub(crate) fn is_iwarp(&self) -> bool {
-        // SAFETY: the context is open, and keeps its device.
-        unsafe {
-            (*(*self.as_raw()).device).transport_type
-                == rdma_mummy_sys::ibv_transport_type::IBV_TRANSPORT_IWARP
-        }
+    /// Fails unless its reliable queue pairs can [connect by address](crate::QueuePair::connect).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] on iWARP, which needs the connection manager, and on EFA and usNIC.
+    pub fn check_connectable(&self) -> Result<(), Error> {
+        let lack = match self.transport() {
+            ibv_transport_type::IBV_TRANSPORT_IB => return Ok(()),
+            ibv_transport_type::IBV_TRANSPORT_IWARP => "way to connect but the connection manager",
+            _ => "reliable queue pairs",
+        };
+        Err(Error::Unsupported(self.name.clone(), lack))
     }
 
     /// Turns a call's `errno`-style result into ours.
@@ -231,8 +249,14 @@ impl Device {
         Error::os(format!("{doing} on {}", self.name), cause)
     }
 
-    /// A software device goes on answering while its removal waits for us to close it.
-    pub(crate) fn is_removed(&self) -> bool {
+    /// Whether it has gone. A software device goes on answering while its removal waits for it to be closed.
+    pub fn is_removed(&self) -> bool {
+        // SAFETY: the context is open, and keeps its device, whose path is a C string.
+        let path = unsafe { CStr::from_ptr((*(*self.as_raw()).device).dev_path.as_ptr()) };
+        // Listing the devices is slow.
+        if rustix::fs::stat(path).is_ok() {
+            return false;
+        }
         match Self::names() {
             Ok(names) => !names.contains(&self.name),
             Err(error) => matches!(
@@ -245,20 +269,31 @@ impl Device {
     // These queries use the raw calls, because sideway's panic on a value that they do not know,
     // and on a device that has been removed.
 
+    fn attributes(&self) -> Result<ibv_device_attr, Error> {
+        let mut raw: ibv_device_attr = zeroed();
+        // SAFETY: the context is open, and the call writes only the struct.
+        self.check("read the limits", unsafe {
+            rdma_mummy_sys::ibv_query_device(self.as_raw(), &mut raw)
+        })?;
+        Ok(raw)
+    }
+
+    fn check_present(&self) -> Result<(), Error> {
+        match self.is_removed() {
+            true => Err(Error::DeviceRemoved(self.name.clone())),
+            false => Ok(()),
+        }
+    }
+
     /// What it can do.
     ///
     /// # Errors
     ///
     /// The device has been removed, or refuses the query.
     pub fn limits(&self) -> Result<Limits, Error> {
-        if self.is_removed() {
-            return Err(Error::DeviceRemoved(self.name.clone()));
-        }
-        let mut raw: ibv_device_attr = zeroed();
-        // SAFETY: the context is open, and the call writes only the struct.
-        self.check("read the limits", unsafe {
-            rdma_mummy_sys::ibv_query_device(self.as_raw(), &mut raw)
-        })?;
+        self.check_present()?;
+        let (raw, described) = (self.attributes()?, RdmaDevice::named(&self.name));
+        let is_iwarp = self.transport() == ibv_transport_type::IBV_TRANSPORT_IWARP;
         let count = |value: i32| value.max(0) as u32;
         let bound_by_work = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
             | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
@@ -276,7 +311,15 @@ impl Device {
             has_atomics: raw.atomic_cap != 0,
             has_windows: raw.max_mw > 0 && raw.device_cap_flags & bound_by_work.0 != 0,
             max_served_reads: count(raw.max_qp_rd_atom),
-            has_inline: self.vendor() != Some(MICROSOFT) && !is_made_to_lack("inline"),
+            needs_open_read_targets: (is_iwarp && !described.is_software())
+                || is_made_to_lack("closed_read_targets"),
+            // Older kernels leave MANA's vendor out of `ibv_query_device`.
+            has_inline: described.vendor() != Some(MICROSOFT) && !is_made_to_lack("inline"),
+            invalidating_send: match is_made_to_lack("invalidate") {
+                // No reliable queue pair takes this one. Broadcom's provider fails in the same way.
+                true => ibv_wr_opcode::IBV_WR_TSO,
+                false => ibv_wr_opcode::IBV_WR_SEND_WITH_INV,
+            },
             invalidation_flag: ibv_wc_flags::IBV_WC_WITH_INV.0
                 | if raw.vendor_id == SOFT_ROCE {
                     KERNEL_WITH_INVALIDATE
@@ -292,7 +335,8 @@ impl Device {
     ///
     /// As [`Self::limits`].
     pub fn ports(&self) -> Result<Vec<Port>, Error> {
-        let attributes = (1..=self.limits()?.ports)
+        self.check_present()?;
+        let attributes = (1..=self.ports)
             .map(|number| self.port_attributes(number))
             .collect::<Result<Vec<_>, _>>()?;
         let table = self.gid_table(
@@ -351,6 +395,19 @@ impl Device {
         })
     }
 
+    /// Whether the port is a full member of any partition. Two limited members cannot reach each other.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::limits`].
+    pub fn is_full_member(&self, port: &Port) -> Result<bool, Error> {
+        let index = partition::choose(self.partition_keys(port), None)?;
+        let key = index.and_then(|index| self.partition_keys(port).nth(index.into()));
+        Ok(key
+            .transpose()?
+            .is_some_and(|key| key & partition::FULL_MEMBER != 0))
+    }
+
     fn gid_table(&self, capacity: usize) -> Result<Vec<GidEntry>, Error> {
         let mut raw = vec![zeroed::<ibv_gid_entry>(); capacity.max(1)];
         // SAFETY: the context is open, and the call writes at most the entries that it is told of.
@@ -381,7 +438,7 @@ mod tests {
     fn lack_of_memory_names_the_limit_where_there_is_one() {
         let text =
             |code, limit| explain_shortage(io::Error::from_raw_os_error(code), limit).to_string();
-        assert!(text(ENOMEM, Some(65_536)).contains("limit is 65536, so try raising it"));
+        assert!(text(ENOMEM, Some(65_536)).contains("limit is 65536; raise it"));
         assert!(
             !text(ENOMEM, None).contains("ulimit") && !text(ENOSYS, Some(1)).contains("ulimit")
         );

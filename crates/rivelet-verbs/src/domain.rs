@@ -12,6 +12,7 @@ use rivelet_core::fork::ProcessLocal;
 use sideway::ibverbs::device_context::AllocateProtectionDomainErrorKind;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
+use crate::sys::next_serial;
 use crate::{AddressAttributes, Device, Error, Limits};
 
 /// A protection domain: memory that is registered in it can be used by its queue pairs and no
@@ -23,9 +24,20 @@ struct Inner {
     raw: Arc<ProtectionDomain>,
     device: Device,
     limits: Limits,
+    serial: u64,
 }
 
 static SHARED: ProcessLocal<Mutex<Vec<Weak<Inner>>>> = ProcessLocal::new(Mutex::default);
+
+fn allocate(device: &Device) -> Result<Arc<ProtectionDomain>, Error> {
+    device.context.alloc_pd().map_err(|error| {
+        let cause = match error.0 {
+            AllocateProtectionDomainErrorKind::Ibverbs(cause) => cause,
+            other => io::Error::other(other),
+        };
+        device.failure("make a protection domain", cause)
+    })
+}
 
 /// Broadcom's driver reports windows, and has no call that makes one.
 fn can_make_window(domain: &ProtectionDomain) -> bool {
@@ -43,20 +55,29 @@ impl Domain {
     ///
     /// The device has been removed, or has no room for another.
     pub fn new(device: &Device) -> Result<Self, Error> {
-        let mut limits = device.limits()?;
-        let raw = device.context.alloc_pd().map_err(|error| {
-            let cause = match error.0 {
-                AllocateProtectionDomainErrorKind::Ibverbs(cause) => cause,
-                other => io::Error::other(other),
-            };
-            device.failure("make a protection domain", cause)
-        })?;
+        let (mut limits, raw) = (device.limits()?, allocate(device)?);
         limits.has_windows = limits.has_windows && can_make_window(&raw);
-        Ok(Self(Arc::new(Inner {
+        Ok(Self::from_parts(raw, device, limits))
+    }
+
+    /// A new domain on the same open device, so that [one completion
+    /// queue](crate::CompletionQueue::create_pair_in) can serve both.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::new`].
+    pub fn sibling(&self) -> Result<Self, Error> {
+        let Inner { device, limits, .. } = &*self.0;
+        Ok(Self::from_parts(allocate(device)?, device, *limits))
+    }
+
+    fn from_parts(raw: Arc<ProtectionDomain>, device: &Device, limits: Limits) -> Self {
+        Self(Arc::new(Inner {
             raw,
             device: device.clone(),
             limits,
-        })))
+            serial: next_serial(),
+        }))
     }
 
     /// The one domain that this whole process shares on the device, so that a region is
@@ -66,13 +87,35 @@ impl Domain {
     ///
     /// As [`Self::new`].
     pub fn shared(device: &Device) -> Result<Self, Error> {
+        Self::shared_where(
+            |it| it.identity() == device.identity(),
+            || Ok(device.clone()),
+        )
+    }
+
+    /// Like [`Self::shared`], and opens the device with this name only if that domain is not alive.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::open`] and [`Self::new`].
+    pub fn shared_on(name: &str) -> Result<Self, Error> {
+        Self::shared_where(
+            |it| it.name() == name && !it.is_removed(),
+            || Device::open(name),
+        )
+    }
+
+    fn shared_where(
+        is_wanted: impl Fn(&Device) -> bool,
+        open: impl FnOnce() -> Result<Device, Error>,
+    ) -> Result<Self, Error> {
         let mut shared = SHARED.get().lock();
         shared.retain(|domain| domain.strong_count() > 0);
         let mut live = shared.iter().filter_map(Weak::upgrade);
-        if let Some(found) = live.find(|domain| domain.device.identity() == device.identity()) {
+        if let Some(found) = live.find(|domain| is_wanted(&domain.device)) {
             return Ok(Self(found));
         }
-        let domain = Self::new(device)?;
+        let domain = Self::new(&open()?)?;
         shared.push(Arc::downgrade(&domain.0));
         Ok(domain)
     }
@@ -97,6 +140,11 @@ impl Domain {
     #[inline]
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Names it without keeping it alive.
+    pub(crate) fn serial(&self) -> u64 {
+        self.0.serial
     }
 
     pub(crate) fn unsupported(&self, feature: &'static str) -> Error {

@@ -1,6 +1,8 @@
 use std::net::SocketAddr;
 use std::{fmt, io};
 
+use rivelet_core::memlock;
+
 use crate::{Fault, LinkLayer, PortState};
 
 /// Why a call failed, with the fix where one is known.
@@ -101,7 +103,8 @@ pub enum Error {
     },
     /// The memory cannot be pinned.
     #[error(
-        "cannot pin {wanted} bytes: the locked-memory limit is {limit}; raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container"
+        "cannot pin {wanted} bytes: the locked-memory limit is {limit}; {}",
+        memlock::ADVICE
     )]
     #[non_exhaustive]
     MemlockLimit {
@@ -110,6 +113,9 @@ pub enum Error {
         /// The limit, in bytes, for all that the process pins.
         limit: u64,
     },
+    /// Linux counts the right to bind a window as writing.
+    #[error("pages that are mapped read-only cannot have a window; open them with `Domain::open`")]
+    ReadOnlyPages,
     /// The device lacks a feature.
     #[error("the RDMA device {0} has no {1}")]
     Unsupported(String, &'static str),
@@ -169,7 +175,9 @@ impl From<Error> for io::Error {
         let kind = match &error {
             Error::Os { cause, .. } => cause.kind(),
             Error::NoDevice | Error::UnknownDevice { .. } => Kind::NotFound,
-            Error::OutOfRange { .. } | Error::Invalid(_) => Kind::InvalidInput,
+            Error::OutOfRange { .. } | Error::Invalid(_) | Error::ReadOnlyPages => {
+                Kind::InvalidInput
+            }
             Error::MemlockLimit { .. } => Kind::OutOfMemory,
             Error::Unsupported(..) => Kind::Unsupported,
             Error::Full(_) => Kind::WouldBlock,

@@ -92,7 +92,7 @@ macro_rules! memory_from {
 memory_from!(Piece => Piece, Region => Piece, Vec<u8> => Piece, Frozen => Frozen, Exposed => Exposed);
 
 /// Memory that a device can use. No peer can reach it, except through a
-/// [grant](crate::QueuePair::grant).
+/// [grant](crate::QueuePair::grant), or as [the target of a read](Domain::register_read_target) on iWARP.
 ///
 /// Posting it hands it over, and its [`Completion`](crate::Completion) hands it back.
 pub struct Registered {
@@ -178,6 +178,11 @@ impl Registered {
             Self::new(self.pinned.clone(), memory)
         };
         (0..capacity).step_by(size).map(part).collect()
+    }
+
+    /// Whether it can have a window, which takes a device with those, and pages that can be written.
+    pub fn can_be_granted(&self) -> bool {
+        self.pinned.allows_windows
     }
 
     /// Gives up the registration.

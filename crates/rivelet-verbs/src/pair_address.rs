@@ -36,6 +36,18 @@ impl PairAddress {
         })
     }
 
+    /// That of another queue pair on the same port, with the same options.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::new`].
+    pub fn sibling(&self, number: u32, first_packet: u32) -> Result<Self, Error> {
+        Ok(Self {
+            served_reads: self.served_reads,
+            ..Self::new(self.port.clone(), number, first_packet)?
+        })
+    }
+
     /// Its port.
     pub fn port(&self) -> &PortSummary {
         &self.port

@@ -3,7 +3,7 @@
 use crate::Error;
 
 /// Two ports can talk only if at least one has this bit of the key.
-const FULL_MEMBER: u16 = 0x8000;
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
 
 /// The index of the first full membership, or else of the first limited one. `wanted` allows only one
 /// partition, and its own membership bit is ignored.

@@ -231,6 +231,7 @@ mod tests {
             link_layer,
             lid: 0,
             mtu: Mtu::at_most(4096).unwrap(),
+            megabits: 0,
             gids: gids.iter().map(entry).collect(),
             needs_global_route: false,
             partition_keys: 1,

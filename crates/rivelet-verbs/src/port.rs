@@ -16,10 +16,19 @@ pub struct Port {
     pub(crate) link_layer: LinkLayer,
     pub(crate) lid: u16,
     pub(crate) mtu: Mtu,
+    pub(crate) megabits: u32,
     pub(crate) gids: Vec<GidEntry>,
     pub(crate) needs_global_route: bool,
     /// How many entries its table of those has.
     pub(crate) partition_keys: u16,
+}
+
+/// From the codes of ibv_query_port(3), which Ethernet drivers use too. An unknown one gives 0.
+fn megabits(width: u8, speed: u8) -> u32 {
+    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+    const PER_LANE: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    let by_bit = |table: &[u32], code: u8| table.get(code.trailing_zeros() as usize).copied();
+    by_bit(&LANES, width).unwrap_or(0) * by_bit(&PER_LANE, speed).unwrap_or(0)
 }
 
 impl Port {
@@ -47,6 +56,7 @@ impl Port {
             link_layer: LinkLayer::from_code(raw.link_layer),
             lid: raw.lid,
             mtu,
+            megabits: megabits(raw.active_width, raw.active_speed),
             gids,
             needs_global_route: raw.flags & GRH_REQUIRED != 0,
             partition_keys: raw.pkey_tbl_len,
@@ -61,6 +71,11 @@ impl Port {
     /// Its device's name and its number, such as `mlx5_0:1`.
     pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.number)
+    }
+
+    /// Its device's name.
+    pub fn device_name(&self) -> &str {
+        &self.device
     }
 
     /// Its logical state.
@@ -81,6 +96,11 @@ impl Port {
     /// The MTU in use.
     pub fn mtu(&self) -> Mtu {
         self.mtu
+    }
+
+    /// Its speed in Mbit/s, or 0 if that is unknown.
+    pub fn megabits(&self) -> u32 {
+        self.megabits
     }
 
     /// The entries of its GID table that are not empty.
@@ -212,5 +232,19 @@ impl Mtu {
 impl fmt::Display for Mtu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.bytes().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn speed_is_lanes_times_the_speed_of_one() {
+        let [edr, hdr100, ndr, unknown] = [(2, 32), (16, 64), (2, 128), (0, 0)];
+        assert_eq!(
+            [edr, hdr100, ndr, unknown].map(|(width, speed)| megabits(width, speed)),
+            [100_000, 100_000, 400_000, 0]
+        );
     }
 }

@@ -17,6 +17,8 @@ const NIXL: &str = "--no-deps nixl-cu12==1.5.1 numpy==2.4.6";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Program {
     Rivelet,
+    /// The same, whose device can be made to lack things.
+    RiveletWithSwitches,
     Compare,
     ComparePlain,
     Velo,
@@ -45,6 +47,9 @@ impl Programs {
             }
             let path = match (program, perftest) {
                 (Program::Rivelet, _) => process::build_rivelet("")?,
+                (Program::RiveletWithSwitches, _) => process::build_rivelet(
+                    "--no-default-features --features verbs,rivelet/__testing",
+                )?,
                 (Program::Compare, _) => build("compare", "compare", "", "compare")?,
                 (Program::ComparePlain, _) => build(
                     "compare",

@@ -269,6 +269,13 @@ pub(super) fn on_device() -> Vec<Row> {
             Side::IbReadBandwidth,
             Target::AtLeast(0.8),
         ),
+        row(
+            "verbs-without-windows",
+            "MiB/s",
+            Side::pushes(Link::VerbsWithoutWindows, MIB),
+            Side::IbReadBandwidth,
+            Target::AtLeast(0.8),
+        ),
     ]
 }
 

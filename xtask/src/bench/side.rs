@@ -32,6 +32,8 @@ pub(super) enum Link {
     TrustedTcp,
     Rudp,
     TrustedVerbs,
+    /// On a device that is made to refuse memory windows.
+    VerbsWithoutWindows,
 }
 
 impl Link {
@@ -42,21 +44,26 @@ impl Link {
             Self::Tcp => "tcp, encrypted",
             Self::TrustedTcp => "tcp, in the clear",
             Self::Rudp => "rudp, encrypted",
-            Self::TrustedVerbs => "verbs (",
+            Self::TrustedVerbs | Self::VerbsWithoutWindows => "verbs (",
         }
     }
 
-    fn variables(self) -> [(&'static str, &'static str); 3] {
+    fn variables(self) -> [(&'static str, &'static str); 4] {
         let (transports, is_trusted) = match self {
             Self::Shm => ("auto", "false"),
             Self::Tcp => ("tcp", "false"),
             Self::TrustedTcp => ("tcp", "true"),
             Self::Rudp => ("rudp", "false"),
-            Self::TrustedVerbs => ("verbs", "true"),
+            Self::TrustedVerbs | Self::VerbsWithoutWindows => ("verbs", "true"),
+        };
+        let lacks = match self {
+            Self::VerbsWithoutWindows => "windows",
+            _ => "",
         };
         [
             ("RIVELET_TRANSPORTS", transports),
             ("RIVELET_TRUSTED_NETWORK", is_trusted),
+            ("RIVELET_TEST_LACKS", lacks),
             process::SECRET,
         ]
     }
@@ -142,6 +149,10 @@ impl Side {
 
     pub(super) fn program(&self) -> Program {
         match self {
+            Self::Rivelet {
+                link: Link::TrustedVerbs | Link::VerbsWithoutWindows,
+                ..
+            } => Program::RiveletWithSwitches,
             Self::Rivelet { .. } | Self::FileOnLongPath => Program::Rivelet,
             Self::Compare {
                 build: Build::Adapters,
@@ -255,6 +266,12 @@ impl<'a> Bench<'a> {
         let device = self
             .device
             .map_or(String::new(), |device| format!("{device}:"));
+        let lacks_windows = result["path"].to_string().contains("without windows");
+        ensure!(
+            lacks_windows || link != Link::VerbsWithoutWindows,
+            "the device still had windows: {}",
+            result["path"]
+        );
         checked(&result, &format!("{}{device}", link.path()), figure)
     }
 

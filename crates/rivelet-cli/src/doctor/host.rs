@@ -1,6 +1,7 @@
 //! The limits that a container usually gets wrong.
 
 use indicatif::BinaryBytes;
+use rivelet_core::memlock;
 use rustix::process::{Resource, getrlimit};
 use serde_json::json;
 
@@ -9,6 +10,8 @@ use super::Findings;
 /// Room for about 100 peers on UCX's shared memory. Docker's default is exactly this much in all.
 const ENOUGH_SHARED_MEMORY: u64 = 64 << 20;
 const ENOUGH_LOCKED_MEMORY: u64 = 64 << 20;
+/// What one connection must be able to pin.
+const UCX_FOR_EACH_PORT: u64 = 16 << 20;
 
 /// `None` is unlimited.
 struct Host {
@@ -24,7 +27,7 @@ impl Host {
     fn read() -> Self {
         let usable_cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            locked_memory: getrlimit(Resource::Memlock).current,
+            locked_memory: memlock::limit(),
             open_files: getrlimit(Resource::Nofile).current,
             free_shared_memory: rustix::fs::statvfs("/dev/shm")
                 .map_or(0, |stats| stats.f_bavail.saturating_mul(stats.f_frsize)),
@@ -34,13 +37,24 @@ impl Host {
         }
     }
 
-    fn advice(&self, has_rdma: bool, is_ucx_named: bool) -> Vec<String> {
+    fn advice(&self, rdma_ports: u64, is_ucx_named: bool) -> Vec<String> {
         let mut advice = Vec::new();
-        if let Some(limit) = self
-            .locked_memory
-            .filter(|&limit| has_rdma && limit < ENOUGH_LOCKED_MEMORY)
-        {
-            advice.push(format!("RDMA pins memory, and the locked-memory limit is {}; raise it with `ulimit -l`, or `--ulimit memlock=-1` for a container", BinaryBytes(limit)));
+        if let Some(limit) = self.locked_memory.filter(|_| rdma_ports > 0) {
+            let effect = if is_ucx_named && limit < rdma_ports * UCX_FOR_EACH_PORT {
+                Some("UCX goes without RDMA")
+            } else if is_ucx_named {
+                Some("UCX copies all bulk on RDMA, as under any limit")
+            } else {
+                (limit < ENOUGH_LOCKED_MEMORY)
+                    .then_some("verbs has room for few peers, and copies much of its bulk")
+            };
+            advice.extend(effect.map(|effect| {
+                format!(
+                    "the locked-memory limit is {}, so {effect}; {}",
+                    BinaryBytes(limit),
+                    memlock::ADVICE
+                )
+            }));
         }
         if is_ucx_named && self.free_shared_memory <= ENOUGH_SHARED_MEMORY {
             let free = BinaryBytes(self.free_shared_memory);
@@ -58,7 +72,7 @@ pub(super) fn examine(is_ucx_named: bool, findings: &mut Findings) {
     let host = Host::read();
     findings
         .advice
-        .extend(host.advice(findings.has_rdma, is_ucx_named));
+        .extend(host.advice(findings.rdma_ports, is_ucx_named));
     let Host {
         locked_memory,
         open_files,
@@ -89,14 +103,14 @@ mod tests {
             cores: 8,
             usable_cores: 8,
         };
-        assert!(roomy.advice(true, true).is_empty());
+        assert!(roomy.advice(1, true).is_empty());
         let container = Host {
             locked_memory: Some(8 << 20),
             free_shared_memory: 64 << 20,
             usable_cores: 2,
             ..roomy
         };
-        let [locked, shared, quota] = &container.advice(true, true)[..] else {
+        let [locked, shared, quota] = &container.advice(1, true)[..] else {
             panic!()
         };
         assert!(
@@ -104,6 +118,14 @@ mod tests {
                 && shared.contains("--shm-size")
                 && quota.contains("2 of 8 cores")
         );
-        assert_eq!(container.advice(false, false).len(), 1);
+        assert!(locked.contains("UCX goes without RDMA"));
+        assert!(container.advice(1, false)[0].contains("room for few peers"));
+        assert_eq!(container.advice(0, false).len(), 1);
+        let limited = Host {
+            locked_memory: Some(1 << 30),
+            ..roomy
+        };
+        assert!(limited.advice(1, false).is_empty());
+        assert!(limited.advice(1, true)[0].contains("UCX copies all bulk"));
     }
 }

@@ -19,7 +19,8 @@ struct Findings {
     lines: Vec<String>,
     json: Map<String, Value>,
     advice: Vec<String>,
-    has_rdma: bool,
+    /// How many could carry traffic.
+    rdma_ports: u64,
 }
 
 impl Findings {

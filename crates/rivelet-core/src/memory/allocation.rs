@@ -2,8 +2,10 @@ use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::backing::Backing;
+use super::pool::Shared;
 
 /// The whole region that a piece is part of, for a fabric that registers a region once.
 ///
@@ -19,6 +21,19 @@ impl Allocation {
     /// Whether its pages can be written at all.
     pub fn is_writable(&self) -> bool {
         self.0.storage().writable
+    }
+
+    /// Whether it is a `Vec` or a pool's block. Any other owner may be a mapping, whose pages cannot
+    /// always be pinned for writing, and which can be unmapped behind the C library's back.
+    pub fn is_on_heap(&self) -> bool {
+        self.0.is_owned_by::<Vec<u8>>() || self.0.is_owned_by::<Shared>()
+    }
+
+    /// Counts `len` bytes that a fabric would copy. Returns true each time that they add up to `cost`,
+    /// which is when registering the region would have been as cheap.
+    pub fn count_copy(&self, len: usize, cost: usize) -> bool {
+        let before = self.0.storage().copied.fetch_add(len, Relaxed);
+        before % cost + len >= cost
     }
 
     /// The attached value that `is_wanted`. It never waits, so it finds none while one is being made.

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ops::{Bound, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Weak;
+use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
 
@@ -70,6 +71,8 @@ pub(super) struct Storage {
     pub(super) writable: bool,
     /// What fabrics keep for this memory, such as its registration with a device.
     pub(super) attachments: Mutex<Vec<Box<dyn Any + Send>>>,
+    /// How many of its bytes fabrics have copied for want of a registration.
+    pub(super) copied: AtomicUsize,
 }
 
 // SAFETY: the owner is `Send`.
@@ -87,6 +90,7 @@ impl Storage {
             extent,
             writable: true,
             attachments: Mutex::default(),
+            copied: 0.into(),
         }
     }
 
@@ -99,6 +103,7 @@ impl Storage {
             extent,
             writable: false,
             attachments: Mutex::default(),
+            copied: 0.into(),
         }
     }
 

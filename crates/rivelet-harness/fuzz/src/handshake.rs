@@ -65,6 +65,7 @@ impl Side {
             match action {
                 _ if fabric.failures >= 0x80 => handshake.handle_fabric_failure("it failed"),
                 FabricAction::Send(frame) => fabric.sent.push(frame),
+                FabricAction::PairPorts { .. } => handshake.handle_pairs(vec![vec![1], vec![2]]),
                 _ => handshake.handle_fabric_ready(now, vec![1; 8]),
             }
         }
@@ -76,6 +77,7 @@ fn routes() -> Routes {
         name,
         transport: name,
         is_control: name == "tcp",
+        has_ports: name == "verbs",
     };
     Routes {
         available: ROUTES.map(route).to_vec(),

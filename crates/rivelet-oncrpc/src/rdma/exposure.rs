@@ -1,6 +1,6 @@
 //! Opening a call's memory to the responder, and closing it before anyone else sees it (§4.4.1).
 
-use rivelet_verbs::{Access, Failure, Memory, OpenRegion, Registered, RemoteAddress, RemoteKey};
+use rivelet_verbs::{Access, Memory, OpenRegion, Registered, RemoteAddress, RemoteKey};
 
 use super::Channel;
 use crate::Error;
@@ -23,16 +23,19 @@ impl Pinned {
         if !has_windows {
             return Ok(Self::Open(domain.open(memory, access)?));
         }
-        let registered = match domain
-            .register_for_grant(memory)
-            .map_err(Failure::into_inner)
-        {
-            Ok(registered) => registered,
-            // Pages that are mapped read-only can have no window, and a reply may invalidate any key.
-            Err(Memory::Frozen(bytes)) if !bytes.allocation().is_writable() => {
-                channel.pin(bytes.bytes().expect("a call is in host memory").to_vec())?
+        let memory = match memory {
+            Memory::Frozen(bytes) => channel.cheapest_to_pin(bytes)?.into(),
+            other => other,
+        };
+        let registered = match domain.register_for_grant(memory) {
+            // Such pages can have no window, and a reply may invalidate any key.
+            Err(refused) if matches!(refused.error(), rivelet_verbs::Error::ReadOnlyPages) => {
+                let Memory::Frozen(bytes) = refused.into_inner() else {
+                    unreachable!("other memory can be written")
+                };
+                channel.or_any_pin(domain.register_cached(channel.copy_to_block(&bytes)?))?
             }
-            Err(memory) => domain.register(memory)?,
+            other => channel.or_any_pin(other)?,
         };
         Ok(Self::ForWindow(registered, access))
     }

@@ -9,7 +9,7 @@ mod serving;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rivelet_core::{Pool, Region};
+use rivelet_core::{Exposed, Frozen, Pool, Region};
 use rivelet_rpcrdma::{Header, PrivateData};
 use rivelet_verbs::{
     Completion, CompletionQueue, Domain, Failure, Fault, Memory, PairId, PairOptions, QueuePair,
@@ -146,11 +146,38 @@ impl Channel {
     }
 
     /// Nothing can move a chunk without pinning it, so this may take all that the limit leaves.
-    fn pin(&self, memory: impl Into<Memory>) -> Result<Registered, Error> {
+    fn or_any_pin(&self, cached: Result<Registered, Failure<Memory>>) -> Result<Registered, Error> {
+        Ok(cached.or_else(|refused| self.queue.domain().register(refused.into_inner()))?)
+    }
+
+    fn pin_target(&self, target: Exposed) -> Result<Registered, Error> {
+        match self.queue.domain() {
+            domain if domain.limits().needs_open_read_targets => {
+                Ok(domain.register_read_target(target)?)
+            }
+            domain => self.or_any_pin(domain.register_read_target(target)),
+        }
+    }
+
+    fn pin_source(&self, bytes: Frozen) -> Result<Registered, Error> {
+        let bytes = self.cheapest_to_pin(bytes)?;
+        self.or_any_pin(self.queue.domain().register_cached(bytes))
+    }
+
+    /// The bytes themselves, or where that costs less, a copy in a block that stays registered.
+    fn cheapest_to_pin(&self, bytes: Frozen) -> Result<Frozen, Error> {
         let domain = self.queue.domain();
-        Ok(domain
-            .register_cached(memory)
-            .or_else(|refused| domain.register(refused.into_inner()))?)
+        match domain.find_cached(bytes.clone()) {
+            Err(memory) if !domain.is_worth_pinning(&memory) => self.copy_to_block(&bytes),
+            _ => Ok(bytes),
+        }
+    }
+
+    fn copy_to_block(&self, bytes: &Frozen) -> Result<Frozen, Error> {
+        let block = self.pool.take_uncleared(bytes.len())?;
+        let copied = bytes.bytes().and_then(|bytes| block.copy_in(0, bytes));
+        copied.expect("a message is in host memory");
+        Ok(block.seal().expect("it has no other view").freeze())
     }
 }
 

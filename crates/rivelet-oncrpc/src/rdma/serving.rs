@@ -13,7 +13,7 @@ use rivelet_rpcrdma::{
     screen_call,
 };
 use rivelet_verbs::{
-    Completion, Domain, Kind, PairOptions, Registered, RemoteAddress, RemoteKey, Request, Work,
+    Completion, Kind, PairOptions, Registered, RemoteAddress, RemoteKey, Request, Work,
 };
 use slab::Slab;
 
@@ -34,8 +34,12 @@ pub(super) fn accept(
             "it allows no RDMA reads; connect with `responder_resources` of at least 1",
         ));
     }
-    // A responder exposes nothing, so its connections can share a domain.
-    let domain = Domain::shared(&request.device()?)?;
+    // A responder exposes nothing, so its connections can share a domain. But on iWARP a read's target
+    // is open to the domain's peers.
+    let domain = match request.shared_domain()? {
+        shared if shared.limits().needs_open_read_targets => shared.sibling()?,
+        shared => shared,
+    };
     let mut channel = Channel::new(
         &domain,
         PairOptions::reliable().port(request.port()),
@@ -301,11 +305,11 @@ impl Server {
             let work = match &step {
                 Step::Read(target, from, key) => self
                     .channel
-                    .pin(target.clone())
+                    .pin_target(target.clone())
                     .map(|target| Work::read(target, remote(from)).token(*key as u64)),
                 Step::Write(bytes, to) => self
                     .channel
-                    .pin(bytes.clone())
+                    .pin_source(bytes.clone())
                     .map(|bytes| Work::write(bytes, remote(to))),
                 Step::Send { .. } => {
                     let Step::Send {

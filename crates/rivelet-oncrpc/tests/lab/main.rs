@@ -41,7 +41,7 @@ shared::tests_on!(place(), calls: server_that_drops_calls_does_not_wedge_its_cli
 
 #[test]
 fn device_that_claims_windows_and_has_none_moves_chunks() {
-    if shared::is_alone("export RIVELET_TEST_LACKS=windows") {
+    if shared::is_alone("export RIVELET_TEST_LACKS=windows,invalidate") {
         let name = std::env::var("RIVELET_TEST_DEVICE").unwrap();
         let device = rivelet_verbs::Device::open(&name).unwrap();
         assert!(
@@ -50,6 +50,13 @@ fn device_that_claims_windows_and_has_none_moves_chunks() {
                 .limits()
                 .has_windows
         );
+        shared::calls::held_call_keeps_its_bytes(&place());
+    }
+}
+
+#[test]
+fn device_that_needs_read_targets_open_like_iwarp_moves_chunks() {
+    if shared::is_alone("export RIVELET_TEST_LACKS=closed_read_targets") {
         shared::calls::held_call_keeps_its_bytes(&place());
     }
 }

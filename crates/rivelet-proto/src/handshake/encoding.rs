@@ -3,6 +3,7 @@
 
 use rivelet_blob::{Envelope, Incarnation, Problem};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::opening::CredentialKind;
 use crate::error::{Error, ErrorKind};
@@ -20,20 +21,38 @@ pub enum Step {
     Hello(Greeting),
     /// The listener's answer.
     Welcome(Greeting),
+    /// From the dialler: its ports, on a route that has a choice of those.
+    Ports {
+        route: String,
+        #[serde(with = "serde_bytes")]
+        ports: Vec<u8>,
+    },
+    /// From the listener: the pairs of ports to try, best first.
+    Pairs { route: String, pairs: Vec<ByteBuf> },
     /// From the dialler: its half of a route to try.
     Offer {
         route: String,
+        /// The index of the pair of ports.
+        #[serde(default)]
+        attempt: u8,
         #[serde(with = "serde_bytes")]
         params: Vec<u8>,
     },
     /// From the listener: its half.
     Answer {
         route: String,
+        #[serde(default)]
+        attempt: u8,
         #[serde(with = "serde_bytes")]
         params: Vec<u8>,
     },
     /// From the listener: the offered route does not work.
-    Skip(Skip),
+    Skip {
+        route: String,
+        #[serde(default)]
+        attempt: u8,
+        reason: String,
+    },
     /// On the route being tried, in each direction: the other side's nonce.
     Probe(#[serde(with = "serde_bytes")] Nonce),
     /// From the dialler: the route to use, and those that it gave up on.

@@ -289,6 +289,13 @@ impl Handshake {
         }
     }
 
+    /// The answer to [`FabricAction::PairPorts`]: from one to [`MAX_PAIRS`](crate::route::MAX_PAIRS), best first.
+    pub fn handle_pairs(&mut self, pairs: Vec<Vec<u8>>) {
+        if let State::Routing(search) = &mut self.state {
+            search.handle_pairs(pairs);
+        }
+    }
+
     /// The route that is being tried does not work.
     pub fn handle_fabric_failure(&mut self, reason: &str) {
         self.with_search(|search| search.handle_fabric_failure(reason));

@@ -9,10 +9,10 @@ use crate::Limits;
 use crate::error::{Error, ErrorKind};
 use crate::handshake::encoding::{Greeting, Step};
 use crate::handshake::{Agreement, CredentialKind, Handshake, LocalParams};
-use crate::route::{FabricAction, Route, Routes};
+use crate::route::{FabricAction, MAX_PAIRS, Route, Routes};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(8);
-const FABRIC: &str = "ucx";
+const FABRIC: &str = "verbs";
 const SOCKET: &str = "tcp";
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -32,6 +32,10 @@ enum Fault {
 #[derive(Default)]
 struct Simulated {
     fault: Fault,
+    /// The first pair of ports that does not have the fault, if any.
+    sound_from: Option<u8>,
+    /// The pairs that it has been opened on.
+    pairs: Vec<u8>,
     is_open: bool,
     sent: Vec<Vec<u8>>,
 }
@@ -42,8 +46,21 @@ impl Simulated {
         let mut any = false;
         while let Some(action) = handshake.poll_action() {
             any = true;
-            match (action, self.fault) {
+            if let FabricAction::Open { attempt } | FabricAction::OpenAndJoin { attempt, .. } =
+                &action
+            {
+                self.pairs.push(attempt.pair[0]);
+            }
+            let is_sound =
+                self.sound_from.is_some() && self.pairs.last().copied() >= self.sound_from;
+            match (action, if is_sound { Fault::None } else { self.fault }) {
                 (FabricAction::Close, _) => self.is_open = false,
+                (FabricAction::ListPorts { .. }, _) => {
+                    handshake.handle_fabric_ready(now, Vec::new())
+                }
+                (FabricAction::PairPorts { .. }, _) => {
+                    handshake.handle_pairs((0..MAX_PAIRS as u8).map(|it| vec![it]).collect());
+                }
                 (FabricAction::Send(_), Fault::Silent) => {}
                 (FabricAction::Send(_), Fault::Crossed) => {
                     self.sent.push(Step::Probe([9; 16]).to_frame())
@@ -69,6 +86,7 @@ pub(super) fn routes() -> Routes {
         name,
         transport: name,
         is_control: name == SOCKET,
+        has_ports: name == FABRIC,
     };
     Routes {
         available: vec![route(FABRIC), route(SOCKET)],
@@ -103,11 +121,22 @@ pub(super) fn secured(now: Instant, [dialler, listener]: [LocalParams; 2]) -> [H
 }
 
 /// Runs to the end, with `first` in place of the dialler's hello if it is given.
-fn run(faults: [Fault; 2], mut first: Option<Vec<u8>>) -> [Result<Agreement, Error>; 2] {
-    let mut fabrics = faults.map(|fault| Simulated {
+fn run(faults: [Fault; 2], first: Option<Vec<u8>>) -> [Result<Agreement, Error>; 2] {
+    run_on(&mut fabrics(faults, None), first)
+}
+
+fn fabrics(faults: [Fault; 2], sound_from: Option<u8>) -> [Simulated; 2] {
+    faults.map(|fault| Simulated {
         fault,
+        sound_from,
         ..Simulated::default()
-    });
+    })
+}
+
+fn run_on(
+    fabrics: &mut [Simulated; 2],
+    mut first: Option<Vec<u8>>,
+) -> [Result<Agreement, Error>; 2] {
     let mut now = Instant::now();
     let mut sides = secured(now, [local(0), local(1)]);
     while !sides.iter().all(Handshake::is_over) {
@@ -151,7 +180,7 @@ fn best_route_is_used_when_it_echoes() {
 
 #[test]
 fn each_failure_of_a_route_falls_back_and_both_sides_learn_why() {
-    let late = "it carried no test frame in time";
+    let late = "it carried no test frame in time; check that the ports reach each other, and that no switch has a smaller MTU";
     let crossed = "something other than the peer answered on it";
     let cases = [
         ([Fault::Join, Fault::None], 0, "unreachable"),
@@ -177,6 +206,64 @@ fn each_failure_of_a_route_falls_back_and_both_sides_learn_why() {
 }
 
 #[test]
+fn each_failure_on_a_pair_of_ports_leads_to_the_next() {
+    let faults = [
+        Fault::Open,
+        Fault::Join,
+        Fault::Slow,
+        Fault::Silent,
+        Fault::Crossed,
+    ];
+    let last = MAX_PAIRS as u8 - 1;
+    for faults in faults
+        .into_iter()
+        .flat_map(|it| [[it, Fault::None], [Fault::None, it]])
+    {
+        let mut fabrics = fabrics(faults, Some(last));
+        for agreed in run_on(&mut fabrics, None).map(Result::unwrap) {
+            assert_eq!((agreed.transport, agreed.skipped.len()), (FABRIC, 0));
+        }
+        assert_eq!(fabrics[0].pairs, Vec::from_iter(0..=last));
+        assert_eq!(fabrics[1].pairs.last(), Some(&last));
+    }
+}
+
+#[test]
+fn listener_opens_each_pair_that_it_named_once_and_no_other() {
+    let offer = |attempt| Step::Offer {
+        route: FABRIC.to_owned(),
+        attempt,
+        params: Vec::new(),
+    };
+    let ports = || Step::Ports {
+        route: FABRIC.to_owned(),
+        ports: Vec::new(),
+    };
+    let cases = [
+        vec![offer(0)],
+        vec![ports(), ports()],
+        vec![ports(), offer(MAX_PAIRS as u8)],
+        vec![ports(), offer(1), offer(1)],
+    ];
+    for steps in cases {
+        let now = Instant::now();
+        let [mut dialler, mut listener] = secured(now, [local(0), local(1)]);
+        listener.handle_frame(&dialler.poll_transmit().unwrap());
+        listener.handle_decision(Ok(routes()));
+        for step in steps {
+            assert!(!listener.is_over());
+            listener.handle_frame(&step.to_frame());
+            Simulated::default().serve(now, &mut listener);
+        }
+        let error = listener.outcome().unwrap().err().unwrap();
+        assert!(
+            error.to_string().ends_with("a route that it may not"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
 fn peers_reason_is_escaped() {
     for (faults, other) in [
         ([Fault::Open, Fault::None], 1),
@@ -184,7 +271,7 @@ fn peers_reason_is_escaped() {
     ] {
         assert_eq!(
             run(faults, None)[other].as_ref().unwrap().skipped[0].to_string(),
-            r"ucx skipped by the peer: no\ndevice"
+            r"verbs skipped by the peer: no\ndevice"
         );
     }
 }
@@ -267,7 +354,8 @@ fn what_cannot_be_agreed_fails_both_sides_with_the_cause() {
 #[test]
 fn worker_address_before_the_hello_reaches_no_fabric() {
     let offer = Step::Offer {
-        route: "ucx".to_owned(),
+        route: FABRIC.to_owned(),
+        attempt: 0,
         params: vec![1],
     };
     let [_, listener] = run([Fault::None; 2], Some(offer.to_frame()));

@@ -1,4 +1,4 @@
-mod settings;
+pub(crate) mod settings;
 
 use std::fmt;
 use std::ptr::null_mut;

@@ -5,6 +5,7 @@ use std::env;
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
+use rivelet_core::memlock;
 use rivelet_core::sysfs::RdmaDevice;
 use ucx1_sys::ucp_config_t;
 
@@ -37,7 +38,7 @@ const SMALL_QUEUES: [(&str, &str); 3] = [
 ];
 
 /// Names for the transports that need an RDMA device.
-const RDMA: &[&str] = &[
+pub(crate) const RDMA: &[&str] = &[
     "ib", "rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v",
     "ud_verbs", "ud_x", "ud_mlx5",
 ];
@@ -66,7 +67,7 @@ impl ContextBuilder {
 
     /// A worker has queues on every RDMA port among its context's `lanes`.
     pub(super) fn pinned_per_worker(&self, lanes: &[Lane]) -> u64 {
-        let on_rdma = lanes.iter().filter(|it| RDMA.contains(&it.transport()));
+        let on_rdma = lanes.iter().filter(|it| it.is_rdma());
         let ports = HashSet::<&str>::from_iter(on_rdma.map(Lane::device)).len() as u64;
         ports
             * if self.has_small_queues {
@@ -152,6 +153,10 @@ impl ContextBuilder {
         }
         if rdma && self.has_small_queues {
             defaults.extend(SMALL_QUEUES);
+        }
+        // Otherwise UCX pins the buffer of a message of a few kilobytes, and aborts at the limit.
+        if rdma && memlock::limit().is_some() {
+            defaults.push(("ZCOPY_THRESH", "inf"));
         }
         if rdma && RdmaDevice::all().iter().any(RdmaDevice::is_software) {
             // UCX 1.12 filters out the datagrams with which it connects over Soft-RoCE.

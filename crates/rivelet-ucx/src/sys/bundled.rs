@@ -1,5 +1,10 @@
 //! Links the bundled UCX statically, so that a program runs without its build directory.
 
+use std::ffi::{CStr, c_char};
+use std::ptr::{NonNull, null};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
 // Its stubs load libibverbs and librdmacm on first use, so a program starts without them.
 use rdma_mummy_sys as _;
 
@@ -30,17 +35,33 @@ unsafe extern "C" {}
 #[unsafe(link_section = ".init_array.00101")]
 static BEFORE_UCX: extern "C" fn() = set_load_time_defaults;
 
+const DEFAULTS: [&CStr; 4] = [
+    // Otherwise UCX tries to `dlopen` the executable, and prints a warning.
+    c"UCX_MEM_MODULE_UNLOAD_PREVENT_MODE=none",
+    // Signals are the application's.
+    c"UCX_HANDLE_ERRORS=none",
+    c"UCX_ERROR_SIGNALS=",
+    c"UCX_DEBUG_SIGNO=0",
+];
+
+unsafe extern "C" {
+    safe static environ: AtomicPtr<*const c_char>;
+}
+
+/// Under `dlopen` other threads may be reading the environment, whose array `setenv` could free. So this
+/// puts a longer copy in its place, and frees nothing.
 extern "C" fn set_load_time_defaults() {
-    let defaults = [
-        // Otherwise UCX tries to `dlopen` the executable, and prints a warning.
-        (c"UCX_MEM_MODULE_UNLOAD_PREVENT_MODE", c"none"),
-        // Signals are the application's.
-        (c"UCX_HANDLE_ERRORS", c"none"),
-        (c"UCX_ERROR_SIGNALS", c""),
-        (c"UCX_DEBUG_SIGNO", c"0"),
-    ];
-    for (name, value) in defaults {
-        // SAFETY: both are C strings, and before `main` no other thread reads the environment.
-        unsafe { libc::setenv(name.as_ptr(), value.as_ptr(), 0) };
-    }
+    let old = environ.load(Acquire);
+    let entry = |index| {
+        // SAFETY: the environment is null, or else an array that a null ends.
+        let entry = unsafe { NonNull::new(old)?.add(index).read() };
+        // SAFETY: each entry before that is a C string.
+        (!entry.is_null()).then(|| unsafe { CStr::from_ptr(entry) })
+    };
+    let present = || (0..).map_while(entry);
+    let name = |entry: &'static CStr| entry.to_bytes().split(|&byte| byte == b'=').next();
+    let missing =
+        (DEFAULTS.into_iter()).filter(|default| present().all(|it| name(it) != name(default)));
+    let new = Vec::from_iter(present().chain(missing).map(CStr::as_ptr).chain([null()]));
+    environ.store(new.leak().as_mut_ptr(), Release);
 }

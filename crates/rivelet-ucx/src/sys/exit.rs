@@ -6,12 +6,13 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use rivelet_core::fork::{Inherited, Process};
 
 static EXITING: AtomicBool = AtomicBool::new(false);
-/// Held for reading by each thread that is making or destroying something in UCX. The exit handler
+/// Held for reading by each thread that is in UCX. The exit handler
 /// takes it for writing, to wait for them.
 static EXIT_LOCK: RwLock<()> = RwLock::new(());
 /// The process that first used UCX.
@@ -26,7 +27,8 @@ pub(super) fn install() {
 extern "C" fn on_exit() {
     if check_process().is_ok() {
         EXITING.store(true, Relaxed);
-        drop(EXIT_LOCK.write());
+        // The exiting thread may itself be in UCX, running a handler.
+        drop(EXIT_LOCK.try_write_for(Duration::from_secs(5)));
     }
 }
 
@@ -43,6 +45,7 @@ pub(crate) fn is_exiting_or_forked() -> bool {
 
 /// Keeps the process's exit waiting for as long as the guard lives. `None` means that the process is
 /// exiting or is a forked child, and that no call may be made into UCX.
+#[inline]
 pub(crate) fn block_exit() -> Option<RwLockReadGuard<'static, ()>> {
     // In a forked child the lock may be held for ever.
     check_process().ok()?;

@@ -128,6 +128,7 @@ impl Worker {
         data: &[u8],
     ) -> Result<bool, Error> {
         let raw = self.check_message(endpoint, id, header)?;
+        let _exit_guard = sys::block_exit().ok_or_else(|| Status::CANCELED.into_error("send"))?;
         let mut params = ucp_request_param_t::empty();
         params.op_attr_mask = ucp_op_attr_t::UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
         // SAFETY: the endpoint is live, and with this flag UCX keeps no pointer after the call.

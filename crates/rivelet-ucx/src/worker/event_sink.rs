@@ -60,9 +60,9 @@ impl EventSink {
         tries: u32,
         handler: &mut Handler<'_>,
     ) -> bool {
-        if sys::is_exiting_or_forked() {
+        let Some(_exit_guard) = sys::block_exit() else {
             return false;
-        }
+        };
         // SAFETY: only the lifetime changes, and the pointer is removed again before it ends.
         let handler = unsafe {
             mem::transmute::<NonNull<Handler<'_>>, NonNull<Handler<'static>>>(handler.into())

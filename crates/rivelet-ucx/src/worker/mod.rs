@@ -302,6 +302,9 @@ impl Worker {
         if self.context.0.has_tcp && std::mem::take(&mut self.has_progressed) {
             sys::close_members_on_exec(self.fd);
         }
+        let Some(_exit_guard) = sys::block_exit() else {
+            return Ok(true);
+        };
         // SAFETY: the worker is live, and its context has the wake-up feature.
         match unsafe { sys::ucp_worker_arm(self.raw) } {
             Status::BUSY => Ok(false),

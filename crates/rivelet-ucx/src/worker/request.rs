@@ -110,6 +110,8 @@ impl Requests {
         buffers: RequestBuffers,
         call: impl FnOnce(&RequestBuffers, &mut ucp_request_param_t) -> *mut c_void,
     ) -> Result<PostedRequest, Error> {
+        let _exit_guard =
+            sys::block_exit().ok_or_else(|| Status::CANCELED.into_error("post a request"))?;
         let index = self.free.pop().unwrap_or_else(|| self.grow());
         let slot = self.slots[index].as_ptr();
         let mut params = params_with_callback(kind);

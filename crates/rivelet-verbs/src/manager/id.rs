@@ -188,7 +188,9 @@ impl Id {
     pub(crate) fn poll_end(&self) -> Option<Fault> {
         loop {
             match self.poll_event().transpose()?.map(|event| event.kind) {
-                Ok(kind::RDMA_CM_EVENT_ESTABLISHED | kind::RDMA_CM_EVENT_ADDR_CHANGE) => {}
+                Ok(kind::RDMA_CM_EVENT_ESTABLISHED) => {}
+                // The pair stays on the old port. Linux's RPC client disconnects too.
+                Ok(kind::RDMA_CM_EVENT_ADDR_CHANGE) => return Some(Fault::AddressMoved),
                 Ok(kind::RDMA_CM_EVENT_DEVICE_REMOVAL) => return Some(Fault::DeviceRemoved),
                 _ => return Some(Fault::Disconnected),
             }

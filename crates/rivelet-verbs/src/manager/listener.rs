@@ -10,7 +10,7 @@ use rdma_mummy_sys::{rdma_bind_addr, rdma_cm_event_type, rdma_listen, rdma_rejec
 use super::id::{Id, check};
 use super::private_len;
 use crate::sys::Deadline;
-use crate::{Device, Error};
+use crate::{Device, Domain, Error};
 
 /// The most requests that wait to be taken.
 const BACKLOG: i32 = 1024;
@@ -97,6 +97,15 @@ impl Request {
     /// As [`Device::open`].
     pub fn device(&self) -> Result<Device, Error> {
         Device::open(&self.id.device_name())
+    }
+
+    /// The [shared domain](Domain::shared) of the device that it came to, which is seldom opened for that.
+    ///
+    /// # Errors
+    ///
+    /// As [`Domain::shared_on`].
+    pub fn shared_domain(&self) -> Result<Domain, Error> {
+        Domain::shared_on(&self.id.device_name())
     }
 
     /// The number of the port that it came to.

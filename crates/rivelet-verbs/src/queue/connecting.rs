@@ -142,12 +142,7 @@ impl QueuePair<'_> {
     /// It is connected already, there is [no path](crate::Port::path_to), or the device refuses.
     pub fn connect(&mut self, peer: &PairAddress) -> Result<Path, Error> {
         self.check_unconnected()?;
-        if self.queue.domain.device().is_iwarp() {
-            return Err(self
-                .queue
-                .domain
-                .unsupported("way to connect but the connection manager"));
-        }
+        self.queue.domain.device().check_connectable()?;
         let (options, first_packet, (reads, served_reads)) = (
             self.state().options,
             self.state().first_packet,

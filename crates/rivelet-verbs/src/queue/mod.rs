@@ -17,7 +17,6 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rdma_mummy_sys::ibv_wc;
@@ -32,7 +31,7 @@ use self::receives::SharedQueue;
 use self::state::Pair;
 use crate::error::in_range;
 use crate::manager::Id;
-use crate::sys::{Deadline, zeroed};
+use crate::sys::{Deadline, next_serial, zeroed};
 use crate::{Buffers, Completion, Domain, Error, Failure, Fault};
 
 /// How many completions are taken from the device at once.
@@ -53,11 +52,6 @@ pub struct SharedQueueId {
     index: u32,
     /// That of its completion queue.
     serial: u64,
-}
-
-fn next_serial() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_add(1, Relaxed)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -182,6 +176,29 @@ impl CompletionQueue {
     ///
     /// An option is out of range, this queue has no room for its depths, or the device refuses.
     pub fn create_pair(&mut self, options: PairOptions) -> Result<PairId, Error> {
+        self.create_pair_in(&self.domain.clone(), options)
+    }
+
+    /// Makes a queue pair in a [sibling](Domain::sibling) of this queue's domain. Its work and its peer
+    /// reach only the memory that is registered there.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::create_pair`], and if `domain` is no sibling, or the pair is to share receives.
+    pub fn create_pair_in(
+        &mut self,
+        domain: &Domain,
+        options: PairOptions,
+    ) -> Result<PairId, Error> {
+        if domain.device().as_raw() != self.domain.device().as_raw() {
+            return Err(Error::Invalid(
+                "the domain is no sibling of the completion queue's",
+            ));
+        } else if options.shared_queue.is_some() && !domain.is(&self.domain) {
+            return Err(Error::Invalid(
+                "a pair must be in the domain of its shared queue",
+            ));
+        }
         let shared = options
             .shared_queue
             .map(|id| self.shared_index(id))
@@ -191,7 +208,7 @@ impl CompletionQueue {
             slot: self.pairs.vacant_key() as u32,
             serial: next_serial(),
         };
-        let pair = Pair::new(&self.domain, id, self.channel.as_ptr(), shared, options)?;
+        let pair = Pair::new(domain, id, self.channel.as_ptr(), shared, options)?;
         let (number, reserved) = (pair.number, pair.reserved());
         let slot = self.pairs.insert(pair);
         let initialised = QueuePair { queue: self, slot }.initialise();

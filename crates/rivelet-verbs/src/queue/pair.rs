@@ -9,8 +9,9 @@ use super::state::Pair;
 use super::windows::Grant;
 use super::{CompletionQueue, Side};
 use crate::memory::DeviceUse;
-use crate::registration::CANNOT_GRANT;
-use crate::{Access, Buffers, Error, Failure, Fault, Registered, RemoteAddress, RemoteKey, Work};
+use crate::{
+    Access, Buffers, Domain, Error, Failure, Fault, Registered, RemoteAddress, RemoteKey, Work,
+};
 
 /// A queue pair, borrowed from its [`CompletionQueue`].
 ///
@@ -31,6 +32,11 @@ impl QueuePair<'_> {
     /// Its number, by which peers and events name it.
     pub fn number(&self) -> u32 {
         self.state().number
+    }
+
+    /// The domain in which its work's memory must be registered.
+    pub fn domain(&self) -> &Domain {
+        &self.state().domain
     }
 
     /// The most bytes that a [`Payload`](crate::Payload) can borrow.
@@ -62,7 +68,7 @@ impl QueuePair<'_> {
         let is_datagram = pair.options.queue_key.is_some();
         match pair
             .check_ready()
-            .and_then(|()| pair.sends.check(&self.queue.domain, is_datagram, &work))
+            .and_then(|()| pair.sends.check(&pair.domain, is_datagram, &work))
         {
             Ok((kind, len)) => pair.sends.stage(pair.work_id(Side::Send), work, kind, len),
             Err(error) => return Err(Failure::new(error, work.payload.buffers)),
@@ -85,12 +91,10 @@ impl QueuePair<'_> {
     ) -> Result<(), Failure<Buffers>> {
         let (pair, buffers) = (&mut self.queue.pairs[self.slot], buffers.into());
         match (pair.fault, pair.options.shared_queue) {
-            (None, None) => pair.receives.stage(
-                &self.queue.domain,
-                pair.work_id(Side::Receive),
-                buffers,
-                token,
-            ),
+            (None, None) => {
+                pair.receives
+                    .stage(&pair.domain, pair.work_id(Side::Receive), buffers, token)
+            }
             (Some(fault), _) => Err(Failure::new(fault.into(), buffers)),
             (None, Some(_)) => Err(Failure::new(
                 Error::Invalid("the pair takes its receives from a shared queue"),
@@ -151,22 +155,22 @@ impl QueuePair<'_> {
         access: Access,
         token: u64,
     ) -> Result<RemoteAddress, Failure<Registered>> {
-        let (pair, domain) = (&mut self.queue.pairs[self.slot], &self.queue.domain);
+        let pair = &mut self.queue.pairs[self.slot];
         let mut check = || {
             pair.check_ready()?;
-            memory.check(domain, DeviceUse::for_peer(access))?;
+            memory.check(&pair.domain, DeviceUse::for_peer(access))?;
             if memory.is_empty() || pair.options.queue_key.is_some() {
                 return Err(Error::Invalid(
                     "a grant needs a reliable connection and at least one byte",
                 ));
             }
             pair.sends.check_room()?;
-            pair.windows.reserve(domain)?;
+            pair.windows.reserve(&pair.domain)?;
             memory
                 .pinned
                 .allows_windows
                 .then_some(())
-                .ok_or(CANNOT_GRANT)
+                .ok_or(Error::ReadOnlyPages)
         };
         if let Err(error) = check() {
             return Err(Failure::new(error, memory));

@@ -11,7 +11,7 @@ use super::WorkId;
 use crate::memory::DeviceUse;
 use crate::sys::zeroed;
 use crate::work::Action;
-use crate::{AddressHandle, Buffers, Domain, Error, Kind, Payload, RemoteAddress, Work};
+use crate::{AddressHandle, Buffers, Domain, Error, Kind, Limits, Payload, RemoteAddress, Work};
 
 const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
 
@@ -47,6 +47,7 @@ pub(super) struct Sends {
     pub(super) depth: u32,
     max_scatter: u32,
     pub(super) max_inline: usize,
+    invalidating_send: u32,
     /// Those that the device has not been given yet. Their pointers are set when it is.
     staged: Vec<ibv_send_wr>,
     entries: Vec<ibv_sge>,
@@ -54,7 +55,7 @@ pub(super) struct Sends {
 }
 
 impl Sends {
-    pub(super) fn new(depth: u32, max_scatter: u32, granted: &ibv_qp_cap) -> Self {
+    pub(super) fn new(depth: u32, max_scatter: u32, granted: &ibv_qp_cap, limits: &Limits) -> Self {
         Self {
             unfinished: VecDeque::with_capacity(depth as usize),
             oldest: 0,
@@ -62,6 +63,7 @@ impl Sends {
             depth,
             max_scatter,
             max_inline: granted.max_inline_data as usize,
+            invalidating_send: limits.invalidating_send,
             staged: Vec::new(),
             entries: Vec::new(),
             inline: Vec::new(),
@@ -107,6 +109,12 @@ impl Sends {
             Action::SendTo { handle, .. } if !handle.0.domain.is(domain) => {
                 invalid("the address handle is of another protection domain")
             }
+            Action::Read(_)
+                if domain.limits().needs_open_read_targets
+                    && buffers.iter().any(|it| !it.pinned.is_open()) =>
+            {
+                invalid("on this device a read's target must come from `register_read_target`")
+            }
             _ if kind == Kind::Atomic && !domain.limits().has_atomics => {
                 Err(domain.unsupported("atomics"))
             }
@@ -150,6 +158,7 @@ impl Sends {
         } else {
             Signaled::Always
         };
+        let invalidating_send = self.invalidating_send;
         let request = self.push(
             id,
             Unfinished::Work {
@@ -163,7 +172,7 @@ impl Sends {
         );
         request.num_sge = num_sge;
         request.send_flags |= flags;
-        describe(&action, request);
+        describe(&action, invalidating_send, request);
     }
 
     /// Adds a request for the caller to fill in. There must be room.
@@ -231,7 +240,7 @@ impl Sends {
 }
 
 #[inline]
-fn describe(action: &Action, request: &mut ibv_send_wr) {
+fn describe(action: &Action, invalidating_send: u32, request: &mut ibv_send_wr) {
     let range = |at: RemoteAddress| rdma_t {
         remote_addr: at.address,
         rkey: at.key.0,
@@ -254,7 +263,7 @@ fn describe(action: &Action, request: &mut ibv_send_wr) {
         }
         Action::SendWithInvalidate(key) => {
             extra.invalidated_rkey = key.0;
-            opcode::IBV_WR_SEND_WITH_INV
+            invalidating_send
         }
         Action::SendTo {
             ref handle,

@@ -36,6 +36,7 @@ pub(super) struct Pair {
     /// Why it is stopping or has stopped, and the work that the device blamed.
     pub(super) fault: Option<Fault>,
     pub(super) culprit: Option<WorkId>,
+    pub(super) domain: Domain,
 }
 
 impl Pair {
@@ -85,7 +86,7 @@ impl Pair {
         wanted.cap.max_inline_data = options.max_inline;
         let (raw, mut granted) = loop {
             let mut granted = wanted;
-            // SAFETY: the completion queue that keeps this pair keeps all that it names for longer.
+            // SAFETY: this pair keeps the domain, and the completion queue that keeps it keeps the rest.
             let raw = unsafe { ibv_create_qp(domain.as_raw(), &mut granted) };
             // No query tells how much a device carries inline.
             if !raw.is_null() || wanted.cap.max_inline_data == 0 {
@@ -103,7 +104,7 @@ impl Pair {
             number: unsafe { raw.as_ref() }.qp_num,
             first_packet,
             options,
-            sends: Sends::new(options.send_depth, options.max_scatter, &granted),
+            sends: Sends::new(options.send_depth, options.max_scatter, &granted, limits),
             receives: Receives::new(wanted.cap.max_recv_wr, options.max_scatter),
             windows: Windows::new(options.max_grants),
             invalidation_flag: limits.invalidation_flag,
@@ -111,6 +112,7 @@ impl Pair {
             connection: None,
             fault: None,
             culprit: None,
+            domain: domain.clone(),
         })
     }
 

@@ -50,7 +50,7 @@ impl Windows {
         } else if self.all.len() == self.limit {
             return Err(Error::Full("table of grants"));
         }
-        // SAFETY: the completion queue that keeps this also keeps the domain.
+        // SAFETY: the pair that keeps this also keeps the domain.
         let raw = unsafe { ibv_alloc_mw(domain.as_raw(), ibv_mw_type::IBV_MW_TYPE_2) };
         let raw = domain.device().made("make a memory window", raw)?;
         // SAFETY: it has just been made.

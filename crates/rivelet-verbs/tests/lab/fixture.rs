@@ -161,3 +161,16 @@ pub(crate) fn connected_on(device: &Device, options: PairOptions) -> (Side, Side
 pub(crate) fn connected() -> (Side, Side) {
     connected_on(&device(), PairOptions::reliable().max_scatter(3))
 }
+
+/// Runs the calling test in a process of its own, which has this variable.
+pub(crate) fn run_again_with(variable: &str, value: &str) {
+    let output = std::process::Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(variable, value)
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stdout).contains("1 passed"),
+        "{output:?}"
+    );
+}

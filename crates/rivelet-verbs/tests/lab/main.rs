@@ -5,6 +5,7 @@ mod devices;
 mod drops;
 mod faults;
 mod fixture;
+mod lacks;
 mod manager;
 mod peers;
 mod transfers;

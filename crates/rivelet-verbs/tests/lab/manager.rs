@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rivelet_verbs::{Error, Fault, Kind, Listener, PairOptions, Route, Work};
 
-use crate::fixture::{PATIENCE, Side, ip, moved};
+use crate::fixture::{PATIENCE, Side, ip, moved, run_again_with, shell};
 
 pub(crate) fn dial(address: SocketAddr, private_data: &[u8]) -> Result<(Side, Vec<u8>), Error> {
     let route = Route::resolve(address, PATIENCE)?;
@@ -98,4 +98,30 @@ fn only_in_lab_loopback_has_no_route() {
         error.to_string().ends_with("which loopback is not"),
         "{error}"
     );
+}
+
+#[test]
+fn only_in_lab_failover_of_a_bond_ends_the_connection() {
+    const HAS_BOND: &str = "RIVELET_TEST_HAS_BOND";
+    // librdmacm keeps a device open until its process ends, and the removal waits for that.
+    if std::env::var_os(HAS_BOND).is_none() {
+        shell(
+            "test -n \"$RDMA_VM_ADDR\"; modprobe bonding max_bonds=0
+             ip link add bond type bond mode active-backup fail_over_mac active
+             for leg in first second; do ip link add $leg type dummy; ip link set $leg master bond; done
+             ip address add 198.18.0.1/24 dev bond; ip link set bond up; rdma link add rxe_bond type rxe netdev bond",
+        );
+        run_again_with(HAS_BOND, "1");
+        shell("for name in bond first second; do ip link delete $name; done");
+        return;
+    }
+    let mut listener = Listener::bind(([198, 18, 0, 1], 0).into()).unwrap();
+    let address = listener.local_addr();
+    let dialler = thread::spawn(move || dial(address, b"").unwrap().0);
+    let request = listener.next_request(PATIENCE).unwrap().unwrap();
+    let mut server = Side::on(&request.device().unwrap(), PairOptions::reliable());
+    server.pair().accept(request, b"").unwrap();
+    let mut client = dialler.join().unwrap();
+    shell("ip link set bond type bond active_slave second");
+    assert_eq!(client.until_stopped().0, Fault::AddressMoved);
 }

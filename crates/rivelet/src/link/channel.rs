@@ -40,8 +40,9 @@ impl<'a> Channel<'a> {
         let Some(tls) = self.tls else {
             return self.link.send(frame);
         };
-        tls.encrypt([frame, &[], &[]], &[])?;
-        tls.transmit(|records| self.link.send_records(records))
+        // After a bad record nothing can be encrypted, and an alert waits to tell the peer why.
+        let encrypted = tls.encrypt([frame, &[], &[]], &[]);
+        transmit(tls, self.link).and(encrypted)
     }
 
     #[inline]
@@ -54,7 +55,7 @@ impl<'a> Channel<'a> {
             return self.link.send_parts(parts, scratch);
         };
         tls.encrypt([&parts.head, parts.header, parts.payload], &[])?;
-        tls.transmit(|records| self.link.send_records(records))
+        transmit(tls, self.link)
     }
 
     #[inline]
@@ -71,7 +72,7 @@ impl<'a> Channel<'a> {
         tls.encrypt([frame, &[], &[]], bytes.unwrap_or_default())?;
         inline_body::complete(body, inbound);
         if tls.unsent() >= BATCH {
-            tls.transmit(|records| self.link.send_records(records))?;
+            transmit(tls, self.link)?;
         }
         Ok(())
     }
@@ -79,7 +80,7 @@ impl<'a> Channel<'a> {
     #[inline]
     pub(super) fn uncork(self, inbound: &mut dyn Inbound) -> Result<(), Error> {
         match self.tls {
-            Some(tls) => tls.transmit(|records| self.link.send_records(records)),
+            Some(tls) => transmit(tls, self.link),
             None => self.link.uncork(inbound),
         }
     }
@@ -101,7 +102,7 @@ impl<'a> Channel<'a> {
 
     /// Sends what a key exchange has to say, before there is a session.
     pub(crate) fn send_records_of(self, tls: &mut Tls) -> Result<(), Error> {
-        tls.transmit(|records| self.link.send_records(records))
+        transmit(tls, self.link)
     }
 
     /// Polls a link that carries no session, for at most one frame or one run of records.
@@ -114,6 +115,11 @@ impl<'a> Channel<'a> {
             result,
         }
     }
+}
+
+#[inline]
+fn transmit(tls: &mut Tls, link: &mut dyn Link) -> Result<(), Error> {
+    tls.transmit(|records| link.send_records(records))
 }
 
 #[inline(never)]

@@ -42,6 +42,7 @@ use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
 pub(crate) use rivelet_proto::handshake::Role;
 use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::route::Attempt;
 
 use self::poller::Token;
 use self::registry::Transport;
@@ -150,6 +151,7 @@ impl Effort {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LinkStats {
     pub(crate) resent_bytes: u64,
+    pub(crate) copied_bytes: u64,
     pub(crate) rtt: Option<Duration>,
 }
 
@@ -282,17 +284,44 @@ pub(crate) trait FabricProvider: Send + Sync {
         true
     }
 
-    /// Makes this side's half of a route, and describes it for the peer. `local` is the control
-    /// link's address. The dialler's half is opened first, and joined last. It runs without the lock, and
-    /// may be slow.
+    /// Set if the sides choose ports before they open a route.
+    fn ports(&self) -> Option<&dyn PortChooser> {
+        None
+    }
+
+    /// Makes this side's half of a route, and describes it for the peer. The dialler's half is opened
+    /// first, and joined last. It runs without the lock, and may be slow.
     fn open(
         &self,
-        route: &str,
-        local: IpAddr,
-        role: Role,
+        attempt: &Attempt,
+        setup: Setup,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error>;
 
     fn count(&self, _counters: &mut ProviderCounters) {}
+}
+
+/// Finds the ports through which a fabric may reach a peer. Its methods run without the lock.
+pub(crate) trait PortChooser {
+    /// Describes the dialler's ports.
+    fn list(&self, setup: Setup) -> Result<Vec<u8>, Error>;
+
+    /// Pairs those with the listener's: from one to [`MAX_PAIRS`](rivelet_proto::route::MAX_PAIRS), best first.
+    fn pair(&self, ports: &[u8], setup: Setup) -> Result<Vec<Vec<u8>>, Error>;
+}
+
+/// What a fabric knows of the handshake that sets it up.
+#[derive(Clone, Copy)]
+#[cfg_attr(
+    not(feature = "verbs"),
+    expect(dead_code, reason = "not every fabric is built")
+)]
+pub(crate) struct Setup {
+    pub(crate) role: Role,
+    /// The control link's addresses.
+    pub(crate) local: IpAddr,
+    pub(crate) peer: IpAddr,
+    /// Whether both sides trust the network.
+    pub(crate) is_trusted: bool,
 }
 
 /// What providers add to an endpoint's statistics.

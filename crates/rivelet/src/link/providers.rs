@@ -13,9 +13,7 @@ use rivelet_proto::{Error, ErrorKind};
 use super::path::Path;
 use super::poller::Poller;
 use super::registry::{Provider, Transport, require_rdma_device};
-use super::{
-    Acceptor, FabricLink, LinkSettings, ProviderCounters, Role, SocketLink, SocketProvider,
-};
+use super::{Acceptor, FabricProvider, LinkSettings, ProviderCounters, SocketLink, SocketProvider};
 
 pub(crate) struct Providers {
     poller: Poller,
@@ -74,6 +72,7 @@ impl Providers {
                 name,
                 transport: transport.name(),
                 is_control: *transport == control,
+                has_ports: matches!(self.provider(*transport), Provider::Fabric(it) if it.ports().is_some()),
             };
             let skip = |reason| SkippedTransport {
                 transport: transport.name(),
@@ -211,16 +210,11 @@ impl Providers {
         ))
     }
 
-    /// Makes this side's half of a route, and describes it for the peer. Call it without the lock.
-    pub(crate) fn open_fabric(
-        &self,
-        route: Route,
-        local: IpAddr,
-        role: Role,
-    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    /// The provider of a route that is not the control link. Call its methods without the lock.
+    pub(crate) fn fabric(&self, route: Route) -> &dyn FabricProvider {
         match Transport::named(route.transport).map(|it| self.provider(it)) {
-            Some(Provider::Fabric(provider)) => provider.open(route.name, local, role),
-            _ => unreachable!("only a fabric has routes that are opened"),
+            Some(Provider::Fabric(provider)) => &**provider,
+            _ => unreachable!("only a fabric has routes that are set up"),
         }
     }
 

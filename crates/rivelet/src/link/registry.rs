@@ -1,14 +1,14 @@
 //! The list of links. Each has one entry, which gives it a [`Transport`], a name and a provider.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::str::FromStr;
 
 use rivelet_core::sysfs::RdmaDevice;
+use rivelet_proto::route::Attempt;
 use rivelet_proto::{Error, ErrorKind};
 
 use super::poller::Poller;
-use super::{FabricLink, FabricProvider, LinkSettings, Role, SocketProvider};
+use super::{FabricLink, FabricProvider, LinkSettings, Setup, SocketProvider};
 
 pub(super) enum Provider {
     Socket(Box<dyn SocketProvider>),
@@ -148,13 +148,8 @@ impl FabricProvider for Unbuilt {
         Err(format!("built without the `{}` feature", self.feature))
     }
 
-    fn open(
-        &self,
-        route: &str,
-        _: IpAddr,
-        _: Role,
-    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
-        let text = format!("this build has no link for {route}");
+    fn open(&self, attempt: &Attempt, _: Setup) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+        let text = format!("this build has no link for {}", attempt.route.name);
         Err(Error::new(ErrorKind::NoRoute, text))
     }
 }

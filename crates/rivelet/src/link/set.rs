@@ -21,6 +21,10 @@ const FINAL_POLLS: usize = 256;
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
 const WAIT_FOR_CAUSE_ON_ONE_HOST: Duration = Duration::from_secs(60);
 
+/// A link whose peer keeps up never runs out of room. So after this many frames the sender stops, to
+/// read what has come and to let go of its locks.
+const FRAMES_PER_TRANSMIT: usize = 64;
+
 /// Room for the frames of an idle connection.
 const KEPT: usize = 256;
 
@@ -313,7 +317,7 @@ impl LinkSet {
         }
     }
 
-    /// Sends the session's frames for as long as the carrier has room and `wanted` holds. Returns
+    /// Sends some of the session's frames, while the carrier has room and `wanted` holds. Returns
     /// whether there were any.
     #[inline(never)]
     pub(crate) fn transmit(
@@ -321,21 +325,22 @@ impl LinkSet {
         session: &mut Session,
         wanted: impl Fn(&Session) -> bool,
     ) -> bool {
-        let (mut sent, mut is_corked) = (false, false);
+        let (mut sent, mut is_corked) = (0, false);
         loop {
             let result = if session.may_transmit()
+                && sent < FRAMES_PER_TRANSMIT
                 && wanted(session)
                 && self.has_room()
                 && let Some(Transmit { body }) = session.poll_transmit(&mut self.frame)
             {
-                (sent, is_corked) = (true, true);
+                (sent, is_corked) = (sent + 1, true);
                 let (carrier, frame) = self.carrier_and_frame();
                 carrier.feed(frame, body, session)
             } else if std::mem::take(&mut is_corked) {
                 // The bodies that this completes can let more go.
                 self.carrier_channel().uncork(session)
             } else {
-                return sent;
+                return sent > 0;
             };
             if let Err(error) = result {
                 self.handle_failure(session, error);

@@ -8,13 +8,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody};
+use rivelet_proto::route::Attempt;
 use rivelet_proto::{Error, ErrorKind};
 use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -23,7 +23,7 @@ use super::os::{io_error, random};
 use super::poller::{Interest, OwnerKey, Poller, Token, Watched};
 use super::registry::Provider;
 use super::{
-    Effort, Exposure, FabricLink, FabricProvider, Link, LinkSettings, Parked, Role, inline_body,
+    Effort, Exposure, FabricLink, FabricProvider, Link, LinkSettings, Parked, Setup, inline_body,
 };
 
 const MAX_BODY: usize = 60 << 10;
@@ -52,7 +52,7 @@ impl FabricProvider for UnixProvider {
         Ok(&["unix"])
     }
 
-    fn open(&self, _: &str, _: IpAddr, _: Role) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(&self, _: &Attempt, _: Setup) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         if self.fault.starts_with('/') && std::fs::remove_file(&self.fault).is_ok() {
             while !Path::new(&self.fault).exists() {
                 std::thread::sleep(Duration::from_millis(1));

@@ -73,8 +73,17 @@ impl Link {
         let builder = Endpoint::builder()
             .transports([self.transport])
             .trusted_network(self.is_plain);
-        match std::env::var("RIVELET_TEST_DEVICE") {
-            Ok(device) if self.transport == Transport::Verbs => builder.device(&device),
+        let Ok(device) = std::env::var("RIVELET_TEST_DEVICE") else {
+            return builder;
+        };
+        match self.transport {
+            Transport::Verbs if std::env::var_os("RIVELET_TEST_ANY_DEVICE").is_none() => {
+                builder.device(&device)
+            }
+            // An emulated processor takes seconds to make a worker, and must not spin beside its peer.
+            Transport::Ucx => (builder.device(&device).spin(Duration::ZERO))
+                .connect_timeout(4 * PATIENCE)
+                .liveness_timeout(PATIENCE),
             _ => builder,
         }
     }

@@ -1,4 +1,4 @@
-//! The shared suite on verbs, on the real device that `RIVELET_TEST_DEVICE` names.
+//! The shared suite on verbs, and its core on UCX, on the real device that `RIVELET_TEST_DEVICE` names.
 
 mod budget;
 mod certificates;
@@ -13,6 +13,7 @@ mod fairness;
 mod fixture;
 mod forks;
 mod inbox;
+mod lab_host;
 mod leases;
 mod messages;
 mod privacy;
@@ -26,29 +27,50 @@ mod steady;
 mod strangers;
 mod streams;
 mod tasks;
+mod ucx_on_rdma;
 mod verbs;
+mod verbs_memory;
+mod verbs_ports;
 
-use rivelet::Transport::Verbs;
+use rivelet::Transport::{Ucx, Verbs};
 
 use crate::fixture::Link;
 use crate::runner::{Test, shared_and, tests};
 
-/// An emulated processor encrypts slowly, so only some tests run encrypted unless this is set.
+/// An emulated processor is slow. So most encrypted tests, and the core on UCX, run only if this is set.
 const ALL: &str = "RIVELET_TEST_ALL";
 
 fn main() -> std::process::ExitCode {
-    let encrypted = match std::env::var_os(ALL) {
-        Some(_) => shared_and(&[]),
-        None => [connecting::TESTS, closing::TESTS, privacy::TESTS].concat(),
+    let both = [verbs::CAPTURE, verbs_memory::ALSO_ENCRYPTED].concat();
+    let plain = shared_and(&[
+        verbs::TESTS,
+        verbs_memory::TESTS,
+        verbs_ports::TESTS,
+        raw_verbs::TESTS,
+        ucx_on_rdma::TESTS,
+        &both,
+    ]);
+    let (encrypted, on_ucx) = match std::env::var_os(ALL) {
+        Some(_) => (
+            shared_and(&[&both]),
+            [
+                messages::TESTS,
+                streams::TESTS,
+                leases::TESTS,
+                closing::TESTS,
+            ]
+            .concat(),
+        ),
+        None => (
+            [connecting::TESTS, closing::TESTS, privacy::TESTS, &both].concat(),
+            Vec::new(),
+        ),
     };
     runner::run(
         &[
-            (
-                Link::plain(Verbs),
-                true,
-                shared_and(&[verbs::TESTS, raw_verbs::TESTS, verbs::CAPTURE]),
-            ),
-            (Verbs.into(), true, [&encrypted, verbs::CAPTURE].concat()),
+            (Link::plain(Verbs), true, plain),
+            (Verbs.into(), true, encrypted),
+            (Ucx.into(), true, on_ucx),
         ],
         &[],
     )

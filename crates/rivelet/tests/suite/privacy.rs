@@ -24,7 +24,8 @@ pub(crate) const MARKERS: [&str; 4] = [
 /// Sends each of [`MARKERS`], and returns the secret part of a token that was used.
 pub(crate) fn send_markers(ends: [(&Endpoint, &Connection); 2]) -> [u8; 16] {
     let [(client, near), (server, far)] = ends;
-    let [_, large, pull, push] = MARKERS.map(|marker| marker.repeat(6000).into_bytes());
+    // Large enough that RDMA moves them in place.
+    let [_, large, pull, push] = MARKERS.map(|marker| marker.repeat(24_000).into_bytes());
     for message in [MARKERS[0].into(), large] {
         near.send(message.clone()).resolve().unwrap();
         assert!(recv(far).payload() == message);

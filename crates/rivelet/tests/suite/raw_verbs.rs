@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use rivelet::__testing::{KeyExchange, Security, Tls};
 use rivelet::{Connection, Endpoint, ErrorKind};
-use rivelet_blob::Envelope;
+use rivelet_blob::{Envelope, LeaseId};
 use rivelet_proto::handshake::Role;
 use rivelet_proto::link_io::{Inbound, OfferedBody};
 use rivelet_verbs::{
@@ -16,20 +16,24 @@ use rivelet_verbs::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::child::is_alone;
 use crate::fixture::{Link, PATIENCE, accept, listen, pattern};
 use crate::relay::read_frame;
 
 crate::tests! {
     device_refuses_the_key_of_a_finished_request,
+    key_without_a_window_opens_one_request_to_one_peer,
     packets_that_break_the_rules_fail_only_their_connection,
 }
 
+const LEN: usize = 300_000;
 const HANDSHAKE: Envelope = Envelope::new("handshake", *b"RVLH", 2);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Step {
     Welcome { nonce: serde_bytes::ByteBuf },
+    Pairs {},
     Answer { params: serde_bytes::ByteBuf },
     Ready,
 }
@@ -39,6 +43,8 @@ struct RawPeer {
     tls: Box<Tls>,
     queue: CompletionQueue,
     id: PairId,
+    /// The pair for reads that have no window.
+    reading: PairId,
 }
 
 fn seal(step: &Value) -> Vec<u8> {
@@ -90,13 +96,22 @@ impl RawPeer {
         let domain =
             Domain::new(&Device::open(&std::env::var("RIVELET_TEST_DEVICE").unwrap()).unwrap())
                 .unwrap();
-        let mut queue = CompletionQueue::new(&domain, 256).unwrap();
+        let mut queue = CompletionQueue::new(&domain, 512).unwrap();
         let id = queue.create_pair(PairOptions::reliable()).unwrap();
-        let mut pair = queue.pair(id).unwrap();
-        for buffer in domain.register(vec![0; 32 * 8194]).unwrap().split(8194) {
-            pair.post_receive(buffer, 0).unwrap();
+        for buffer in domain.register(vec![0; 5 * 8194]).unwrap().split(8194) {
+            queue.pair(id).unwrap().post_receive(buffer, 0).unwrap();
         }
-        let params = pair.address().unwrap().to_bytes();
+        let small = PairOptions::reliable().send_depth(4).receive_depth(1);
+        let [reading, serving] = [(); 2].map(|()| queue.create_pair(small).unwrap());
+        let [address, direct @ ..] =
+            [id, reading, serving].map(|it| queue.pair(it).unwrap().address().unwrap());
+        let (address, direct) = (
+            address.to_bytes(),
+            direct.map(|it| (it.number(), it.first_packet())),
+        );
+        let params = rmp_serde::to_vec(&(&address, direct)).unwrap();
+        let name = format!("{}:1", domain.device().name());
+        let ports = rmp_serde::to_vec(&[(name, 0, true, false, false, &address)]).unwrap();
         let socket = TcpStream::connect(listener.local_addr()).unwrap();
         let tls = secure(&socket);
         let mut peer = Self {
@@ -104,6 +119,7 @@ impl RawPeer {
             tls,
             queue,
             id,
+            reading,
         };
 
         let greeting = json!({
@@ -114,16 +130,19 @@ impl RawPeer {
         let Step::Welcome { nonce } = peer.ask(&json!({"hello": greeting})) else {
             panic!()
         };
+        peer.ask(&json!({"ports": {"route": "verbs", "ports": ports}}));
         let Step::Answer { params } =
             peer.ask(&json!({"offer": {"route": "verbs", "params": params}}))
         else {
             panic!()
         };
-        peer.queue
-            .pair(id)
-            .unwrap()
-            .connect(&PairAddress::from_bytes(&params).unwrap())
-            .unwrap();
+        let (address, [_, (number, first_packet)]): (serde_bytes::ByteBuf, [(u32, u32); 2]) =
+            rmp_serde::from_slice(&params).unwrap();
+        let address = PairAddress::from_bytes(&address).unwrap();
+        let served = address.sibling(number, first_packet).unwrap();
+        for (id, address) in [(id, address), (reading, served)] {
+            peer.queue.pair(id).unwrap().connect(&address).unwrap();
+        }
         peer.send(&[&[0, 0], &seal(&json!({"probe": nonce.to_vec()}))[..]].concat());
         let padded = peer.next(Kind::Receive);
         assert!(padded.buffers[0].bytes().unwrap()[0] == 1 && padded.len > 256);
@@ -161,10 +180,10 @@ impl RawPeer {
             .unwrap()
     }
 
-    fn read(&mut self, from: RemoteAddress, len: usize) -> Result<Vec<u8>, Fault> {
+    fn read(&mut self, id: PairId, from: RemoteAddress, len: usize) -> Result<Vec<u8>, Fault> {
         let target = self.queue.domain().register(vec![0; len]).unwrap();
         self.queue
-            .pair(self.id)
+            .pair(id)
             .unwrap()
             .post(Work::read(target, from))
             .unwrap();
@@ -172,55 +191,84 @@ impl RawPeer {
         done.result
             .map(|()| done.buffers[0].bytes().unwrap().to_vec())
     }
+
+    /// Asks for the first `LEN` bytes of a lease. Returns the offer's kind, its key, and the packet that ends it.
+    fn request(&mut self, lease: LeaseId) -> (u8, RemoteAddress, [u8; 4]) {
+        // A packet with frame 0, which holds a Read.
+        let len = (LEN as u32).to_le_bytes();
+        self.send(&[&[0; 7][..], &[9, 0, 0], &lease.to_bytes(), &[0; 8], &len].concat());
+        let offer = self.next(Kind::Receive);
+        let offer = offer.buffers[0].bytes().unwrap();
+        let at = RemoteAddress {
+            key: RemoteKey(u32::from_le_bytes(offer[8..12].try_into().unwrap())),
+            address: u64::from_le_bytes(offer[12..20].try_into().unwrap()),
+        };
+        (offer[0], at, [4, 0, offer[2], offer[3]])
+    }
+}
+
+fn patient(link: Link) -> Endpoint {
+    link.builder()
+        .liveness_timeout(10 * PATIENCE)
+        .build()
+        .unwrap()
 }
 
 fn device_refuses_the_key_of_a_finished_request(link: Link) {
-    let server = link
-        .builder()
-        .liveness_timeout(10 * PATIENCE)
-        .build()
-        .unwrap();
+    let server = patient(link);
     let (mut peer, _far) = RawPeer::connect(&server);
-    let lease = server.lend(pattern(1, 100_000)).unwrap();
-    // A packet with frame 0, which holds a Read of all of it.
-    let id = lease.token().id().to_bytes();
-    peer.send(
-        &[
-            &[0; 7][..],
-            &[9, 0, 0],
-            &id,
-            &[0; 8],
-            &100_000u32.to_le_bytes(),
-        ]
-        .concat(),
-    );
-
-    let offer = peer.next(Kind::Receive);
-    let offer = offer.buffers[0].bytes().unwrap();
-    assert_eq!(offer[0], 3);
-    let window = RemoteAddress {
-        key: RemoteKey(u32::from_le_bytes(offer[8..12].try_into().unwrap())),
-        address: u64::from_le_bytes(offer[12..20].try_into().unwrap()),
-    };
-    assert!(peer.read(window, 100_000) == Ok(pattern(1, 100_000)));
-    let lease = lease
-        .reclaim(Default::default())
-        .wait()
-        .unwrap_err()
+    let lease = server.lend(pattern(1, LEN)).unwrap();
+    let (kind, window, done) = peer.request(lease.token().id());
+    assert!(kind == 3 && peer.read(peer.id, window, LEN) == Ok(pattern(1, LEN)));
+    let refusal = lease.reclaim(Default::default()).wait().unwrap_err();
+    peer.send(&done);
+    let _still_mapped = refusal
         .into_inner()
+        .unwrap()
+        .reclaim(PATIENCE)
+        .wait()
         .unwrap();
-    peer.send(&[4, 0, offer[2], offer[3]]);
-    let _still_mapped = lease.reclaim(PATIENCE).wait().unwrap();
-    assert_eq!(peer.read(window, 100_000), Err(Fault::RemoteKey));
+    assert_eq!(peer.read(peer.id, window, LEN), Err(Fault::RemoteKey));
+}
+
+fn key_without_a_window_opens_one_request_to_one_peer(link: Link) {
+    if !is_alone(link, "key_without_a_window", "RIVELET_TEST_LACKS=windows") {
+        return;
+    }
+    let server = patient(link);
+    let [(mut peer, _a), (mut greedy, _b), (mut other, _c)] =
+        [(); 3].map(|()| RawPeer::connect(&server));
+    let lease = server.lend(pattern(1, 2 * LEN)).unwrap();
+    let (kind, at, done) = peer.request(lease.token().id());
+    assert!(kind == 8 && peer.read(peer.reading, at, LEN) == Ok(pattern(1, LEN)));
+    for id in [other.reading, other.id] {
+        assert_eq!(other.read(id, at, 1), Err(Fault::RemoteKey));
+    }
+    let (_, own, ended) = greedy.request(lease.token().id());
+    assert_eq!(
+        greedy.read(greedy.reading, own.offset(LEN as u64), 1),
+        Err(Fault::RemoteKey)
+    );
+    greedy.send(&ended);
+
+    let refusal = lease.reclaim(Default::default()).wait().unwrap_err();
+    peer.send(&done);
+    let _still_mapped = refusal
+        .into_inner()
+        .unwrap()
+        .reclaim(PATIENCE)
+        .wait()
+        .unwrap();
+    assert_eq!(peer.read(peer.reading, at, 1), Err(Fault::RemoteKey));
 }
 
 fn packets_that_break_the_rules_fail_only_their_connection(link: Link) {
     let pair = link.pair();
     let cases: [(&[u8], &str); 7] = [
         (b"\x07\0data", "TLS records where none belong"),
-        (b"\x09\0", "a packet that cannot be read"),
+        (b"\x0a\0", "a packet that cannot be read"),
         (b"\x03\0\0\0\0", "a packet that cannot be read"),
-        (b"\x01\x09", "miscounted"),
+        (b"\x01\x20", "miscounted"),
         (b"\x02\0\0\0\x01\0\x10\0", "offered more than is allowed"),
         (b"\x04\0\0\0", "was not on offer"),
         (b"\x06\0\0\0data", "was not asked for"),

@@ -12,6 +12,7 @@ pub(super) struct Meter {
     stalled: Duration,
     stalled_since: Option<Instant>,
     resent_bytes: u64,
+    copied_bytes: u64,
     rtt: Option<Duration>,
 }
 
@@ -37,6 +38,7 @@ impl Meter {
 
     pub(super) fn note_link(&mut self, stats: LinkStats) {
         self.resent_bytes = stats.resent_bytes;
+        self.copied_bytes = stats.copied_bytes;
         self.rtt = stats.rtt.or(self.rtt);
     }
 
@@ -49,6 +51,7 @@ impl Meter {
         let present_wait = self.stalled_since.map(|since| since.elapsed());
         traffic.stalled = self.stalled + present_wait.unwrap_or_default();
         traffic.resent_bytes = self.resent_bytes;
+        traffic.copied_bytes = self.copied_bytes;
         traffic
     }
 }

@@ -5,21 +5,22 @@ use std::time::Instant;
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::handshake::Handshake;
-use rivelet_proto::route::{FabricAction, Route};
+use rivelet_proto::route::FabricAction;
 use rivelet_proto::{Error, ErrorKind};
 use rustls::pki_types::CertificateDer;
 
 use super::OpeningEvent;
 use super::dials::DialId;
+use super::fabric_jobs::{FabricJob, FabricOutcome, Report};
 use super::listeners::ListenerId;
 use super::securing::{ExchangeOutcome, Securing};
-use crate::engine::offload::{Completion, Offload, contain};
+use crate::engine::offload::{Completion, Offload};
 use crate::engine::table::Id;
 use crate::link::channel::Polled;
 use crate::link::providers::Providers;
 use crate::link::set::LinkSet;
 use crate::link::tls::{KeyExchange, Peer};
-use crate::link::{Exposure, FabricLink, Role};
+use crate::link::{Exposure, FabricLink, Role, Setup};
 
 pub(in crate::engine) type HandshakeId = Id<Handshaking>;
 
@@ -44,25 +45,6 @@ pub(super) struct Fabrics<'a> {
     pub(super) offload: &'a Offload,
     /// Why none may be opened now.
     pub(super) refusal: Option<Error>,
-}
-
-/// The result of making or joining this side's half of a fabric.
-pub(in crate::engine) struct FabricOutcome {
-    /// Tells it from the results of routes that the handshake has left.
-    attempt: u32,
-    /// It is here even if joining failed, so that it can be destroyed.
-    half: Option<Box<dyn FabricLink>>,
-    is_joined: bool,
-    /// The parameters of a half that was opened.
-    result: Result<Vec<u8>, Error>,
-}
-
-impl FabricOutcome {
-    pub(super) fn discard(self, offload: &Offload) {
-        if let Some(half) = self.half {
-            offload.discard(half);
-        }
-    }
 }
 
 pub(in crate::engine) struct Handshaking {
@@ -271,14 +253,21 @@ impl Handshaking {
         while let Some(action) = self.protocol.poll_action() {
             any = true;
             let result = match action {
-                FabricAction::Open { route } => self.open(fabrics, route, None),
-                FabricAction::OpenAndJoin { route, params } => {
-                    self.open(fabrics, route, Some(params))
+                FabricAction::ListPorts { route } => {
+                    self.start(fabrics, FabricJob::ListPorts(route))
+                }
+                FabricAction::PairPorts { route, ports } => {
+                    self.start(fabrics, FabricJob::PairPorts(route, ports))
+                }
+                FabricAction::Open { attempt } => {
+                    self.start(fabrics, FabricJob::Open(attempt, None))
+                }
+                FabricAction::OpenAndJoin { attempt, params } => {
+                    self.start(fabrics, FabricJob::Open(attempt, Some(params)))
                 }
                 FabricAction::Join { params } => {
                     let half = self.unjoined.take().expect("a half is opened first");
-                    self.offload(fabrics, move || Ok((half, Vec::new())), Some(params));
-                    Ok(())
+                    self.start(fabrics, FabricJob::Join(half, params))
                 }
                 FabricAction::Send(frame) => self.links.carrier_channel().send(&frame),
                 FabricAction::Close => {
@@ -293,48 +282,24 @@ impl Handshaking {
         any
     }
 
-    fn open(
-        &self,
-        fabrics: &Fabrics<'_>,
-        route: Route,
-        peer_params: Option<Vec<u8>>,
-    ) -> Result<(), Error> {
-        if let Some(refusal) = &fabrics.refusal {
+    fn start(&self, fabrics: &Fabrics<'_>, job: FabricJob) -> Result<(), Error> {
+        if let Some(refusal) = &fabrics.refusal
+            && !matches!(job, FabricJob::Join(..))
+        {
             return Err(refusal.clone());
         }
-        let (providers, local) = (fabrics.providers.clone(), self.links.control().local_addr());
-        let role = self.origin.role();
-        let open = move || providers.open_fabric(route, local.ip(), role);
-        self.offload(fabrics, open, peer_params);
-        Ok(())
-    }
-
-    /// Gets a half from `open`, and joins it if the peer's parameters are known, without the lock.
-    fn offload(
-        &self,
-        fabrics: &Fabrics<'_>,
-        open: impl FnOnce() -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> + Send + 'static,
-        peer_params: Option<Vec<u8>>,
-    ) {
-        let (handshake, attempt) = (self.id, self.attempt);
+        let setup = Setup {
+            role: self.origin.role(),
+            local: self.links.control().local_addr().ip(),
+            peer: self.links.control().peer_addr().ip(),
+            is_trusted: self.protocol.is_trusted(),
+        };
+        let (providers, handshake, attempt) = (fabrics.providers.clone(), self.id, self.attempt);
         fabrics.offload.run_fabric_job(move || {
-            let mut half = None;
-            let result = contain(|| {
-                let (opened, params) = open()?;
-                let opened = half.insert(opened);
-                if let Some(peer_params) = &peer_params {
-                    opened.join(peer_params)?;
-                }
-                Ok(params)
-            });
-            let outcome = FabricOutcome {
-                attempt,
-                half,
-                is_joined: peer_params.is_some(),
-                result,
-            };
+            let outcome = job.run(&providers, setup, attempt);
             Completion::Opening(OpeningEvent::Fabric { handshake, outcome })
         });
+        Ok(())
     }
 
     pub(super) fn handle_fabric_outcome(&mut self, mut outcome: FabricOutcome, offload: &Offload) {
@@ -342,7 +307,7 @@ impl Handshaking {
             return outcome.discard(offload);
         }
         match outcome.half {
-            Some(half) if outcome.is_joined && outcome.result.is_ok() => {
+            Some(half) if matches!(outcome.result, Ok(Report::Joined(_))) => {
                 outcome.result = self.links.attach(half).and(outcome.result);
                 self.secure_fabric();
             }
@@ -350,7 +315,10 @@ impl Handshaking {
         }
         match outcome.result {
             Ok(_) if self.is_exchanging() => {}
-            Ok(params) => self.protocol.handle_fabric_ready(Instant::now(), params),
+            Ok(Report::Params(params) | Report::Joined(params)) => {
+                self.protocol.handle_fabric_ready(Instant::now(), params);
+            }
+            Ok(Report::Pairs(pairs)) => self.protocol.handle_pairs(pairs),
             Err(error) => self.protocol.handle_fabric_failure(&error.to_string()),
         }
     }

@@ -3,6 +3,7 @@
 mod admission;
 mod dial_failures;
 mod dials;
+mod fabric_jobs;
 mod handshake;
 mod handshakes;
 mod listeners;
@@ -22,8 +23,9 @@ use rivelet_proto::{Error, ErrorKind, Reason};
 
 use self::dials::{Destination, Dials};
 pub(crate) use self::dials::{DialId, DialRequest};
+use self::fabric_jobs::FabricOutcome;
 pub(super) use self::handshake::HandshakeId;
-use self::handshake::{FabricOutcome, Fabrics, Handshaking, Origin};
+use self::handshake::{Fabrics, Handshaking, Origin};
 use self::handshakes::Handshakes;
 pub use self::listeners::Hello;
 use self::listeners::Listeners;

@@ -289,6 +289,7 @@ impl Link for RudpLink {
         LinkStats {
             resent_bytes: stats.resent_bytes,
             rtt: stats.rtt,
+            ..LinkStats::default()
         }
     }
 }

@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody};
+use rivelet_proto::route::Attempt;
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_shm::{Channel, Connector, Listener, Ticket};
 
@@ -19,6 +20,7 @@ use super::poller::Poller;
 use super::registry::Provider;
 use super::{
     Effort, Exposure, FabricLink, FabricProvider, Independence, Link, LinkSettings, Parked, Role,
+    Setup,
 };
 
 /// The tags of records.
@@ -87,9 +89,8 @@ impl FabricProvider for ShmProvider {
     /// that a client has made.
     fn open(
         &self,
-        _: &str,
-        _: IpAddr,
-        role: Role,
+        _: &Attempt,
+        Setup { role, .. }: Setup,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let (half, params) = match role {
             Role::Dialler => {

@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 use rivelet_core::Exposed;
 use rivelet_proto::Error;
 use rivelet_proto::link_io::{BodyId, MAX_BODY, OfferedBody, Placement};
-use rivelet_verbs::{Registered, RemoteAddress, Work};
+use rivelet_verbs::{PairId, QueuePair, Registered, RemoteAddress, Work};
 use slab::Slab;
 
 use super::link_error;
-use super::packet::{OfferId, Packet};
-use super::pinning::Pinning;
+use super::packet::{OfferId, Packet, Way};
+use super::pinning::pin_targets;
 use super::rings::Rings;
+use super::unlocked::Unlocked;
 
 /// The most that a peer can make us hold. It is far above what an honest one can.
 const MAX_OFFERS: usize = 256;
@@ -22,9 +23,10 @@ const NOT_LAST: u64 = u64::MAX;
 
 struct Offer {
     body: OfferId,
+    /// What has not come in chunks.
     len: usize,
-    window: Option<RemoteAddress>,
-    /// Set once it has been placed.
+    way: Way,
+    /// Set once it has been placed, unless it is discarded.
     id: Option<BodyId>,
 }
 
@@ -32,17 +34,20 @@ struct Offer {
 struct Placed {
     key: usize,
     targets: Vec<Exposed>,
-    pinning: Pinning,
+    pinned: Unlocked<Option<Vec<Registered>>>,
 }
+
+/// Reads that wait for room in a send queue, with their tokens.
+type Reads = VecDeque<(Registered, RemoteAddress, u64)>;
 
 #[derive(Default)]
 pub(super) struct Incoming {
     offers: Slab<Offer>,
     placed: VecDeque<Placed>,
-    /// Reads that wait for room in the send queue, with their tokens.
-    reads: VecDeque<(Registered, RemoteAddress, u64)>,
-    /// Offers that were asked for, in the order in which their chunks come, and what is unfilled of each.
-    asked: VecDeque<(usize, VecDeque<Exposed>)>,
+    through_windows: Reads,
+    direct: Reads,
+    /// Offers that come in chunks, and what is unfilled of each.
+    chunked: VecDeque<(usize, VecDeque<Exposed>)>,
     pub(super) answers: VecDeque<Packet>,
 }
 
@@ -51,7 +56,7 @@ impl Incoming {
         &mut self,
         body: OfferId,
         len: u32,
-        window: Option<RemoteAddress>,
+        way: Way,
     ) -> Result<OfferedBody, Error> {
         let len = len as usize;
         if !(1..=MAX_BODY).contains(&len) || self.offers.len() + self.answers.len() >= MAX_OFFERS {
@@ -61,7 +66,7 @@ impl Incoming {
             id: self.offers.insert(Offer {
                 body,
                 len,
-                window,
+                way,
                 id: None,
             }),
             len,
@@ -69,81 +74,88 @@ impl Incoming {
     }
 
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.offers.is_empty()
+    pub(super) fn is_idle(&self) -> bool {
+        self.offers.is_empty() && self.answers.is_empty()
     }
 
-    pub(super) fn place(
-        &mut self,
-        Placement {
-            body: key, target, ..
-        }: Placement,
-        rings: &Rings,
-    ) {
-        let Some((id, targets)) = target else {
-            return self
-                .answers
-                .push_back(Packet::Done(self.offers.remove(key).body));
-        };
+    pub(super) fn place(&mut self, placement: Placement, rings: &Rings) {
+        let (key, (id, targets)) = (placement.body, placement.target.unzip());
         let offer = &mut self.offers[key];
-        offer.id = Some(id);
-        let is_worth_reading = targets.len() <= offer.len.div_ceil(MIN_READ);
-        let pinning = if offer.window.is_some() && is_worth_reading {
-            Pinning::of_targets(rings.queue.domain(), &targets)
-        } else {
-            Pinning::Failed
-        };
-        self.placed.push_back(Placed {
-            key,
-            targets,
-            pinning,
-        });
+        offer.id = id;
+        match targets {
+            _ if offer.way == Way::Chunks => {
+                self.chunked
+                    .push_back((key, targets.unwrap_or_default().into()));
+            }
+            None => (self.answers).push_back(Packet::Done(self.offers.remove(key).body)),
+            Some(targets) => self.placed.push_back(Placed {
+                key,
+                pinned: match targets.len() <= offer.len.div_ceil(MIN_READ) {
+                    true => pin_targets(rings.queue.domain(), &targets),
+                    false => Unlocked::Done(None),
+                },
+                targets,
+            }),
+        }
     }
 
-    /// That of the oldest body that waits for one.
-    pub(super) fn pinning(&self) -> Option<&Pinning> {
-        self.placed.front().map(|placed| &placed.pinning)
+    /// While a body waits for its targets to be pinned: whether that has finished.
+    #[inline]
+    pub(super) fn job(&self) -> Option<bool> {
+        self.placed.front().map(|it| it.pinned.is_done())
     }
 
-    pub(super) fn into_pinning(self) -> impl Iterator<Item = Pinning> {
-        self.placed.into_iter().map(|placed| placed.pinning)
+    /// Waits until no job has a view of any target.
+    pub(super) fn finish_jobs(self) {
+        self.placed
+            .into_iter()
+            .for_each(|it| drop(it.pinned.wait()));
     }
 
-    /// Queues the reads of bodies whose targets are pinned, and asks for chunks where that failed.
-    pub(super) fn use_pinned(&mut self) {
-        while let Some(placed) = self.placed.pop_front_if(|it| it.pinning.is_done()) {
+    /// Queues the reads of bodies whose targets are pinned, and asks for the others in chunks.
+    fn use_pinned(&mut self) {
+        while let Some(placed) = self.placed.pop_front_if(|it| it.pinned.is_done()) {
             let (key, offer) = (placed.key, &self.offers[placed.key]);
-            let (Some(pinned), Some(mut from)) = (placed.pinning.wait(), offer.window) else {
-                self.answers.push_back(Packet::Ask(offer.body));
-                self.asked.push_back((key, placed.targets.into()));
-                continue;
+            let (pinned, mut from, reads) = match (placed.pinned.wait(), offer.way) {
+                (Some(pinned), Way::Window(from)) => (pinned, from, &mut self.through_windows),
+                (Some(pinned), Way::Direct(from)) => (pinned, from, &mut self.direct),
+                _ => {
+                    self.answers.push_back(Packet::Ask(offer.body));
+                    self.chunked.push_back((key, placed.targets.into()));
+                    continue;
+                }
             };
-            for (index, (view, target)) in pinned.into_iter().zip(&placed.targets).enumerate() {
+            for (index, view) in pinned.into_iter().enumerate() {
                 let is_last = index + 1 == placed.targets.len();
-                let token = if is_last { key as u64 } else { NOT_LAST };
-                self.reads.push_back((view, from, token));
-                from = from.offset(target.len() as u64);
+                let (token, len) = (if is_last { key as u64 } else { NOT_LAST }, view.len());
+                reads.push_back((view, from, token));
+                from = from.offset(len as u64);
             }
         }
     }
 
-    pub(super) fn stage_reads(&mut self, rings: &mut Rings) -> Result<(), Error> {
-        while rings.requests() > 0
-            && let Some((target, from, token)) = self.reads.pop_front()
-        {
-            rings
-                .pair()
-                .stage(
-                    Work::read(target, from)
-                        .token(token)
-                        .quiet(token == NOT_LAST),
-                )
-                .map_err(link_error)?;
+    /// `reading` is the pair for direct reads, if there is one.
+    pub(super) fn stage_reads(
+        &mut self,
+        rings: &mut Rings,
+        reading: Option<PairId>,
+    ) -> Result<(), Error> {
+        self.use_pinned();
+        stage(
+            &mut self.through_windows,
+            rings.requests(),
+            &mut rings.pair(),
+        )?;
+        if !self.direct.is_empty() {
+            let lacking = || Error::violation("it offered a read on a queue pair that it lacks");
+            let mut pair = rings.pair_of(reading.ok_or_else(lacking)?);
+            stage(&mut self.direct, pair.send_room(), &mut pair)?;
+            pair.submit();
         }
         Ok(())
     }
 
-    /// Returns the id of a body that is now whole. Reads end in order.
+    /// Returns the id of a body that is now whole. A pair's reads end in order.
     pub(super) fn handle_read(&mut self, token: u64) -> Option<BodyId> {
         let offer = self.offers.try_remove(token.try_into().ok()?)?;
         self.answers.push_back(Packet::Done(offer.body));
@@ -157,13 +169,15 @@ impl Incoming {
         mut bytes: &[u8],
     ) -> Result<Option<BodyId>, Error> {
         let unasked = || Error::violation("it sent a chunk that was not asked for");
-        let (key, unfilled) = self
-            .asked
-            .front_mut()
-            .filter(|(key, _)| self.offers[*key].body == body)
+        let place = (self.chunked.iter())
+            .position(|(key, _)| self.offers[*key].body == body)
             .ok_or_else(unasked)?;
-        while !bytes.is_empty() {
-            let target = unfilled.pop_front().ok_or_else(unasked)?;
+        let (key, unfilled) = &mut self.chunked[place];
+        let offer = &mut self.offers[*key];
+        offer.len = offer.len.checked_sub(bytes.len()).ok_or_else(unasked)?;
+        while !bytes.is_empty()
+            && let Some(target) = unfilled.pop_front()
+        {
             let (part, rest) = bytes.split_at(target.len().min(bytes.len()));
             target.copy_in(0, part)?;
             if part.len() < target.len() {
@@ -171,11 +185,20 @@ impl Incoming {
             }
             bytes = rest;
         }
-        if !unfilled.is_empty() {
+        if offer.len > 0 {
             return Ok(None);
         }
         let offer = self.offers.remove(*key);
-        self.asked.pop_front();
+        self.chunked.remove(place);
         Ok(offer.id)
     }
+}
+
+fn stage(reads: &mut Reads, room: usize, pair: &mut QueuePair<'_>) -> Result<(), Error> {
+    for (target, from, token) in reads.drain(..room.min(reads.len())) {
+        let read = Work::read(target, from).token(token);
+        pair.stage(read.quiet(token == NOT_LAST))
+            .map_err(link_error)?;
+    }
+    Ok(())
 }

@@ -1,41 +1,44 @@
-//! The link on a reliable queue pair. A frame is a send. A body is read by its receiver, through a
-//! window that is open for that body alone, or goes in sends if either side cannot pin it. When it is
-//! encrypted it is given only TLS records, which go in sends.
+//! The link on a reliable queue pair. A frame is a send. A body is read by its receiver, with a key
+//! that covers that body alone, or goes in sends where either side cannot pin it or copying is cheaper.
+//! When the link is encrypted it is given only TLS records, which go in sends.
 //!
 //! Each link has a completion queue of its own. All share the process's domain on their device.
 
+mod buffers;
 mod choice;
 mod credit;
+mod direct;
 mod incoming;
+mod inventory;
 mod outgoing;
 pub(crate) mod packet;
 mod pinning;
+mod provider;
+mod ranking;
 mod rings;
+mod unlocked;
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::link_io::{
     Inbound, LinkProfile, MAX_BODY, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody,
 };
 use rivelet_proto::{Error, ErrorKind};
-use rivelet_verbs::{Completion, Domain, Fault, Kind, Mtu, PairAddress, PairOptions, Registered};
+use rivelet_verbs::{Completion, Fault, Kind, Mtu, PairAddress, Registered};
 
+use self::direct::Direct;
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 use self::packet::Packet;
-use self::pinning::Pinning;
+use self::pinning::{Source, pin_source};
+use self::provider::Params;
+pub(super) use self::provider::provider;
 use self::rings::Rings;
-use super::poller::Poller;
-use super::registry::{Provider, require_rdma_device};
-use super::{
-    Effort, Exposure, FabricLink, FabricProvider, Link, LinkSettings, Parked, ProviderCounters,
-    Role,
-};
+use self::unlocked::Unlocked;
+use super::{Effort, Exposure, FabricLink, Link, LinkStats, Parked};
 
 const COMPLETIONS_PER_POLL: usize = 64;
 
@@ -49,73 +52,18 @@ fn link_error(error: impl Into<rivelet_verbs::Error>) -> Error {
     Error::new(kind, error.to_string())
 }
 
-/// A device tries a packet 8 times, and rounds this up to as much as twice itself. So its patience
-/// lasts for between a half of the liveness timeout and all of it.
-fn ack_timeout(liveness_timeout: Duration) -> Duration {
-    liveness_timeout / 16
-}
-
-pub(super) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
-    Provider::Fabric(Box::new(VerbsProvider(settings.clone())))
-}
-
-struct VerbsProvider(LinkSettings);
-
-impl FabricProvider for VerbsProvider {
-    fn routes(&self) -> Result<&'static [&'static str], String> {
-        require_rdma_device()?;
-        Ok(&["verbs"])
-    }
-
-    fn open(
-        &self,
-        _: &str,
-        local: IpAddr,
-        _: Role,
-    ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
-        let settings = &self.0;
-        let (device, port) = choice::choose(settings.device.as_deref(), local)?;
-        let mut options = PairOptions::reliable()
-            .port(port.number())
-            .ack_timeout(ack_timeout(settings.liveness_timeout))
-            .service_level(settings.service_level.unwrap_or_default())
-            .traffic_class(settings.traffic_class.unwrap_or_default());
-        if let Some(index) = settings.gid_index {
-            options = options.gid_index(index.into());
-        }
-        if let Some(key) = settings.partition_key {
-            options = options.partition_key(key);
-        }
-        let domain = Domain::shared(&device).map_err(link_error)?;
-        let mut rings = Rings::new(&domain, options).map_err(link_error)?;
-        let params = rings.pair().address().map_err(link_error)?.to_bytes();
-        let link = VerbsLink {
-            rings,
-            incoming: Incoming::default(),
-            outgoing: Outgoing::default(),
-            backlog: VecDeque::new(),
-            is_chunks_turn: false,
-            untried_mtu: None,
-            details: vec![port.name()],
-        };
-        Ok((Box::new(link), params))
-    }
-
-    fn count(&self, counters: &mut ProviderCounters) {
-        counters.pinned_bytes += rivelet_verbs::pinned_bytes();
-    }
-}
-
 /// A frame that waits for room, or for its body to be pinned.
 struct Unsent {
     /// Its kind, unless it has a body.
     packet: Packet,
     frame: Vec<u8>,
-    body: Option<(OutgoingBody, Pinning)>,
+    body: Option<(OutgoingBody, Unlocked<Source>)>,
 }
 
 struct VerbsLink {
     rings: Rings,
+    direct: Option<Direct>,
+    is_trusted: bool,
     incoming: Incoming,
     outgoing: Outgoing,
     backlog: VecDeque<Unsent>,
@@ -127,6 +75,20 @@ struct VerbsLink {
 }
 
 impl VerbsLink {
+    fn new(rings: Rings, direct: Option<Direct>, port: String, is_trusted: bool) -> Self {
+        Self {
+            rings,
+            direct,
+            is_trusted,
+            incoming: Incoming::default(),
+            outgoing: Outgoing::default(),
+            backlog: VecDeque::new(),
+            is_chunks_turn: false,
+            untried_mtu: None,
+            details: vec![port],
+        }
+    }
+
     fn stage(
         &mut self,
         packet: Packet,
@@ -142,10 +104,11 @@ impl VerbsLink {
             self.is_chunks_turn = true;
             self.rings.stage(packet, frame)?;
         } else {
-            let domain = self.rings.queue.domain();
             let body = body.map(|body| {
-                let pinning = Pinning::of_source(domain, &body.bytes);
-                (body, pinning)
+                let private =
+                    (self.direct).map(|it| self.rings.pair_of(it.serving).domain().clone());
+                let source = pin_source(self.rings.queue.domain(), private.as_ref(), &body.bytes);
+                (body, source)
             });
             let frame = frame.to_vec();
             self.backlog.push_back(Unsent {
@@ -170,26 +133,39 @@ impl VerbsLink {
                 frame,
                 body,
             }) = self.backlog.pop_front_if(|unsent| {
-                (unsent.body.as_ref()).is_none_or(|(_, pinning)| pinning.is_done())
+                (unsent.body.as_ref()).is_none_or(|(_, source)| source.is_done())
             })
         {
             self.is_chunks_turn = true;
             match body {
                 None => self.rings.stage(packet, &frame)?,
-                Some((body, pinning)) => {
-                    let pinned = pinning.wait().and_then(|mut views| views.pop());
-                    self.outgoing.offer(&frame, body, pinned, &mut self.rings)?;
+                Some((body, source)) => {
+                    (self.outgoing).offer(&frame, body, source.wait(), &mut self.rings)?;
                 }
             }
         }
         Ok(())
     }
 
-    /// The registrations that are under way, or done and not yet used.
-    fn pinnings(&self) -> impl Iterator<Item = &Pinning> {
+    /// While anything waits for work that runs without the lock: whether any of that has finished.
+    #[inline]
+    fn jobs(&self) -> Option<bool> {
         let next = self.backlog.front().filter(|_| self.rings.packets() > 0);
-        let outgoing = next.and_then(|unsent| Some(&unsent.body.as_ref()?.1));
-        outgoing.into_iter().chain(self.incoming.pinning())
+        let source = next.and_then(|unsent| Some(unsent.body.as_ref()?.1.is_done()));
+        (source.max(self.incoming.job())).max(self.outgoing.job().max(self.rings.job()))
+    }
+
+    /// Whether this side's bulk is copied, and why, as of connecting.
+    fn describe_bulk(&self) -> String {
+        let domain = self.rings.queue.domain();
+        match domain.check_room(MAX_BODY) {
+            Err(error) => format!("bulk copied: {error}"),
+            Ok(()) if domain.limits().has_windows => "bulk read in place".to_owned(),
+            Ok(()) if self.direct.is_some() => "bulk read in place, without windows".to_owned(),
+            Ok(()) => {
+                "bulk copied: no memory windows, and a device refused more queue pairs".to_owned()
+            }
+        }
     }
 
     /// Returns whether the next completion is wanted now.
@@ -200,6 +176,7 @@ impl VerbsLink {
         inbound: &mut dyn Inbound,
     ) -> Result<bool, Error> {
         let Completion {
+            pair,
             kind,
             token,
             result,
@@ -208,19 +185,22 @@ impl VerbsLink {
             ..
         } = completion;
         if let Err(fault) = result {
-            let cause = self.rings.pair().fault().unwrap_or(fault);
+            let cause = self.rings.pair_of(pair).fault().unwrap_or(fault);
             return Err(link_error(cause));
         }
         match (kind, buffers.pop()) {
-            (Kind::Send, buffer) => self.rings.handle_sent(buffer),
-            (Kind::Receive, Some(buffer)) => return self.handle_packet(buffer, len, inbound),
+            (Kind::Send, None) => {}
+            (Kind::Send, Some(buffer)) => self.rings.handle_sent(buffer, token),
+            (Kind::Receive, Some(buffer)) => {
+                return self.handle_packet(buffer, token, len, inbound);
+            }
             (Kind::Read, target) => {
                 drop(target);
                 if let Some(id) = self.incoming.handle_read(token) {
                     inbound.completed(id);
                 }
             }
-            (Kind::Grant, _) => self.outgoing.handle_closed(token as usize),
+            (Kind::Grant, _) => self.outgoing.handle_key_ended(token as usize),
             _ => return Err(Error::violation("it wrote to this side's memory")),
         }
         Ok(true)
@@ -230,6 +210,7 @@ impl VerbsLink {
     fn handle_packet(
         &mut self,
         buffer: Registered,
+        token: u64,
         len: usize,
         inbound: &mut dyn Inbound,
     ) -> Result<bool, Error> {
@@ -242,12 +223,15 @@ impl VerbsLink {
         let mut wants_more = true;
         match packet {
             Packet::Frame => wants_more = inbound.frame(rest, None),
-            Packet::Offer { body, len, window } => {
-                wants_more =
-                    inbound.frame(rest, Some(self.incoming.handle_offer(body, len, window)?))
+            Packet::Offer { body, len, way } => {
+                wants_more = inbound.frame(rest, Some(self.incoming.handle_offer(body, len, way)?));
+                // Its chunks may be the very next packets.
+                while let Some(placement) = inbound.next_placement() {
+                    self.incoming.place(placement, &self.rings);
+                }
             }
             Packet::Records => wants_more = inbound.records(rest)?,
-            Packet::Credit => {}
+            Packet::Credit | Packet::Drain => {}
             Packet::Done(body) => self.outgoing.handle_answer(body, false)?,
             Packet::Ask(body) => self.outgoing.handle_answer(body, true)?,
             Packet::Chunk(body) => {
@@ -257,24 +241,18 @@ impl VerbsLink {
                 }
             }
         }
-        // A chain posts its receives before its sends, and so before the credit for them. A pair
-        // that refuses one has stopped, and says why after the packets that it still has.
-        let _ = self.rings.pair().stage_receive(buffer, 0);
-        self.rings
-            .credit
-            .handle_packet(granted)
-            .map(|()| wants_more)
+        (self
+            .rings
+            .handle_received((buffer, token), (packet, len), granted))
+        .map(|()| wants_more)
     }
 
     /// Stages all that bodies need, as far as there is room.
     #[inline(never)]
     fn move_bodies(&mut self, inbound: &mut dyn Inbound) -> Result<(), Error> {
-        while let Some(placement) = inbound.next_placement() {
-            self.incoming.place(placement, &self.rings);
-        }
-        self.incoming.use_pinned();
-        self.outgoing.stage_revocations(&mut self.rings)?;
-        self.incoming.stage_reads(&mut self.rings)?;
+        self.outgoing.end_keys(&mut self.rings)?;
+        let reading = self.direct.map(|it| it.reading);
+        self.incoming.stage_reads(&mut self.rings, reading)?;
         while self.rings.packets() > 0
             && let Some(answer) = self.incoming.answers.pop_front()
         {
@@ -289,13 +267,6 @@ impl VerbsLink {
             inbound.completed(id);
         }
         Ok(())
-    }
-
-    fn has_bodies(&self) -> bool {
-        !(self.incoming.is_empty()
-            && self.incoming.answers.is_empty()
-            && self.outgoing.is_empty()
-            && self.outgoing.finished.is_empty())
     }
 }
 
@@ -334,16 +305,20 @@ impl Link for VerbsLink {
         &mut self,
         frame: &[u8],
         body: Option<OutgoingBody>,
-        _: &mut dyn Inbound,
+        inbound: &mut dyn Inbound,
     ) -> Result<(), Error> {
+        let has_body = body.is_some();
         self.stage(Packet::Frame, frame, body)?;
+        if has_body {
+            self.move_bodies(inbound)?;
+        }
         self.rings.submit();
         Ok(())
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
         let mut next = (0..effort.tries()).find_map(|_| self.rings.queue.poll());
-        if next.is_none() && !self.pinnings().any(Pinning::is_done) {
+        if next.is_none() && self.jobs() != Some(true) {
             return Ok(false);
         }
         let mut count = 1;
@@ -357,25 +332,35 @@ impl Link for VerbsLink {
         if self.rings.pair().fault().is_some() {
             return Ok(true);
         }
-        if self.has_bodies() {
+        self.rings.grow();
+        self.stage_backlog()?;
+        if !(self.incoming.is_idle() && self.outgoing.is_idle()) {
             self.move_bodies(inbound)?;
         }
-        self.stage_backlog()?;
-        if self.rings.credit.must_return() && self.rings.local_room() > 0 {
-            self.rings.stage(Packet::Credit, &[])?;
-        }
+        self.rings.stage_credit()?;
         self.rings.submit();
         Ok(true)
     }
 
     fn arm(&mut self) -> Result<Arm, Error> {
-        let is_pinned = self.pinnings().next().map(Pinning::is_done);
-        Ok(match is_pinned {
+        Ok(match self.jobs() {
             Some(true) => Arm::Ready,
             Some(false) => Arm::Stalled,
             None if self.rings.queue.arm() => Arm::Sleep(None),
             None => Arm::Ready,
         })
+    }
+
+    fn shrink(&mut self) {
+        // Only a pair that has stopped refuses, and the next poll says why.
+        let _ = self.rings.shrink();
+    }
+
+    fn stats(&self) -> LinkStats {
+        LinkStats {
+            copied_bytes: self.rings.copied,
+            ..LinkStats::default()
+        }
     }
 }
 
@@ -385,13 +370,21 @@ impl FabricLink for VerbsLink {
     }
 
     fn join(&mut self, params: &[u8]) -> Result<(), Error> {
-        let peer = PairAddress::from_bytes(params).map_err(link_error)?;
+        let Params { address, direct } = choice::decode(params)?;
+        let peer = PairAddress::from_bytes(&address).map_err(link_error)?;
         let path = self.rings.pair().connect(&peer).map_err(link_error)?;
         if let Some(entry) = path.gid() {
             (self.details).push(format!("{} GID {}", entry.gid_type(), entry.index()));
         }
         self.untried_mtu = Some(path.mtu());
         self.details.push(format!("MTU {}", path.mtu()));
+        match self.direct.zip(direct) {
+            Some((ours, theirs)) => ours.connect(&mut self.rings.queue, &peer, theirs)?,
+            None => self.direct = None,
+        }
+        if self.is_trusted {
+            self.details.push(self.describe_bulk());
+        }
         Ok(())
     }
 
@@ -403,13 +396,15 @@ impl FabricLink for VerbsLink {
         self.details.clone()
     }
 
-    /// Destroying the queue pair closes its windows, so the peer can touch nothing. A registration
-    /// that is under way has views of memory that its owner is about to get back.
+    /// Destroying the queue pairs ends every key, so the peer can touch nothing. A job that is under way
+    /// has views of memory that its owner is about to get back.
     fn destroy(self: Box<Self>) -> Option<Parked> {
-        let outgoing = self.backlog.into_iter().filter_map(|unsent| unsent.body);
-        for pinning in (outgoing.map(|(_, pinning)| pinning)).chain(self.incoming.into_pinning()) {
-            pinning.wait();
+        drop(self.rings);
+        for (_, source) in self.backlog.into_iter().filter_map(|unsent| unsent.body) {
+            source.wait();
         }
+        self.incoming.finish_jobs();
+        self.outgoing.finish_jobs();
         None
     }
 }

@@ -5,26 +5,36 @@ use std::collections::VecDeque;
 use rivelet_core::Frozen;
 use rivelet_proto::Error;
 use rivelet_proto::link_io::{BodyId, OutgoingBody};
-use rivelet_verbs::{Access, Registered, RemoteKey};
+use rivelet_verbs::{Access, OpenRegion, RemoteKey};
 use slab::Slab;
 
 use super::link_error;
-use super::packet::{MAX_CHUNK, OfferId, Packet};
+use super::packet::{MAX_CHUNK, OfferId, Packet, Way};
+use super::pinning::Source;
 use super::rings::Rings;
+use super::unlocked::Unlocked;
 
 struct Offered {
     id: BodyId,
     /// What has not been sent in chunks.
     bytes: Frozen,
-    /// Its window, until the device has closed that.
-    key: Option<RemoteKey>,
+    key: Key,
     stage: Stage,
+}
+
+/// What lets the peer read a body.
+enum Key {
+    None,
+    Window(RemoteKey),
+    Region(OpenRegion),
+    /// The device has not said yet that it has ended.
+    Ending,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Unanswered,
-    Asked,
+    Chunked,
     /// The peer needs nothing more of it.
     Done,
 }
@@ -32,43 +42,47 @@ enum Stage {
 #[derive(Default)]
 pub(super) struct Outgoing {
     bodies: Slab<Offered>,
-    /// Those whose windows are to be closed, and those that go in chunks.
+    /// Windows that are to be closed, and the bodies whose regions are being closed.
     revoking: VecDeque<RemoteKey>,
-    asked: VecDeque<OfferId>,
+    closing: VecDeque<(usize, Unlocked<()>)>,
+    chunked: VecDeque<OfferId>,
     /// Those of which no view is left.
     pub(super) finished: Vec<BodyId>,
 }
 
 impl Outgoing {
-    /// Opens a window on the body, if it is pinned, and stages the frame. There must be room.
+    /// Stages the frame, with a key to the body if that is pinned. There must be room.
     pub(super) fn offer(
         &mut self,
         frame: &[u8],
         OutgoingBody { id, bytes }: OutgoingBody,
-        pinned: Option<Registered>,
+        source: Source,
         rings: &mut Rings,
     ) -> Result<(), Error> {
-        let body = self.bodies.vacant_key();
-        let window =
-            pinned.and_then(|memory| rings.pair().grant(memory, Access::READ, body as u64).ok());
-        rings.stage(
-            Packet::Offer {
-                body: body as OfferId,
-                len: bytes.len() as u32,
-                window,
-            },
-            frame,
-        )?;
+        let (body, len) = (self.bodies.vacant_key() as OfferId, bytes.len() as u32);
+        let keyed = match source {
+            Source::Copied => None,
+            Source::Registered(view) => (rings.pair().grant(view, Access::READ, body.into()).ok())
+                .map(|at| (Way::Window(at), Key::Window(at.key))),
+            Source::Open(region) => Some((Way::Direct(region.remote()), Key::Region(region))),
+        };
+        let stage = if keyed.is_some() {
+            Stage::Unanswered
+        } else {
+            Stage::Chunked
+        };
+        self.chunked.extend(keyed.is_none().then_some(body));
+        let (way, key) = keyed.unwrap_or((Way::Chunks, Key::None));
         self.bodies.insert(Offered {
             id,
             bytes,
-            key: window.map(|at| at.key),
-            stage: Stage::Unanswered,
+            key,
+            stage,
         });
-        Ok(())
+        rings.stage(Packet::Offer { body, len, way }, frame)
     }
 
-    /// The peer has read the body, or `asks` for it in chunks. Either way its window closes.
+    /// The peer has read the body, or `asks` for it in chunks. Either way its key ends.
     pub(super) fn handle_answer(&mut self, body: OfferId, asks: bool) -> Result<(), Error> {
         let offered = self
             .bodies
@@ -76,15 +90,20 @@ impl Outgoing {
             .filter(|offered| offered.stage == Stage::Unanswered);
         let offered =
             offered.ok_or_else(|| Error::violation("it answered a body that was not on offer"))?;
-        offered.stage = if asks { Stage::Asked } else { Stage::Done };
-        self.asked.extend(asks.then_some(body));
-        self.revoking.extend(offered.key);
-        self.finish_if_done(body.into());
+        offered.stage = if asks { Stage::Chunked } else { Stage::Done };
+        self.chunked.extend(asks.then_some(body));
+        match std::mem::replace(&mut offered.key, Key::Ending) {
+            Key::Window(key) => self.revoking.push_back(key),
+            Key::Region(region) => {
+                (self.closing).push_back((body.into(), Unlocked::start(move || drop(region))));
+            }
+            Key::None | Key::Ending => unreachable!("a body awaits an answer only with a key"),
+        }
         Ok(())
     }
 
-    pub(super) fn handle_closed(&mut self, body: usize) {
-        self.bodies[body].key = None;
+    pub(super) fn handle_key_ended(&mut self, body: usize) {
+        self.bodies[body].key = Key::None;
         self.finish_if_done(body);
     }
 
@@ -92,7 +111,7 @@ impl Outgoing {
         if matches!(
             self.bodies[body],
             Offered {
-                key: None,
+                key: Key::None,
                 stage: Stage::Done,
                 ..
             }
@@ -102,11 +121,25 @@ impl Outgoing {
     }
 
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.bodies.is_empty()
+    pub(super) fn is_idle(&self) -> bool {
+        self.bodies.is_empty() && self.finished.is_empty()
     }
 
-    pub(super) fn stage_revocations(&mut self, rings: &mut Rings) -> Result<(), Error> {
+    /// While a region is being closed: whether that has finished.
+    #[inline]
+    pub(super) fn job(&self) -> Option<bool> {
+        self.closing.front().map(|(_, job)| job.is_done())
+    }
+
+    /// Closes every region, and waits until no job has a view of any body.
+    pub(super) fn finish_jobs(self) {
+        self.closing.into_iter().for_each(|(_, job)| job.wait());
+    }
+
+    pub(super) fn end_keys(&mut self, rings: &mut Rings) -> Result<(), Error> {
+        while let Some((body, _)) = self.closing.pop_front_if(|(_, job)| job.is_done()) {
+            self.handle_key_ended(body);
+        }
         while rings.requests() > 0
             && let Some(key) = self.revoking.pop_front()
         {
@@ -117,7 +150,7 @@ impl Outgoing {
 
     /// Stages one chunk, if any is wanted. There must be room.
     pub(super) fn stage_chunk(&mut self, rings: &mut Rings) -> Result<bool, Error> {
-        let Some(&body) = self.asked.front() else {
+        let Some(&body) = self.chunked.front() else {
             return Ok(false);
         };
         let offered = &mut self.bodies[body.into()];
@@ -126,7 +159,7 @@ impl Outgoing {
         offered.bytes = offered.bytes.slice(len..);
         if offered.bytes.is_empty() {
             offered.stage = Stage::Done;
-            self.asked.pop_front();
+            self.chunked.pop_front();
             self.finish_if_done(body.into());
         }
         Ok(true)

@@ -21,14 +21,14 @@ pub enum Packet {
     Frame,
     /// It only returns credit. What follows is padding.
     Credit,
-    /// A frame follows, whose body can be read at `window`, or else must be asked for.
+    /// A frame follows, which has a body.
     Offer {
-        /// What answers will call the body.
+        /// What later packets will call the body.
         body: OfferId,
         /// The body's size.
         len: u32,
-        /// Where the sender has opened it for reading.
-        window: Option<RemoteAddress>,
+        /// How it travels.
+        way: Way,
     },
     /// The receiver has read the body, or does not want it.
     Done(OfferId),
@@ -38,6 +38,19 @@ pub enum Packet {
     Chunk(OfferId),
     /// The next bytes of the TLS stream follow.
     Records,
+    /// The sender wants every receive that it has granted to be used, so that it can have fewer.
+    Drain,
+}
+
+/// How a body travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// In chunks, which follow unasked.
+    Chunks,
+    /// It can be read on this queue pair, through a window.
+    Window(RemoteAddress),
+    /// It can be read on the receiver's reading pair.
+    Direct(RemoteAddress),
 }
 
 /// The bytes with which a packet begins.
@@ -74,8 +87,14 @@ impl Packet {
             Self::Frame => head.put(&[0, credits]),
             Self::Records => head.put(&[7, credits]),
             Self::Credit => head.put(&[1, credits]),
-            Self::Offer { body, len, window } => {
-                head.put(&[2 + u8::from(window.is_some()), credits])
+            Self::Drain => head.put(&[9, credits]),
+            Self::Offer { body, len, way } => {
+                let (kind, window) = match way {
+                    Way::Chunks => (2, None),
+                    Way::Window(at) => (3, Some(at)),
+                    Way::Direct(at) => (8, Some(at)),
+                };
+                head.put(&[kind, credits])
                     .put(&body.to_le_bytes())
                     .put(&len.to_le_bytes());
                 window.iter().fold(&mut head, |head, at| {
@@ -97,26 +116,32 @@ impl Packet {
             input.split_off(..N)?.try_into().ok()
         }
 
+        fn take_address(input: &mut &[u8]) -> Option<RemoteAddress> {
+            Some(RemoteAddress {
+                key: RemoteKey(u32::from_le_bytes(take(input)?)),
+                address: u64::from_le_bytes(take(input)?),
+            })
+        }
+
         let [kind, credits] = take(input)?;
         let mut body = || take(input).map(OfferId::from_le_bytes);
         let packet = match kind {
             0 => Self::Frame,
             1 => Self::Credit,
-            2 | 3 => Self::Offer {
+            2 | 3 | 8 => Self::Offer {
                 body: body()?,
                 len: u32::from_le_bytes(take(input)?),
-                window: match kind {
-                    2 => None,
-                    _ => Some(RemoteAddress {
-                        key: RemoteKey(u32::from_le_bytes(take(input)?)),
-                        address: u64::from_le_bytes(take(input)?),
-                    }),
+                way: match kind {
+                    2 => Way::Chunks,
+                    3 => Way::Window(take_address(input)?),
+                    _ => Way::Direct(take_address(input)?),
                 },
             },
             4 => Self::Done(body()?),
             5 => Self::Ask(body()?),
             6 => Self::Chunk(body()?),
             7 => Self::Records,
+            9 => Self::Drain,
             _ => return None,
         };
         Some((packet, credits))
@@ -129,22 +154,27 @@ mod tests {
 
     #[test]
     fn every_head_has_its_stated_bytes_and_refuses_any_cut() {
-        let offer = |window| Packet::Offer {
+        let offer = |way| Packet::Offer {
             body: 0x102,
             len: 0x10_0000,
-            window,
+            way,
         };
         let window = RemoteAddress {
             key: RemoteKey(0xaabb_ccdd),
             address: 0x7f00_0000_1000,
         };
-        let cases: [(Packet, &[u8]); 8] = [
+        let cases: [(Packet, &[u8]); 10] = [
+            (Packet::Drain, b"\x09\x09"),
+            (
+                offer(Way::Direct(window)),
+                b"\x08\x09\x02\x01\0\0\x10\0\xdd\xcc\xbb\xaa\0\x10\0\0\0\x7f\0\0",
+            ),
             (Packet::Records, b"\x07\x09"),
             (Packet::Frame, b"\0\x09"),
             (Packet::Credit, b"\x01\x09"),
-            (offer(None), b"\x02\x09\x02\x01\0\0\x10\0"),
+            (offer(Way::Chunks), b"\x02\x09\x02\x01\0\0\x10\0"),
             (
-                offer(Some(window)),
+                offer(Way::Window(window)),
                 b"\x03\x09\x02\x01\0\0\x10\0\xdd\xcc\xbb\xaa\0\x10\0\0\0\x7f\0\0",
             ),
             (Packet::Done(7), b"\x04\x09\x07\0"),
@@ -156,6 +186,6 @@ mod tests {
             assert_eq!(Packet::read(&mut &*bytes), Some((packet, 9)));
             assert!((0..bytes.len()).all(|len| Packet::read(&mut &bytes[..len]).is_none()));
         }
-        assert_eq!(Packet::read(&mut &b"\x08\0\0\0"[..]), None);
+        assert_eq!(Packet::read(&mut &b"\x0a\0\0\0"[..]), None);
     }
 }

@@ -1,69 +1,68 @@
-//! Registering a body's memory, which is too slow to do under the endpoint's lock.
+//! Whether a body's memory is registered, and how, or else copied.
 
-use crossbeam_channel::Receiver;
-use rivelet_core::drive::after_unlock;
 use rivelet_core::{Exposed, Frozen};
-use rivelet_verbs::{Domain, Failure, Memory, Registered};
+use rivelet_verbs::{Access, COST_OF_PINNING, Domain, Error, Memory, OpenRegion, Registered};
 
-pub(super) enum Pinning {
-    Cached(Vec<Registered>),
-    /// The thread that has the lock registers the views once it has let go of that.
-    Started(Receiver<Option<Vec<Registered>>>),
-    Failed,
+use super::unlocked::Unlocked;
+
+/// How the peer gets a body's bytes.
+#[derive(Default)]
+pub(super) enum Source {
+    #[default]
+    Copied,
+    /// It only lacks a window.
+    Registered(Registered),
+    /// Just its bytes, in the connection's private domain.
+    Open(OpenRegion),
 }
 
-impl Pinning {
-    /// For a body that the peer is to read through a window.
-    pub(super) fn of_source(domain: &Domain, bytes: &Frozen) -> Self {
-        if !domain.limits().has_windows {
-            return Self::Failed;
-        }
-        Self::start(
-            domain,
-            vec![bytes.clone().into()],
-            Domain::register_for_grant,
-        )
+/// `private` is the domain that only this connection's peer can reach, if there is one.
+pub(super) fn pin_source(
+    shared: &Domain,
+    private: Option<&Domain>,
+    bytes: &Frozen,
+) -> Unlocked<Source> {
+    // No registration there outlasts its request.
+    let private = private.filter(|_| bytes.len() >= COST_OF_PINNING).cloned();
+    let wants_window = shared.limits().has_windows
+        && match shared.find_cached(bytes.clone()) {
+            Ok(view) if view.can_be_granted() => return Unlocked::Done(Source::Registered(view)),
+            Ok(_) => false,
+            Err(memory) => shared.is_worth_pinning(&memory),
+        };
+    if !wants_window && private.is_none() {
+        return Unlocked::Done(Source::Copied);
     }
+    let (shared, bytes) = (shared.clone(), bytes.clone());
+    Unlocked::start(move || {
+        let memory = match shared.register_for_grant(bytes) {
+            Ok(view) => return Source::Registered(view),
+            Err(it) if matches!(it.error(), Error::MemlockLimit { .. }) => return Source::Copied,
+            Err(it) => it.into_inner(),
+        };
+        let open = private.and_then(|it| it.open_leaving_room(memory, Access::READ).ok());
+        open.map_or(Source::Copied, Source::Open)
+    })
+}
 
-    /// For memory that this side is to read a body into.
-    pub(super) fn of_targets(domain: &Domain, targets: &[Exposed]) -> Self {
-        let views = targets.iter().cloned().map(Into::into).collect();
-        Self::start(domain, views, Domain::register_cached)
+/// The views to read a body into, in their order, unless it is to be copied.
+pub(super) fn pin_targets(
+    domain: &Domain,
+    targets: &[Exposed],
+) -> Unlocked<Option<Vec<Registered>>> {
+    let found = Vec::from_iter(targets.iter().map(|it| domain.find_cached(it.clone())));
+    let missing = || found.iter().filter_map(|it| it.as_ref().err());
+    if missing().next().is_none() {
+        return Unlocked::Done(Some(found.into_iter().flatten().collect()));
     }
-
-    fn start(
-        domain: &Domain,
-        views: Vec<Memory>,
-        register: fn(&Domain, Memory) -> Result<Registered, Failure<Memory>>,
-    ) -> Self {
-        let found = Vec::from_iter(views.into_iter().map(|view| domain.find_cached(view)));
-        if found.iter().all(Result::is_ok) {
-            return Self::Cached(found.into_iter().flatten().collect());
-        }
-        let (domain, (sender, receiver)) = (domain.clone(), crossbeam_channel::bounded(1));
-        after_unlock(move || {
-            let register = |view: Result<_, _>| view.or_else(|it| register(&domain, it)).ok();
-            let pinned = found.into_iter().map(register).collect();
-            // It fails only if the link has gone.
-            let _ = sender.send(pinned);
-        });
-        Self::Started(receiver)
+    // Each is asked about, so that each region's copies add up.
+    let is_worth_it = |any, memory: &Memory| domain.is_worth_pinning(memory) | any;
+    if !missing().fold(false, is_worth_it) {
+        return Unlocked::Done(None);
     }
-
-    /// Whether [`Self::wait`] would return at once.
-    pub(super) fn is_done(&self) -> bool {
-        match self {
-            Self::Started(receiver) => !receiver.is_empty(),
-            Self::Cached(_) | Self::Failed => true,
-        }
-    }
-
-    /// The views in their order, unless any could not be pinned.
-    pub(super) fn wait(self) -> Option<Vec<Registered>> {
-        match self {
-            Self::Cached(pinned) => Some(pinned),
-            Self::Started(receiver) => receiver.recv().ok()?,
-            Self::Failed => None,
-        }
-    }
+    let domain = domain.clone();
+    Unlocked::start(move || {
+        let register = |view: Result<_, _>| view.or_else(|it| domain.register_cached(it)).ok();
+        found.into_iter().map(register).collect()
+    })
 }

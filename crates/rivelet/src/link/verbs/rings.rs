@@ -1,51 +1,51 @@
 //! The queue pair, and the buffers that packets pass through.
 
-use rivelet_core::Region;
 use rivelet_proto::Error;
 use rivelet_verbs::{CompletionQueue, Domain, PairId, PairOptions, QueuePair, Registered, Work};
 
-use super::credit::{Credit, RECEIVES};
-use super::link_error;
-use super::packet::{MAX_PACKET, Packet};
+use super::buffers::{Batch, Sizing};
+use super::credit::{Credit, MOST_RECEIVES};
+use super::packet::Packet;
+use super::{direct, link_error};
 
 const SEND_DEPTH: u32 = 256;
-const SEND_BUFFERS: usize = 16;
-/// A buffer comes back only with a completion, so one is asked for after this many.
+/// A buffer comes back only with a completion, so one is asked for after this many, if there are enough.
 const BUFFERS_FOR_COMPLETION: usize = 4;
 /// An offer needs a grant and a send.
 const REQUESTS_FOR_PACKET: usize = 2;
 /// Reads leave this much of the send queue to packets.
-const KEPT_FOR_PACKETS: usize = 2 * RECEIVES as usize;
+const KEPT_FOR_PACKETS: usize = 2 * MOST_RECEIVES as usize;
 /// The longest packet that is put together on the stack to go inline.
 const MAX_INLINE: usize = 256;
-/// Buffers begin on cache lines.
-const STRIDE: usize = MAX_PACKET.next_multiple_of(64);
+/// The tokens of the buffers that a link always has, and of the others.
+const FIRST: u64 = 0;
+const FURTHER: u64 = 1;
 
 pub(super) struct Rings {
     pub(super) queue: CompletionQueue,
     id: PairId,
     max_inline: usize,
-    idle: Vec<Registered>,
+    /// Buffers for sends, with their tokens.
+    idle: Vec<(Registered, u64)>,
     sent_from_buffers: usize,
+    sizing: Sizing,
     pub(super) credit: Credit,
     /// What the send queue took when it was last looked at.
     room: usize,
+    /// The bytes of all packets, either way.
+    pub(super) copied: u64,
 }
 
 impl Rings {
-    /// Posts every receive, which is what the peer's first credit stands for.
+    /// Posts the receives that the peer's first credit stands for.
     pub(super) fn new(domain: &Domain, options: PairOptions) -> Result<Self, rivelet_verbs::Error> {
-        let mut queue = CompletionQueue::new(domain, SEND_DEPTH + u32::from(RECEIVES))?;
-        let id = queue.create_pair(
-            options
-                .send_depth(SEND_DEPTH)
-                .receive_depth(RECEIVES.into()),
-        )?;
-        let memory = Region::zeroed(STRIDE * (SEND_BUFFERS + usize::from(RECEIVES)));
-        let mut idle = domain.register(memory)?.split(STRIDE);
+        let depth = u32::from(MOST_RECEIVES);
+        let mut queue = CompletionQueue::new(domain, SEND_DEPTH + depth + direct::COMPLETIONS)?;
+        let id = queue.create_pair(options.send_depth(SEND_DEPTH).receive_depth(depth))?;
+        let Batch { sends, receives } = Batch::first(domain)?;
         let mut pair = queue.pair(id)?;
-        for buffer in idle.drain(SEND_BUFFERS..) {
-            pair.stage_receive(buffer, 0)?;
+        for buffer in receives {
+            pair.stage_receive(buffer, FIRST)?;
         }
         pair.submit();
         Ok(Self {
@@ -53,17 +53,22 @@ impl Rings {
             room: pair.send_room(),
             queue,
             id,
-            idle,
+            idle: sends.into_iter().map(|it| (it, FIRST)).collect(),
             sent_from_buffers: 0,
+            sizing: Sizing::new(),
             credit: Credit::new(),
+            copied: 0,
         })
     }
 
     #[inline]
     pub(super) fn pair(&mut self) -> QueuePair<'_> {
-        self.queue
-            .pair(self.id)
-            .expect("it lasts as long as its queue")
+        self.pair_of(self.id)
+    }
+
+    #[inline]
+    pub(super) fn pair_of(&mut self, id: PairId) -> QueuePair<'_> {
+        self.queue.pair(id).expect("it lasts as long as its queue")
     }
 
     /// Gives the device all that has been staged, as one chain.
@@ -81,7 +86,7 @@ impl Rings {
     }
 
     #[inline]
-    pub(super) fn local_room(&self) -> usize {
+    fn local_room(&self) -> usize {
         self.idle.len().min(self.room / REQUESTS_FOR_PACKET)
     }
 
@@ -96,6 +101,7 @@ impl Rings {
     pub(super) fn stage(&mut self, packet: Packet, rest: &[u8]) -> Result<(), Error> {
         let head = packet.head(self.credit.spend());
         let (head, len) = (head.bytes(), head.bytes().len() + rest.len());
+        self.count(packet, len);
         let fill = |bytes: &mut [u8]| {
             bytes[..head.len()].copy_from_slice(head);
             bytes[head.len()..len].copy_from_slice(rest);
@@ -103,17 +109,19 @@ impl Rings {
         let mut inline = [0; MAX_INLINE];
         let work = if len <= self.max_inline {
             fill(&mut inline);
-            Work::send(&inline[..len]).quiet(true)
+            // A drain's completion brings back the buffers of earlier sends.
+            Work::send(&inline[..len]).quiet(!matches!(packet, Packet::Drain))
         } else {
-            let mut buffer = self.idle.pop().expect("there was room");
+            let (mut buffer, token) = self.idle.pop().expect("there was room");
             buffer.set_len(len);
             fill(buffer.bytes_mut().expect("it is a piece"));
             self.sent_from_buffers += 1;
-            Work::send(buffer).quiet(
-                !self
-                    .sent_from_buffers
-                    .is_multiple_of(BUFFERS_FOR_COMPLETION),
-            )
+            let is_due = self
+                .sent_from_buffers
+                .is_multiple_of(BUFFERS_FOR_COMPLETION);
+            Work::send(buffer)
+                .token(token)
+                .quiet(self.sizing.is_large() && !is_due)
         };
         let mut pair = self.pair();
         pair.stage(work).map_err(link_error)?;
@@ -122,7 +130,85 @@ impl Rings {
     }
 
     #[inline]
-    pub(super) fn handle_sent(&mut self, buffer: Option<Registered>) {
-        self.idle.extend(buffer);
+    fn count(&mut self, packet: Packet, len: usize) {
+        self.copied += len as u64;
+        if !matches!(packet, Packet::Credit | Packet::Drain) {
+            self.sizing.count(self.queue.domain());
+        }
+    }
+
+    /// Stages the packets that only the credit calls for.
+    #[inline]
+    pub(super) fn stage_credit(&mut self) -> Result<(), Error> {
+        while self.credit.must_send() && self.local_room() > 0 {
+            self.stage(Packet::Credit, &[])?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn handle_sent(&mut self, buffer: Registered, token: u64) {
+        if !(token == FURTHER && self.sizing.retires()) {
+            self.idle.push((buffer, token));
+        }
+    }
+
+    /// Takes back the buffer in which a packet of `len` bytes came, which gave `granted` credits.
+    #[inline]
+    pub(super) fn handle_received(
+        &mut self,
+        (buffer, token): (Registered, u64),
+        (packet, len): (Packet, usize),
+        granted: u8,
+    ) -> Result<(), Error> {
+        self.count(packet, len);
+        let is_reposted = !(token == FURTHER && self.sizing.retires());
+        if is_reposted {
+            self.post(buffer, token);
+        }
+        self.credit.handle_packet(granted, is_reposted)?;
+        if matches!(packet, Packet::Drain) {
+            self.credit.handle_drain();
+        }
+        Ok(())
+    }
+
+    /// A chain posts its receives before its sends, and so before the credit for them. A pair that
+    /// refuses one has stopped, and says why after the packets that it still has.
+    #[inline]
+    fn post(&mut self, buffer: Registered, token: u64) {
+        let _ = self.pair().stage_receive(buffer, token);
+    }
+
+    /// While further buffers are being pinned: whether that has finished.
+    #[inline]
+    pub(super) fn job(&self) -> Option<bool> {
+        self.sizing.job()
+    }
+
+    /// Uses the further buffers, once they are pinned.
+    #[inline]
+    pub(super) fn grow(&mut self) {
+        if self.job() == Some(true)
+            && let Some(Batch { sends, receives }) = self.sizing.take_further()
+        {
+            self.idle.extend(sends.into_iter().map(|it| (it, FURTHER)));
+            for buffer in receives {
+                self.post(buffer, FURTHER);
+                self.credit.add_receive();
+            }
+        }
+    }
+
+    /// Begins to drop the further buffers, if the link has been idle.
+    pub(super) fn shrink(&mut self) -> Result<(), Error> {
+        if self.sizing.look(self.packets() > 0) {
+            self.stage(Packet::Drain, &[])?;
+            self.submit();
+            for (buffer, token) in std::mem::take(&mut self.idle) {
+                self.handle_sent(buffer, token);
+            }
+        }
+        Ok(())
     }
 }
