@@ -12,6 +12,6 @@ pub mod sysfs;
 
 pub use drive::Unusable;
 pub use memory::{
-    Allocation, Buffer, BufferMut, Exposed, Frozen, NotHostMemory, OutOfMemory, Piece, Pool,
-    Region, prefetch,
+    Allocation, BlockError, BlockPool, Buffer, BufferMut, Exposed, Frozen, NotHostMemory,
+    OutOfMemory, Piece, Pool, Region, TakeBlocks, prefetch,
 };

@@ -9,4 +9,6 @@ pub mod sandbox;
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/getting-started.md")]
 #[doc = include_str!("../../../docs/security.md")]
+#[doc = include_str!("../../../docs/transfers.md")]
+#[doc = include_str!("../../../docs/frameworks.md")]
 struct Manual;

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use rivelet_core::Unusable;
+use rivelet_core::{BlockError, Unusable};
 
 /// What kind of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,6 +56,8 @@ pub enum ErrorKind {
     Inherited,
     /// The endpoint's background thread panicked, and the endpoint can no longer be used.
     Internal,
+    /// The transfer was cancelled.
+    Cancelled,
 }
 
 /// Why a call failed. It prints as one line, in which any text from a peer is escaped.
@@ -188,9 +190,11 @@ impl From<Error> for io::Error {
             ErrorKind::LeaseEnded => Io::NotFound,
             ErrorKind::Denied | ErrorKind::Unauthenticated => Io::PermissionDenied,
             ErrorKind::OutOfMemory => Io::OutOfMemory,
-            ErrorKind::Fabric | ErrorKind::Io | ErrorKind::Inherited | ErrorKind::Internal => {
-                Io::Other
-            }
+            ErrorKind::Fabric
+            | ErrorKind::Io
+            | ErrorKind::Inherited
+            | ErrorKind::Internal
+            | ErrorKind::Cancelled => Io::Other,
         };
         Self::new(kind, error)
     }
@@ -216,6 +220,19 @@ invalid_input!(
 impl From<rivelet_core::OutOfMemory> for Error {
     fn from(error: rivelet_core::OutOfMemory) -> Self {
         Self::new(ErrorKind::OutOfMemory, error.to_string())
+    }
+}
+
+impl From<BlockError> for Error {
+    fn from(error: BlockError) -> Self {
+        let kind = match error {
+            BlockError::OutOfMemory(_) => ErrorKind::OutOfMemory,
+            BlockError::TooMany { .. } => ErrorKind::TooLarge,
+            BlockError::WouldBlock => ErrorKind::WouldBlock,
+            BlockError::Inherited(_) => ErrorKind::Inherited,
+            _ => ErrorKind::Invalid,
+        };
+        Self::new(kind, error.to_string())
     }
 }
 

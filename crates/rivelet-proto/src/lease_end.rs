@@ -8,4 +8,6 @@ pub enum LeaseEnd {
     Expired,
     /// Its owner dropped or reclaimed it, or shut the endpoint down.
     Withdrawn,
+    /// The one peer that it was lent to has had no connection for the endpoint's `borrower_timeout`.
+    BorrowerLost,
 }

@@ -2,8 +2,8 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use rivelet_blob::{Incarnation, LeaseId};
@@ -42,13 +42,18 @@ impl Status {
     }
 }
 
+/// Is told how a lease ends.
+pub type Witness = Arc<OnceLock<LeaseEnd>>;
+
 struct Lease {
     memory: TransferMemory,
     borrower: Option<Incarnation>,
     end: Option<LeaseEnd>,
+    /// A copy of that which outlasts the lease, once anyone has asked for one.
+    witness: Option<Witness>,
     /// Requests that were let in and are not finished. An ended lease lets in no more.
     accesses: usize,
-    /// Whether the owner still has a handle to it.
+    /// Whether the owner still has a handle to it. Without, it is freed when it has ended and has no access.
     owned: bool,
 }
 
@@ -74,8 +79,18 @@ impl Hasher for IdHasher {
 #[derive(Default)]
 struct State {
     table: HashMap<LeaseId, Lease, BuildHasherDefault<IdHasher>>,
-    /// Leases that have ended, or lost their last access after ending.
-    changed: Vec<LeaseId>,
+    changed: Vec<Change>,
+    live: Lent,
+}
+
+/// A lease that has ended, or lost its last access after ending; and the one peer that it was for.
+pub type Change = (LeaseId, Option<Incarnation>);
+
+/// The leases that have not ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lent {
+    pub leases: usize,
+    pub bytes: u64,
 }
 
 struct Inner {
@@ -118,9 +133,29 @@ impl LeaseTable {
         self.0.state.lock()
     }
 
+    /// Returns whether the lease was live.
+    fn end_in(&self, state: &mut State, id: LeaseId, why: LeaseEnd) -> bool {
+        let Some(lease) = state.table.get_mut(&id).filter(|it| it.end.is_none()) else {
+            return false;
+        };
+        lease.end = Some(why);
+        if let Some(witness) = &lease.witness {
+            witness.get_or_init(|| why);
+        }
+        state.live.leases -= 1;
+        state.live.bytes -= lease.memory.len();
+        self.note_change(state, id);
+        true
+    }
+
+    /// The lease must have ended. It is freed if nobody needs it any more.
     fn note_change(&self, state: &mut State, id: LeaseId) {
-        state.changed.push(id);
+        let lease = &state.table[&id];
+        state.changed.push((id, lease.borrower));
         self.0.has_changed.store(true, Relaxed);
+        if lease.accesses == 0 && !lease.owned {
+            state.table.remove(&id);
+        }
     }
 
     /// Memory that peers may write cannot be borrowed, so a read of it is answered from a copy.
@@ -137,10 +172,31 @@ impl LeaseTable {
             memory,
             borrower,
             end: None,
+            witness: None,
             accesses: 0,
             owned: true,
         };
-        self.lock().table.insert(id, lease);
+        let mut state = self.lock();
+        state.live.leases += 1;
+        state.live.bytes += lease.memory.len();
+        state.table.insert(id, lease);
+    }
+
+    pub fn witness(&self, id: LeaseId) -> Witness {
+        match self.lock().table.get_mut(&id) {
+            Some(Lease {
+                end: None, witness, ..
+            }) => witness.get_or_insert_default().clone(),
+            lease => Arc::new((lease.and_then(|it| it.end).unwrap_or(LeaseEnd::Withdrawn)).into()),
+        }
+    }
+
+    pub fn contains(&self, id: LeaseId) -> bool {
+        self.lock().table.contains_key(&id)
+    }
+
+    pub fn lent(&self) -> Lent {
+        self.lock().live
     }
 
     /// Lets `view` take views of a lease that has a handle or an access.
@@ -154,13 +210,7 @@ impl LeaseTable {
 
     /// Returns whether the lease was live.
     pub fn end(&self, id: LeaseId, why: LeaseEnd) -> bool {
-        let mut state = self.lock();
-        let Some(lease) = state.table.get_mut(&id).filter(|it| it.end.is_none()) else {
-            return false;
-        };
-        lease.end = Some(why);
-        self.note_change(&mut state, id);
-        true
+        self.end_in(&mut self.lock(), id, why)
     }
 
     /// Returns how many were live.
@@ -171,12 +221,11 @@ impl LeaseTable {
             .count()
     }
 
-    /// Ends the lease, and frees its memory as soon as nothing can touch it.
+    /// The owner has no handle to it any more, so its memory is freed once it has ended and nothing can touch it.
     pub fn disown(&self, id: LeaseId) {
-        self.end(id, LeaseEnd::Withdrawn);
         if let Entry::Occupied(mut lease) = self.lock().table.entry(id) {
             lease.get_mut().owned = false;
-            if lease.get().accesses == 0 {
+            if lease.get().accesses == 0 && lease.get().end.is_some() {
                 lease.remove();
             }
         }
@@ -196,7 +245,7 @@ impl LeaseTable {
         self.0.has_changed.load(Relaxed)
     }
 
-    pub fn take_changed(&self) -> Vec<LeaseId> {
+    pub fn take_changed(&self) -> Vec<Change> {
         let mut state = self.lock();
         self.0.has_changed.store(false, Relaxed);
         std::mem::take(&mut state.changed)
@@ -237,9 +286,7 @@ impl LeaseTable {
             return;
         };
         lease.accesses -= 1;
-        if lease.accesses == 0 && !lease.owned {
-            state.table.remove(&id);
-        } else if lease.accesses == 0 && lease.end.is_some() {
+        if lease.accesses == 0 && lease.end.is_some() {
             self.note_change(&mut state, id);
         }
     }
@@ -248,9 +295,8 @@ impl LeaseTable {
         let mut state = self.lock();
         match state.open_to(id, peer) {
             Ok(Lease { borrower: None, .. }) => Status::NOT_BORROWED,
-            Ok(lease) => {
-                lease.end = Some(LeaseEnd::Released);
-                self.note_change(&mut state, id);
+            Ok(_) => {
+                self.end_in(&mut state, id, LeaseEnd::Released);
                 Status::DONE
             }
             Err(status) => status,

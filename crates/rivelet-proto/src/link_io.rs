@@ -57,6 +57,20 @@ pub struct BodyId(pub usize);
 pub struct OutgoingBody {
     pub id: BodyId,
     pub bytes: Frozen,
+    /// Whether it is part of a push. Its sender may give that up, so the link must leave the peer no way to read it.
+    pub is_push: bool,
+}
+
+/// Replaces a view with a copy of its bytes, and returns whether the system had the memory for that.
+pub fn replace_with_copy(view: &mut Frozen) -> bool {
+    let mut copy = Vec::new();
+    let Some(bytes) = (view.bytes().ok()).filter(|it| copy.try_reserve_exact(it.len()).is_ok())
+    else {
+        return false;
+    };
+    copy.extend_from_slice(bytes);
+    *view = copy.into();
+    true
 }
 
 /// A body that a link has been offered, and not yet fetched.
@@ -75,6 +89,8 @@ pub struct Placement {
     pub target: Option<(BodyId, Vec<Exposed>)>,
     /// The size of the message or the pull that it is part of, or 0 if that is unknown.
     pub whole_len: u64,
+    /// Whether the target is lent to the peer for writing, so that no harm comes if it leaves some unwritten.
+    pub is_lent: bool,
 }
 
 /// What a link reports to when it is polled.

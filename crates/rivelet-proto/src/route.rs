@@ -21,6 +21,8 @@ const SILENT: &str = "it carried no test frame in time";
 
 /// The most pairs of ports on which a route is tried.
 pub const MAX_PAIRS: usize = 4;
+/// However patient the dialler is, a pair that leads nowhere holds up the next for no longer.
+const MAX_TIME_PER_PAIR: Duration = Duration::from_secs(5);
 
 /// One way to set a transport up. A transport can have several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -284,8 +286,15 @@ impl RouteSearch {
                 });
                 self.state = State::AwaitingAnswer(index);
                 // All of a route's pairs together get the time of two routes.
-                self.deadline =
-                    Some(now + self.time_per_route * 2 / self.pairs.len().max(2) as u32);
+                let share = self.time_per_route * 2 / self.pairs.len().max(2) as u32;
+                let is_last = usize::from(attempt) + 1 >= self.pairs.len();
+                self.deadline = Some(
+                    now + if is_last {
+                        share
+                    } else {
+                        share.min(MAX_TIME_PER_PAIR)
+                    },
+                );
             }
             State::Answering(index) => {
                 self.steps.push_back(Step::Answer {

@@ -1,6 +1,7 @@
 //! Scatter-gather lists: pieces of memory seen as one sequence of bytes.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use rivelet_core::{Exposed, Frozen};
 
@@ -90,6 +91,14 @@ impl TransferMemory {
         match self {
             Self::ReadOnly(segments) => segments.len(),
             Self::Writable(segments) => segments.len(),
+        }
+    }
+
+    /// The address ranges of the whole pieces that it keeps from being reused.
+    pub fn piece_ranges(&self) -> Vec<NonNull<[u8]>> {
+        match self {
+            Self::ReadOnly(all) => all.pieces.iter().map(Frozen::piece_range).collect(),
+            Self::Writable(all) => all.pieces.iter().map(Exposed::piece_range).collect(),
         }
     }
 }

@@ -1,3 +1,5 @@
+use rivelet_blob::LeaseToken;
+
 /// A range of a transfer: where it is in the lease, where in local memory, and how long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -10,6 +12,11 @@ impl Span {
     /// `len` bytes, at offset `remote` of the lease and offset `local` of the local memory.
     pub const fn new(remote: u64, local: u64, len: u64) -> Self {
         Self { remote, local, len }
+    }
+
+    /// All of a lease, at the start of the local memory.
+    pub fn whole(token: &LeaseToken) -> Self {
+        Self::new(0, 0, token.size())
     }
 
     /// The remote offset, the local offset and the length.

@@ -21,8 +21,10 @@ pub struct Traffic {
     /// The bytes that were sent again, on a link that does so itself and not in the kernel or a device.
     pub resent_bytes: u64,
     /// On RDMA, the bytes that were copied through the link's own buffers, either way. Bulk that the
-    /// device read in place is not among them.
+    /// device moved in place is not among them.
     pub copied_bytes: u64,
+    /// This side's pulls and pushes that failed, ran out of time, or were cancelled or dropped while under way.
+    pub failed_transfers: u64,
 }
 
 impl Traffic {
@@ -37,5 +39,6 @@ impl Traffic {
         self.stalled += other.stalled;
         self.resent_bytes += other.resent_bytes;
         self.copied_bytes += other.copied_bytes;
+        self.failed_transfers += other.failed_transfers;
     }
 }

@@ -6,9 +6,11 @@ use std::task::{Context, Poll};
 use std::{fmt, io};
 
 use futures_core::Stream;
-use rivelet::{ByteStream, Connection, Endpoint, Listener};
+use rivelet::{ByteStream, Endpoint, Listener};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::server::{Connected, TcpConnectInfo};
+
+use crate::layer::{ConnectionLayer, Registration, Registry};
 
 /// Listens at `host:port`. For more settings, make an [`Incoming`] from a [`Listener`].
 ///
@@ -21,31 +23,25 @@ pub fn listen(endpoint: &Endpoint, address: impl fmt::Display) -> io::Result<Inc
 
 /// What to give to tonic's `serve_with_incoming` or `serve_with_incoming_shutdown`. It ends when
 /// the endpoint shuts down, and dropping it closes the port.
-///
-/// Each request has an `Info` among its extensions. The default is the one that
-/// `Request::remote_addr` and `Request::local_addr` read.
 #[derive(Debug)]
 #[must_use = "a stream does nothing unless it is polled"]
-pub struct Incoming<Info = TcpConnectInfo> {
+pub struct Incoming {
     connections: rivelet::Incoming,
-    describe: fn(&Connection) -> Info,
+    registry: Option<Registry>,
 }
 
-impl<Info> Incoming<Info> {
+impl Incoming {
     /// The listener, which knows its address.
     pub fn listener(&self) -> &Listener {
         self.connections.listener()
     }
 
-    /// Gives each request its [`Connection`] as the extension: for the peer's id, hello and path, or
-    /// to lend it memory. Sending or receiving on it would break the HTTP/2 stream.
-    ///
-    /// tonic allows one such extension, so `Request::remote_addr` then gives `None`.
-    pub fn with_connections(self) -> Incoming<Connection> {
-        Incoming {
-            connections: self.connections,
-            describe: Connection::clone,
-        }
+    /// Also returns a layer for tonic's `Server::layer`, which gives each request its [`Connection`](rivelet::Connection)
+    /// as an extension: for the peer's id, hello and path, or to lend it memory. Sending or receiving
+    /// on it would break the HTTP/2 stream.
+    pub fn with_connections(mut self) -> (Self, ConnectionLayer) {
+        let layer = ConnectionLayer(self.registry.get_or_insert_default().clone());
+        (self, layer)
     }
 }
 
@@ -53,48 +49,54 @@ impl From<Listener> for Incoming {
     fn from(listener: Listener) -> Self {
         Self {
             connections: listener.into_stream(),
-            describe: |connection| TcpConnectInfo {
-                local_addr: Some(connection.local_addr()),
-                remote_addr: Some(connection.peer_addr()),
-            },
+            registry: None,
         }
     }
 }
 
-impl<Info> Stream for Incoming<Info> {
-    type Item = Result<Accepted<Info>, rivelet::Error>;
+impl Stream for Incoming {
+    type Item = Result<Accepted, rivelet::Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let accepted = Pin::new(&mut self.connections).poll_next(cx);
         accepted.map_ok(|connection| Accepted {
+            registration: self.registry.as_ref().map(|it| it.register(&connection)),
             bytes: connection.into_byte_stream(),
-            describe: self.describe,
         })
     }
 }
 
 /// A client's [`ByteStream`], in the form that tonic serves.
 #[derive(Debug)]
-pub struct Accepted<Info = TcpConnectInfo> {
+pub struct Accepted {
     bytes: ByteStream,
-    describe: fn(&Connection) -> Info,
+    registration: Option<Registration>,
 }
 
-impl<Info> Accepted<Info> {
+impl Accepted {
     fn bytes(self: Pin<&mut Self>) -> Pin<&mut ByteStream> {
         Pin::new(&mut self.get_mut().bytes)
     }
 }
 
-impl<Info: Clone + Send + Sync + 'static> Connected for Accepted<Info> {
-    type ConnectInfo = Info;
+impl Connected for Accepted {
+    type ConnectInfo = TcpConnectInfo;
 
-    fn connect_info(&self) -> Info {
-        (self.describe)(self.bytes.connection())
+    fn connect_info(&self) -> TcpConnectInfo {
+        let connection = self.bytes.connection();
+        let local = connection.local_addr();
+        TcpConnectInfo {
+            local_addr: Some(
+                self.registration
+                    .as_ref()
+                    .map_or(local, |it| it.mark(local)),
+            ),
+            remote_addr: Some(connection.peer_addr()),
+        }
     }
 }
 
-impl<Info> AsyncRead for Accepted<Info> {
+impl AsyncRead for Accepted {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -104,7 +106,7 @@ impl<Info> AsyncRead for Accepted<Info> {
     }
 }
 
-impl<Info> AsyncWrite for Accepted<Info> {
+impl AsyncWrite for Accepted {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -167,17 +167,28 @@ impl Registered {
     ///
     /// If `size` is 0.
     pub fn split(mut self, size: usize) -> Vec<Self> {
-        let capacity = self.capacity();
-        let part = |start: usize| {
-            let range = start..capacity.min(start.saturating_add(size));
-            let memory = match &mut self.memory {
-                Memory::Piece(rest) => rest.split_to(range.len()).into(),
-                Memory::Frozen(all) => all.slice(range).into(),
-                Memory::Exposed(all) => all.slice(range).into(),
-            };
-            Self::new(self.pinned.clone(), memory)
+        let starts = (0..self.capacity()).step_by(size);
+        Vec::from_iter(starts.map(|_| self.split_to(size.min(self.capacity()))))
+    }
+
+    /// Takes the first `len` bytes away, as a part that shares its registration. Work then uses all of each.
+    ///
+    /// # Panics
+    ///
+    /// If `len` is over the capacity.
+    #[must_use]
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let front = match &mut self.memory {
+            Memory::Piece(rest) => rest.split_to(len).into(),
+            Memory::Frozen(rest) => std::mem::replace(rest, rest.slice(len..))
+                .slice(..len)
+                .into(),
+            Memory::Exposed(rest) => std::mem::replace(rest, rest.slice(len..))
+                .slice(..len)
+                .into(),
         };
-        (0..capacity).step_by(size).map(part).collect()
+        self.len = self.capacity();
+        Self::new(self.pinned.clone(), front)
     }
 
     /// Whether it can have a window, which takes a device with those, and pages that can be written.

@@ -10,7 +10,9 @@ pub use rivelet_blob::{
     Address, DialPoint, DialPointCountError, DialPointError, DialProtocol, FormatError,
     Incarnation, LeaseToken, Problem,
 };
-pub use rivelet_core::{Buffer, BufferMut, Frozen, NotHostMemory, OutOfMemory, Piece, Region};
+pub use rivelet_core::{
+    BlockError, BlockPool, Buffer, BufferMut, Frozen, NotHostMemory, OutOfMemory, Piece, Region,
+};
 #[doc(inline)]
 pub use rivelet_proto::{
     Error, ErrorKind, Failure, LeaseEnd, Limits, Message, Reason, Span, Traffic, Undelivered,
@@ -19,7 +21,7 @@ pub use rivelet_proto::{
 pub use rustls;
 
 pub use crate::api::builder::Builder;
-pub use crate::api::connection::Connection;
+pub use crate::api::connection::{Connection, WeakConnection};
 pub use crate::api::credentials::Credentials;
 pub use crate::api::endpoint::Endpoint;
 pub use crate::api::inbox::Inbox;
@@ -28,14 +30,20 @@ pub use crate::api::io::message_stream::MessageStream;
 pub use crate::api::lease::Lease;
 pub use crate::api::listener::{Incoming, ListenOptions, Listener};
 pub use crate::api::memory::{Memory, MemoryMut};
+#[cfg(feature = "metrics")]
+pub use crate::api::metrics::MetricsExport;
 pub use crate::api::target::Target;
-pub use crate::engine::{ConnectionStats, EndpointStats, Hello, RefusedHandshakes, ShutdownReport};
+pub use crate::engine::{
+    ConnectionStats, ConnectionSummary, EndpointStats, Hello, RefusedHandshakes, ShutdownReport,
+};
 pub use crate::link::path::{Lane, Path, Skipped};
 pub use crate::link::registry::Transport;
 
 /// The futures of this crate. Each borrows nothing, runs on any executor and can be stored without
 /// boxing. Blocking code calls `wait` on it.
 pub mod future {
+    pub use rivelet_core::TakeBlocks;
+
     pub use crate::api::inbox::RecvAny;
     pub use crate::api::lease::{Ended, Reclaim};
     pub use crate::api::listener::Accept;

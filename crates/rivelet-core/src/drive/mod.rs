@@ -52,7 +52,7 @@ mod driver;
 mod handover;
 mod hosting;
 mod named;
-mod parker;
+pub(crate) mod parker;
 mod queue;
 #[cfg(feature = "tokio")]
 mod reactor;

@@ -57,7 +57,7 @@ const PARKED: u8 = 2;
 const WATCHING: u8 = 3;
 
 /// The waker of a thread that blocks.
-pub(super) struct Parker {
+pub(crate) struct Parker {
     process: Process,
     thread: Thread,
     state: AtomicU8,
@@ -66,7 +66,7 @@ pub(super) struct Parker {
 }
 
 impl Parker {
-    pub(super) fn current() -> Arc<Self> {
+    pub(crate) fn current() -> Arc<Self> {
         thread_local!(static PARKER: RefCell<Arc<Parker>> = RefCell::new(Parker::new()));
         let own = |parker: &RefCell<Arc<Self>>| {
             // A forked child would share the descriptor, and take its parent's wake-ups.
@@ -93,7 +93,7 @@ impl Parker {
     }
 
     /// Sleeps until it is woken, `fd` is readable or `deadline` passes. It may return early.
-    pub(super) fn sleep(&self, fd: Option<BorrowedFd<'_>>, deadline: Option<Instant>) {
+    pub(crate) fn sleep(&self, fd: Option<BorrowedFd<'_>>, deadline: Option<Instant>) {
         let watch = fd.zip(self.event.get());
         let mode = if watch.is_some() { WATCHING } else { PARKED };
         if self.state.swap(mode, SeqCst) != NOTIFIED {

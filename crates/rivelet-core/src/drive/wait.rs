@@ -66,6 +66,11 @@ impl<O: Operation> Wait<O> {
         &mut self.operation
     }
 
+    /// The operation and what it is done on, to change it while it is under way.
+    pub fn parts(&self) -> (&O, &O::Handle) {
+        (&self.operation, &self.handle)
+    }
+
     /// Whether it is asleep, and only its operation's signal or a panic will wake it. Until one of those,
     /// polling it with the same waker has no effect.
     #[inline]

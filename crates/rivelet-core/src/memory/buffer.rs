@@ -99,6 +99,15 @@ impl Buffer {
         };
     }
 
+    /// As [`Frozen::piece_range`], or else that of its own bytes.
+    #[doc(hidden)]
+    pub fn piece_range(&self) -> std::ptr::NonNull<[u8]> {
+        match &self.0 {
+            Repr::Elsewhere(Elsewhere::Frozen(frozen)) => frozen.piece_range(),
+            _ => (**self).into(),
+        }
+    }
+
     /// A view that can be sliced and shared. Asking again costs nothing.
     pub fn share(&mut self) -> Frozen {
         let frozen = Frozen::from(mem::take(self));

@@ -152,6 +152,12 @@ impl Exposed {
         self.piece.lock().allocation()
     }
 
+    /// The address range of the whole piece, all of which this view keeps from being reused.
+    #[doc(hidden)]
+    pub fn piece_range(&self) -> NonNull<[u8]> {
+        self.piece.lock().as_raw()
+    }
+
     /// The address range, for a fabric to read or write. It is valid for as long as this view lives.
     #[inline]
     pub fn as_raw(&self) -> NonNull<[u8]> {

@@ -99,6 +99,12 @@ impl Frozen {
         self.piece.allocation()
     }
 
+    /// The address range of the whole piece, all of which this view keeps from being reused.
+    #[doc(hidden)]
+    pub fn piece_range(&self) -> NonNull<[u8]> {
+        self.piece.as_raw()
+    }
+
     /// The address range, for a fabric to read. It is valid for as long as this view lives.
     #[inline]
     pub fn as_raw(&self) -> NonNull<[u8]> {

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod backing;
+mod blocks;
 mod buffer;
 mod buffer_mut;
 mod exposed;
@@ -13,6 +14,7 @@ pub(crate) mod recycled;
 use rustix::mm::{Advice, madvise};
 
 pub use allocation::Allocation;
+pub use blocks::{BlockError, BlockPool, TakeBlocks};
 pub use buffer::Buffer;
 pub use buffer_mut::BufferMut;
 pub use exposed::Exposed;

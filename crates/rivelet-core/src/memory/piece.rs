@@ -3,6 +3,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use super::backing::{Backing, Extent, Storage};
+use super::blocks::Checkout;
 use super::{Allocation, Exposed, Frozen, NotHostMemory, OutOfMemory, try_zeroed, with_huge_pages};
 
 /// Memory that fabrics can reach without a copy. It belongs to no endpoint, and lives until its
@@ -59,6 +60,8 @@ pub struct Piece {
     pub(super) backing: Arc<Backing>,
     /// Overlaps the extent of no other piece. Writable, unless the piece is inside a [`Frozen`].
     pub(super) extent: Extent,
+    /// Returns a [`BlockPool`](super::BlockPool)'s block, once every piece of that has gone.
+    pub(super) checkout: Option<Arc<Checkout>>,
 }
 
 impl Piece {
@@ -66,6 +69,7 @@ impl Piece {
         Self {
             extent: backing.storage().extent,
             backing: Arc::new(backing),
+            checkout: None,
         }
     }
 
@@ -112,6 +116,7 @@ impl Piece {
         Self {
             backing: self.backing.clone(),
             extent: front,
+            checkout: self.checkout.clone(),
         }
     }
 
@@ -150,6 +155,7 @@ impl Piece {
             Err(backing) => Err(Self {
                 backing,
                 extent: self.extent,
+                checkout: self.checkout,
             }),
         }
     }

@@ -250,7 +250,7 @@ impl Victim {
                 self.transfers.push(self.session.start_transfer(order));
             }
             21 if any < self.transfers.len() => {
-                (self.session).cancel_transfer(self.transfers.remove(any))
+                (self.session).abandon_transfer(self.transfers.remove(any))
             }
             22 | 23 if any < self.pending.len() => self.complete(any),
             24 => {

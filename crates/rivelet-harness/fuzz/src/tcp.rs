@@ -44,6 +44,7 @@ impl Inbound for Collector {
             body: 0,
             target: Some((BodyId(0), views)),
             whole_len: 0,
+            is_lent: false,
         })
     }
 

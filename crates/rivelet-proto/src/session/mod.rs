@@ -1,5 +1,6 @@
 //! An established connection: order, credit, transfers, liveness and close.
 
+mod bodies;
 mod closing;
 mod liveness;
 mod packer;
@@ -10,15 +11,18 @@ mod reorder;
 mod send_queue;
 mod serving;
 mod transfers;
+mod turns;
 
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use rivelet_blob::{Incarnation, LeaseId};
 use rivelet_core::Pool;
 
+use self::bodies::{Bodies, Holder, Purpose};
 use self::closing::Closing;
 use self::liveness::Liveness;
-use self::packer::{Bodies, Packer, Purpose};
+use self::packer::Packer;
 use self::quota::Quota;
 use self::receive_queue::ReceiveQueue;
 use self::reorder::Reorder;
@@ -367,9 +371,27 @@ impl Session {
         self.transfers.take(id)
     }
 
-    pub fn cancel_transfer(&mut self, id: TransferId) {
-        self.may_transmit = true;
-        self.transfers.cancel(id);
+    /// Fails a transfer, unless it has finished. Its memory comes back with no word from the peer, if
+    /// the link can [let go of it](Self::take_back_bodies).
+    pub fn stop_transfer(&mut self, id: TransferId, error: Error) {
+        self.transfers.fail(id, error, &mut self.bodies);
+        self.may_transmit |= self.end.is_none();
+        self.changes.other |= !self.transfers.finished.is_empty();
+    }
+
+    /// Stops a transfer that nobody will take.
+    pub fn abandon_transfer(&mut self, id: TransferId) {
+        static DROPPED: LazyLock<Error> =
+            LazyLock::new(|| Error::new(ErrorKind::Cancelled, "the transfer was dropped"));
+
+        if !self.transfers.disown(id) {
+            self.stop_transfer(id, DROPPED.clone());
+        }
+    }
+
+    /// How many pulls and pushes have not finished.
+    pub fn transfers_under_way(&self) -> usize {
+        self.transfers.under_way
     }
 
     pub fn poll_finished_transfer(&mut self) -> Option<TransferId> {
@@ -460,6 +482,7 @@ impl Session {
             bytes_received,
             transfer_bytes_sent: self.bodies.transferred_out,
             transfer_bytes_received: self.bodies.transferred_in,
+            failed_transfers: self.transfers.failed,
             ..Traffic::default()
         }
     }
@@ -543,11 +566,8 @@ impl Session {
             self.transfers.end_all(&error);
         }
         self.changes.other = true;
-        let lease = |purpose| match purpose {
-            Purpose::PullOut(lease) | Purpose::PushIn { lease, .. } => Some(lease),
-            _ => None,
-        };
-        self.bodies.drain().filter_map(lease).collect()
+        let holders = self.bodies.drain().map(Purpose::holder);
+        holders.filter_map(Holder::lease).collect()
     }
 
     /// Nothing, until the session has ended.
@@ -617,6 +637,7 @@ impl Session {
                 self.receive_queue.quota.handle_heartbeat();
                 self.rebalance();
                 self.check_holding_up(now);
+                self.recall_ended_leases(now);
                 self.heartbeat_due = true;
                 self.may_transmit = self.end.is_none();
                 self.send_queue.shrink();
@@ -656,6 +677,19 @@ impl Session {
             self.fail(Error::violation(
                 "it neither uses nor returns room that other connections wait for",
             ));
+        }
+    }
+
+    /// Takes back the memory of leases that have ended. Where the peer has a key to that, only the
+    /// link's end can. One heartbeat passes before this is seen and three after, which leaves one of the five
+    /// in a liveness timeout to destroy the link.
+    fn recall_ended_leases(&mut self, now: Instant) {
+        self.serving.recall_ended(now, &mut self.bodies);
+        if (self.bodies.oldest_recall())
+            .is_some_and(|since| now - since >= self.liveness.timeout() / 2)
+        {
+            let text = "the peer still uses the memory of a lease that has ended: it has stopped, or the network is cut";
+            self.fail(Error::new(ErrorKind::TimedOut, text));
         }
     }
 

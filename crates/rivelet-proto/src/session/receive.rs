@@ -1,9 +1,10 @@
 //! What a session does with what its link reports.
 
-use super::packer::{Arrival, Purpose};
+use super::bodies::{Arrival, Holder, Purpose};
 use super::{EVERYTHING, Session};
 use crate::error::{Error, ErrorKind, escape};
 use crate::frame::{self, Data, Frame, Notice, Outcome, Record, Stage};
+use crate::leases::Status;
 use crate::link_io::{BodyId, Inbound, OfferedBody, Placement};
 
 impl Inbound for Session {
@@ -159,7 +160,10 @@ impl Session {
                     .handle_write(request, lease, offset, data, &mut self.bodies)
             }
             Record::Release { request, lease } => self.serving.handle_release(request, lease),
-            Record::Status { request, status } => self.transfers.handle_status(request, status),
+            Record::Status { request, status } => {
+                self.transfers
+                    .handle_status(request, status, &mut self.bodies)
+            }
             Record::Blocked { next, backlog } => {
                 self.receive_queue.quota.handle_blocked(next, backlog)?;
                 self.rebalance();
@@ -211,15 +215,45 @@ impl Session {
 
     fn handle_completed(&mut self, id: BodyId) -> Result<(), Error> {
         self.may_transmit = true;
-        match self.bodies.complete(id) {
-            Some(Purpose::MessageIn(number)) => self.receive_queue.handle_placed(number)?,
-            Some(Purpose::PullIn { request }) => self.transfers.handle_placed(request),
-            Some(Purpose::PushIn { request, lease }) => self.serving.finish(request, lease),
-            Some(Purpose::PushOut(transfer)) => self.transfers.handle_sent(transfer),
-            Some(Purpose::PullOut(lease)) => self.serving.leases().end_access(lease),
-            Some(Purpose::MessageOut) | None => {}
+        let Some(purpose) = self.bodies.complete(id) else {
+            return Ok(());
+        };
+        self.handle_freed(purpose.holder());
+        match purpose {
+            Purpose::MessageIn(number) => self.receive_queue.handle_placed(number)?,
+            Purpose::PullIn { request, .. } => self.transfers.handle_placed(request),
+            Purpose::PushIn {
+                request,
+                holder: Holder::Nobody,
+            } => self.serving.answer(request, Status::ENDED),
+            Purpose::PushIn { request, .. } => self.serving.answer(request, Status::DONE),
+            Purpose::MessageOut | Purpose::PushOut(_) | Purpose::PullOut(_) => {}
         }
         Ok(())
+    }
+
+    /// A body has this holder's memory no more.
+    fn handle_freed(&mut self, holder: Holder) {
+        match holder {
+            Holder::Transfer(id) => self.transfers.handle_freed(id),
+            Holder::Lease(lease) => self.serving.leases().end_access(lease),
+            Holder::Nobody => {}
+        }
+    }
+
+    /// Whether the link has memory that is wanted back. It should then be asked, after all that it does.
+    #[inline]
+    pub fn has_recalled_bodies(&self) -> bool {
+        self.bodies.has_recalled()
+    }
+
+    /// Asks the link to `let_go` of the memory of each such body, which it still completes as usual.
+    #[cold]
+    pub fn take_back_bodies(&mut self, let_go: impl FnMut(BodyId) -> bool) {
+        for holder in self.bodies.take_back(let_go) {
+            self.handle_freed(holder);
+        }
+        self.changes.other |= !self.transfers.finished.is_empty();
     }
 
     #[cold]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rivelet_core::{Buffer, Exposed, Pool};
 
-use super::packer::{Arrival, Bodies, Purpose};
+use super::bodies::{Arrival, Bodies, Purpose};
 use super::quota::Quota;
 use super::send_queue::MAX_WHOLE;
 use crate::Limits;

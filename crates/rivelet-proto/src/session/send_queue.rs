@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::packer::{Packer, Purpose};
+use super::bodies::Purpose;
+use super::packer::Packer;
 use crate::Limits;
 use crate::budget::{INITIAL_QUOTA, cost};
 use crate::error::Error;

@@ -1,11 +1,13 @@
 //! The peer's requests for memory that this side has lent.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use rivelet_blob::{Incarnation, LeaseId};
 use rivelet_core::{Exposed, Frozen};
 
-use super::packer::{Arrival, Bodies, Packer, Purpose};
+use super::bodies::{Arrival, Bodies, Holder, Purpose};
+use super::packer::Packer;
 use super::transfers::MAX_REQUESTS;
 use crate::error::Error;
 use crate::frame::Record;
@@ -151,7 +153,8 @@ impl Serving {
             TransferMemory::Writable(segments) => Vec::from_iter(segments.cover(offset, len)),
             TransferMemory::ReadOnly(_) => unreachable!("a write to it is not let in"),
         });
-        if bodies.land(data, targets, Purpose::PushIn { request, lease }, 0)? {
+        let holder = Holder::Lease(lease);
+        if bodies.land(data, targets, Purpose::PushIn { request, holder }, 0)? {
             self.finish(request, lease);
         }
         Ok(())
@@ -165,9 +168,27 @@ impl Serving {
     }
 
     /// Ends an allowed request that is answered with a status.
-    pub(super) fn finish(&mut self, request: u16, lease: LeaseId) {
+    fn finish(&mut self, request: u16, lease: LeaseId) {
         self.leases.end_access(lease);
-        self.statuses.push_back((request, Status::DONE));
+        self.answer(request, Status::DONE);
+    }
+
+    pub(super) fn answer(&mut self, request: u16, status: Status) {
+        self.statuses.push_back((request, status));
+    }
+
+    /// Refuses what is left of the reads of leases that have ended, and recalls their bodies.
+    pub(super) fn recall_ended(&mut self, now: Instant, bodies: &mut Bodies) {
+        let has_ended = |lease| self.leases.end_of(lease).is_some();
+        self.answers.retain(|answer| {
+            let is_refused = has_ended(answer.lease);
+            if is_refused {
+                self.leases.end_access(answer.lease);
+                self.statuses.push_back((answer.request, Status::ENDED));
+            }
+            !is_refused
+        });
+        bodies.recall(Some(now), |holder| holder.lease().is_some_and(has_ended));
     }
 
     pub(super) fn pack_statuses(&mut self, packer: &mut Packer<'_>) {
@@ -198,8 +219,10 @@ impl Serving {
             };
             answer.offset += bytes.len() as u64;
             answer.len -= bytes.len() as u64;
-            packer.put_data(bytes, as_body, Purpose::PullOut(lease), |data| {
-                Record::Data { request, data }
+            let purpose = Purpose::PullOut(Holder::Lease(lease));
+            packer.put_data(bytes, as_body, purpose, |data| Record::Data {
+                request,
+                data,
             })?;
             // A body holds an access, and the last takes over that of its request.
             match (as_body, answer.len == 0) {

@@ -1,12 +1,14 @@
 //! This side's pulls, pushes and releases, cut into a bounded window of requests.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use rivelet_blob::LeaseId;
 use rivelet_core::Exposed;
 use slab::Slab;
 
-use super::packer::{Arrival, Bodies, Packer, Purpose};
+use super::bodies::{Arrival, Bodies, Holder, Purpose};
+use super::packer::Packer;
+use super::turns::{Turn, Turns};
 use crate::Span;
 use crate::error::Error;
 use crate::frame::Record;
@@ -19,7 +21,7 @@ pub(super) const MAX_REQUESTS: usize = 1024;
 /// No request is made while this many bytes are unanswered.
 const WINDOW: usize = 4 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TransferId(pub usize);
 
 /// What to do with a lease.
@@ -34,32 +36,30 @@ pub struct TransferRequest {
 struct Transfer {
     job: TransferRequest,
     len: u64,
-    /// Its key among the turns, while it has more to ask for.
-    turn: u64,
+    turn: Turn,
     /// Whether it has made no request yet.
     fresh: bool,
-    /// Its requests and outgoing bodies.
+    /// Its requests, and the bodies that have its memory.
     outstanding: usize,
     result: Result<(), Error>,
     /// Whether anyone will ask for the result.
     wanted: bool,
+    is_finished: bool,
 }
 
 impl Transfer {
     fn has_more(&self) -> bool {
-        self.result.is_ok() && self.wanted && (self.fresh || !self.job.spans.is_empty())
-    }
-
-    fn is_finished(&self) -> bool {
-        self.outstanding == 0 && !self.has_more()
+        self.result.is_ok() && (self.fresh || !self.job.spans.is_empty())
     }
 }
 
 struct Request {
-    transfer: TransferId,
+    /// Nothing once that has failed. The answer is then discarded.
+    transfer: Option<TransferId>,
     len: usize,
-    /// For a read: what no `Data` has covered yet.
-    unfilled: Option<Exposed>,
+    /// For a read: how much no `Data` has covered yet, and where that goes.
+    unfilled: usize,
+    target: Option<Exposed>,
     is_read: bool,
     fetching: usize,
 }
@@ -67,12 +67,14 @@ struct Request {
 #[derive(Default)]
 pub(super) struct Transfers {
     table: Slab<Transfer>,
-    /// Those with more to ask for. They take turns, so that a small one passes a large one.
-    turns: BTreeMap<u64, TransferId>,
-    last_turn: u64,
+    /// Those with more to ask for.
+    turns: Turns,
     requests: Slab<Request>,
     requested_bytes: usize,
     pub(super) finished: Vec<TransferId>,
+    /// Of pulls and pushes.
+    pub(super) under_way: usize,
+    pub(super) failed: u64,
 }
 
 impl Transfers {
@@ -87,29 +89,20 @@ impl Transfers {
     }
 
     pub(super) fn start(&mut self, job: TransferRequest) -> TransferId {
-        let id = TransferId(
-            self.table.insert(Transfer {
-                len: job
-                    .spans
-                    .iter()
-                    .map(|span| span.len)
-                    .fold(0, u64::saturating_add),
-                job,
-                turn: 0,
-                fresh: true,
-                outstanding: 0,
-                result: Ok(()),
-                wanted: true,
-            }),
-        );
-        self.give_turn(id);
+        let id = TransferId(self.table.vacant_key());
+        let len = (job.spans.iter().map(|span| span.len)).fold(0, u64::saturating_add);
+        self.under_way += usize::from(job.memory.is_some());
+        self.table.insert(Transfer {
+            len,
+            job,
+            turn: self.turns.join(id, len),
+            fresh: true,
+            outstanding: 0,
+            result: Ok(()),
+            wanted: true,
+            is_finished: false,
+        });
         id
-    }
-
-    fn give_turn(&mut self, id: TransferId) {
-        self.last_turn += 1;
-        self.table[id.0].turn = self.last_turn;
-        self.turns.insert(self.last_turn, id);
     }
 
     pub(super) fn take(
@@ -117,35 +110,57 @@ impl Transfers {
         id: TransferId,
     ) -> Option<(Result<(), Error>, Option<TransferMemory>)> {
         self.table[id.0]
-            .is_finished()
+            .is_finished
             .then(|| self.table.remove(id.0))
             .map(|done| (done.result, done.job.memory))
     }
 
-    /// Asks for no more. The memory is freed when the requests already made have been answered.
-    pub(super) fn cancel(&mut self, id: TransferId) {
-        self.stop(id);
+    /// Nobody will take it, so its memory is freed when it finishes. Returns whether it has.
+    pub(super) fn disown(&mut self, id: TransferId) -> bool {
         self.table[id.0].wanted = false;
+        self.take(id).is_some()
+    }
+
+    /// Fails a transfer that has not finished or failed. It then waits for no answer, but only for
+    /// the link to let go of its memory.
+    pub(super) fn fail(&mut self, id: TransferId, error: Error, bodies: &mut Bodies) {
+        let transfer = &mut self.table[id.0];
+        if transfer.is_finished || transfer.result.is_err() {
+            return;
+        }
+        transfer.result = Err(error);
+        self.turns.leave(transfer.turn);
+        if transfer.outstanding > 0 {
+            for (_, request) in (self.requests.iter_mut()).filter(|it| it.1.transfer == Some(id)) {
+                (request.transfer, request.target) = (None, None);
+                transfer.outstanding -= 1;
+            }
+            bodies.recall(None, |holder| holder == Holder::Transfer(id));
+        }
         self.settle(id);
     }
 
-    fn stop(&mut self, id: TransferId) {
-        self.turns.remove(&self.table[id.0].turn);
-    }
-
     fn settle(&mut self, id: TransferId) {
-        match &self.table[id.0] {
-            transfer if !transfer.is_finished() => {}
-            Transfer { wanted: true, .. } => self.finished.push(id),
-            _ => drop(self.table.remove(id.0)),
+        let transfer = &mut self.table[id.0];
+        if transfer.is_finished || transfer.outstanding > 0 || transfer.has_more() {
+            return;
+        }
+        transfer.is_finished = true;
+        if transfer.job.memory.is_some() {
+            self.under_way -= 1;
+            self.failed += u64::from(transfer.result.is_err());
+        }
+        match transfer.wanted {
+            true => self.finished.push(id),
+            false => drop(self.table.remove(id.0)),
         }
     }
 
     pub(super) fn pack(&mut self, packer: &mut Packer<'_>) -> Result<(), Error> {
-        while let Some((_, &id)) = self.turns.first_key_value()
-            && self.requests.len() < MAX_REQUESTS
+        while self.requests.len() < MAX_REQUESTS
             && self.requested_bytes < WINDOW
             && packer.fits_record()
+            && let Some(id) = self.turns.next()
         {
             let transfer = &mut self.table[id.0];
             let Some(request) =
@@ -162,11 +177,9 @@ impl Transfers {
             }
             self.requested_bytes += request.len;
             self.requests.insert(request);
+            self.turns.handle_used(transfer.turn);
             if !transfer.has_more() {
-                self.turns.pop_first();
-            } else if self.turns.len() > 1 {
-                self.turns.pop_first();
-                self.give_turn(id);
+                self.turns.leave(transfer.turn);
             }
         }
         Ok(())
@@ -178,65 +191,66 @@ impl Transfers {
         data: Arrival<'_>,
         bodies: &mut Bodies,
     ) -> Result<(), Error> {
-        let unasked = || Error::violation("it sent data that was not asked for");
-        let request = self.requests.get_mut(number.into()).ok_or_else(unasked)?;
-        let unfilled = request
-            .unfilled
-            .take_if(|rest| data.len() <= rest.len())
-            .ok_or_else(unasked)?;
-        request.unfilled = Some(unfilled.slice(data.len()..)).filter(|rest| !rest.is_empty());
-        let target = unfilled.slice(..data.len());
-        drop(unfilled);
-        request.fetching += 1;
-        if bodies.land(
-            data,
-            [target],
-            Purpose::PullIn { request: number },
-            self.table[request.transfer.0].len,
-        )? {
-            self.handle_placed(number);
+        let request = (self.requests.get_mut(number.into()))
+            .filter(|it| it.unfilled > 0 && data.len() <= it.unfilled)
+            .ok_or_else(|| Error::violation("it sent data that was not asked for"))?;
+        request.unfilled -= data.len();
+        if let Some((id, mut target)) = request.transfer.zip(request.target.take()) {
+            if request.unfilled > 0 {
+                request.target = Some(target.slice(data.len()..));
+                target = target.slice(..data.len());
+            }
+            let purpose = Purpose::PullIn {
+                request: number,
+                holder: Holder::Transfer(id),
+            };
+            let transfer = &mut self.table[id.0];
+            if !bodies.land(data, [target], purpose, transfer.len)? {
+                request.fetching += 1;
+                transfer.outstanding += 1;
+            }
+        } else {
+            bodies.discard(data);
         }
+        self.end_if_answered(number);
         Ok(())
     }
 
     pub(super) fn handle_placed(&mut self, number: u16) {
-        let request = &mut self.requests[number.into()];
-        request.fetching -= 1;
-        if request.fetching == 0 && request.unfilled.is_none() {
-            self.end_request(number, Ok(()));
-        }
+        self.requests[number.into()].fetching -= 1;
+        self.end_if_answered(number);
     }
 
-    pub(super) fn handle_status(&mut self, number: u16, status: Status) -> Result<(), Error> {
-        // A read is either refused whole or answered with data. Accepting "done" for one would
-        // hand over memory that was never written.
-        let allowed = self.requests.get(number.into()).is_some_and(|request| {
-            let untouched = request
-                .unfilled
-                .as_ref()
-                .is_some_and(|rest| rest.len() == request.len);
-            !request.is_read || (untouched && status != Status::DONE)
-        });
-        if !allowed {
-            return Err(Error::violation("it answered a request that was not open"));
+    pub(super) fn handle_status(
+        &mut self,
+        number: u16,
+        status: Status,
+        bodies: &mut Bodies,
+    ) -> Result<(), Error> {
+        // Only its data can make a read succeed. Accepting "done" for one would hand over memory that
+        // was never written.
+        let request = (self.requests.get_mut(number.into()))
+            .filter(|it| !it.is_read || (it.unfilled > 0 && status != Status::DONE))
+            .ok_or_else(|| Error::violation("it answered a request that was not open"))?;
+        request.unfilled = 0;
+        if let (Some(id), Err(error)) = (request.transfer, status.into_result()) {
+            self.fail(id, error, bodies);
         }
-        self.end_request(number, status.into_result());
+        self.end_if_answered(number);
         Ok(())
     }
 
-    fn end_request(&mut self, number: u16, result: Result<(), Error>) {
-        let Request {
-            transfer: id, len, ..
-        } = self.requests.remove(number.into());
-        self.requested_bytes -= len;
-        if result.is_err() && self.table[id.0].result.is_ok() {
-            self.stop(id);
-            self.table[id.0].result = result;
+    fn end_if_answered(&mut self, number: u16) {
+        let request = &self.requests[number.into()];
+        if request.unfilled == 0 && request.fetching == 0 {
+            let Request { transfer, len, .. } = self.requests.remove(number.into());
+            self.requested_bytes -= len;
+            transfer.into_iter().for_each(|id| self.handle_freed(id));
         }
-        self.handle_sent(id);
     }
 
-    pub(super) fn handle_sent(&mut self, id: TransferId) {
+    /// One of its requests has ended, or a body has its memory no more.
+    pub(super) fn handle_freed(&mut self, id: TransferId) {
         self.table[id.0].outstanding -= 1;
         self.settle(id);
     }
@@ -250,16 +264,15 @@ impl Transfers {
     /// Ends every transfer, because the link is going. Those that the peer has not answered in
     /// full fail with `error`.
     pub(super) fn end_all(&mut self, error: &Error) {
-        let unanswered = self.requests.drain().map(|request| request.transfer);
-        for id in unanswered.chain(std::mem::take(&mut self.turns).into_values()) {
+        let unanswered = self.requests.drain().filter_map(|request| request.transfer);
+        for id in unanswered.chain(self.turns.drain()) {
             let result = &mut self.table[id.0].result;
             *result = result.clone().and(Err(error.clone()));
         }
-        self.table.retain(|key, transfer| {
-            transfer.outstanding = 0;
-            self.finished.push(TransferId(key));
-            transfer.wanted
-        });
+        for key in Vec::from_iter(self.table.iter().map(|(key, _)| key)) {
+            self.table[key].outstanding = 0;
+            self.settle(TransferId(key));
+        }
     }
 }
 
@@ -276,9 +289,10 @@ fn next_request(
         ref spans,
     } = transfer.job;
     let mut made = Request {
-        transfer: id,
+        transfer: Some(id),
         len: 0,
-        unfilled: None,
+        unfilled: 0,
+        target: None,
         is_read: false,
         fetching: 0,
     };
@@ -301,7 +315,8 @@ fn next_request(
             });
             made = Request {
                 len: target.len(),
-                unfilled: Some(target),
+                unfilled: target.len(),
+                target: Some(target),
                 is_read: true,
                 ..made
             };
@@ -312,7 +327,8 @@ fn next_request(
                 return Ok(None);
             };
             let offset = span.remote;
-            packer.put_data(source.slice(..len), as_body, Purpose::PushOut(id), |data| {
+            let purpose = Purpose::PushOut(Holder::Transfer(id));
+            packer.put_data(source.slice(..len), as_body, purpose, |data| {
                 Record::Write {
                     request,
                     lease,

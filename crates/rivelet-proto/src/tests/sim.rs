@@ -14,7 +14,7 @@ use crate::handshake::Negotiated;
 use crate::leases::LeaseTable;
 use crate::link_io::{
     BodyId, Inbound, LinkProfile, MAX_FRAME, MAX_FRAME_WITH_BODY, MIN_FRAME_WITH_BODY, OfferedBody,
-    OutgoingBody,
+    OutgoingBody, replace_with_copy,
 };
 use crate::message::Message;
 use crate::session::{Resources, Session, Transmit};
@@ -196,6 +196,32 @@ impl Sim {
         true
     }
 
+    /// Lets go of the recalled memory that the link has, as one that copies does.
+    pub(super) fn take_back(&mut self, side: usize) {
+        let [this, other] = self.sides.get_disjoint_mut([side, 1 - side]).unwrap();
+        let mut finished = Vec::new();
+        this.session.take_back_bodies(|id| {
+            let waiting = other.events.iter_mut().filter_map(|event| match event {
+                Event::Frame(_, Some(body)) | Event::Fetch(body, _) => Some(body),
+                _ => None,
+            });
+            let mut outgoing = waiting.chain(other.offered.iter_mut().map(|it| it.1));
+            if let Some(body) = outgoing.find(|body| body.id == id) {
+                return replace_with_copy(&mut body.bytes);
+            }
+            this.events.iter_mut().any(|event| match event {
+                Event::Fetch(_, target) => {
+                    let dropped = target.take_if(|it| it.0 == id).is_some();
+                    finished.extend(dropped.then_some(Event::Sent(id)));
+                    dropped
+                }
+                Event::Sent(sent) => *sent == id,
+                _ => false,
+            })
+        });
+        this.events.splice(..0, finished);
+    }
+
     /// Does what the engine does when a session ends.
     fn wind_up_if_ended(&mut self, side: usize) {
         let [this, other] = self.sides.get_disjoint_mut([side, 1 - side]).unwrap();
@@ -224,7 +250,10 @@ impl Sim {
                 self.deliver(choice % 2)
             }
         });
-        (0..2).for_each(|side| self.wind_up_if_ended(side));
+        for side in 0..2 {
+            self.take_back(side);
+            self.wind_up_if_ended(side);
+        }
         moved
     }
 

@@ -7,11 +7,12 @@ use rivelet_core::{Frozen, Piece, Region};
 
 use super::each_seed;
 use super::sim::{LIVENESS, Sim};
-use crate::Span;
-use crate::error::{ErrorKind, Reason};
+use crate::error::{Error, ErrorKind, Reason};
+use crate::link_io::Inbound;
 use crate::message::Message;
 use crate::segments::{Segments, TransferMemory};
 use crate::session::{Stage, TransferId, TransferRequest};
+use crate::{LeaseEnd, Span};
 
 pub(super) const LENT: usize = 60_000;
 pub(super) const READABLE: LeaseId = LeaseId::from_bytes([1; 16]);
@@ -50,6 +51,10 @@ fn bytes_of(memory: TransferMemory) -> Vec<u8> {
 fn payload(number: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(number);
     vec![number as u8; random.usize(..150_000) >> random.u8(..17)]
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the test has cancelled it")
 }
 
 /// One side's application.
@@ -99,7 +104,11 @@ impl App {
                 .transfers
                 .pop()
                 .into_iter()
-                .for_each(|transfer| session.cancel_transfer(transfer.0)),
+                .for_each(|transfer| session.abandon_transfer(transfer.0)),
+            10 if random.u8(..4) == 0 && !self.transfers.is_empty() => {
+                let id = self.transfers[random.usize(..self.transfers.len())].0;
+                session.stop_transfer(id, cancelled());
+            }
             2 => _ = session.ping(),
             3..10 => {
                 let whole = payload(self.sent);
@@ -130,7 +139,11 @@ impl App {
                     assert!(bytes_of(memory.unwrap())[range.clone()] == lent_bytes()[range.clone()])
                 }
                 Ok(()) => self.pushed.push(range.clone()),
-                Err(error) => assert_eq!(error.kind(), ErrorKind::Fabric),
+                Err(error) => {
+                    use ErrorKind::{Cancelled, Fabric, LeaseEnded};
+                    assert!(matches!(error.kind(), Fabric | Cancelled | LeaseEnded));
+                    bytes_of(memory.unwrap());
+                }
             }
             false
         });
@@ -219,6 +232,69 @@ fn failed_link_accounts_for_every_message() {
             );
         }
     });
+}
+
+#[test]
+fn stopped_transfers_give_their_memory_back_with_no_word_from_the_peer() {
+    each_seed(150, |seed| {
+        let (mut sim, mut apps) = run(seed);
+        for (id, ..) in &apps[0].transfers {
+            sim.sides[0].session.stop_transfer(*id, cancelled());
+        }
+        sim.take_back(0);
+        apps[0].collect(&mut sim, 0, 0);
+        assert!(apps[0].transfers.is_empty());
+        assert_eq!(sim.sides[0].session.transfers_under_way(), 0);
+        close(&mut sim, &mut apps);
+    });
+}
+
+#[test]
+fn ended_leases_come_back_at_a_heartbeat_with_no_word_from_the_peer() {
+    each_seed(150, |seed| {
+        let (mut sim, mut apps) = run(seed);
+        for lease in [READABLE, WRITABLE] {
+            sim.sides[0].leases.end(lease, LeaseEnd::Expired);
+        }
+        sim.advance();
+        sim.take_back(0);
+        for (lease, is_writable) in [(READABLE, false), (WRITABLE, true)] {
+            let leases = &sim.sides[0].leases;
+            let bytes = bytes_of(leases.take(lease).unwrap());
+            leases.insert(lease, held(bytes, LENT, is_writable), None);
+            leases.end(lease, LeaseEnd::Expired);
+        }
+        close(&mut sim, &mut apps);
+    });
+}
+
+#[test]
+fn peer_that_lives_and_keeps_an_ended_lease_fails_within_the_liveness_timeout() {
+    let mut sim = Sim::new(1);
+    (sim.sides[0].leases).insert(READABLE, held(vec![1; LENT], LENT, false), None);
+    sim.sides[1].session.start_transfer(TransferRequest {
+        lease: READABLE,
+        memory: Some(held(vec![0; LENT], LENT, true)),
+        spans: VecDeque::from([Span::new(0, 0, LENT as u64)]),
+    });
+    assert!(sim.transmit(1) && sim.deliver(0) && sim.transmit(0));
+    let ended = sim.now;
+    assert!(sim.sides[0].leases.take(READABLE).is_none());
+    while sim.sides[0].session.end().is_none() {
+        sim.sides[0].session.heard();
+        sim.advance();
+    }
+    let error = sim.sides[0].session.can_send().unwrap_err();
+    assert!(error.to_string().contains("a lease that has ended"));
+    assert_eq!(sim.now - ended, LIVENESS * 4 / 5);
+}
+
+/// The connection must have lived.
+fn close(sim: &mut Sim, apps: &mut [App; 2]) {
+    (sim.sides[0].session).begin_closing(Stage::Closed, Reason::default());
+    sim.settle();
+    assert!((sim.sides.iter()).all(|side| matches!(side.session.end(), Some(Ok(())))));
+    check_the_end(sim, apps);
 }
 
 #[test]

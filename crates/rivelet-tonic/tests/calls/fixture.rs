@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{Stream, stream};
-use rivelet_tonic::{Connector, Incoming};
+use rivelet_tonic::{ConnectionLayer, Connector, Incoming};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tonic::transport::{Channel, Server};
@@ -39,8 +39,25 @@ impl Served {
     }
 }
 
-pub(crate) fn spawn_server<Info: Clone + Send + Sync + 'static>(
-    incoming: Incoming<Info>,
+pub(crate) fn spawn_server(
+    incoming: Incoming,
+    stop: impl Future<Output = ()> + Send + 'static,
+) -> Served {
+    // It knows no connection of this listener.
+    let other = rivelet::Endpoint::new()
+        .unwrap()
+        .listen("127.0.0.1:0")
+        .unwrap();
+    spawn_with(
+        Server::builder(),
+        (incoming, Incoming::from(other).with_connections().1),
+        stop,
+    )
+}
+
+pub(crate) fn spawn_with(
+    server: Server,
+    (incoming, connections): (Incoming, ConnectionLayer),
     stop: impl Future<Output = ()> + Send + 'static,
 ) -> Served {
     let (running, last_extensions) = (Arc::new(()), Arc::<Mutex<Extensions>>::default());
@@ -57,8 +74,9 @@ pub(crate) fn spawn_server<Info: Clone + Send + Sync + 'static>(
         request
     });
     let service = GreeterServer::new(Host).max_decoding_message_size(usize::MAX);
-    let server = Server::builder()
+    let server = server
         .max_concurrent_streams(1000)
+        .layer(connections)
         .layer(count)
         .layer(record)
         .add_service(service);

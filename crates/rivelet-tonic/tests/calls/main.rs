@@ -1,6 +1,7 @@
 //! tonic's own client and server, with the adapter between them.
 
 mod fixture;
+mod lending;
 #[path = "../../../rivelet-tarpc/tests/calls/runner.rs"]
 mod runner;
 #[path = "../../examples/greeter/service.rs"]
@@ -12,13 +13,16 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rivelet::Connection;
 use rivelet_tonic::{Connector, Incoming};
 use tokio::sync::oneshot;
 use tonic::transport::Channel;
 use tonic::{Code, Request};
 
 use crate::fixture::{Served, assert_greets, client, late_guest, spawn_server, start};
+use crate::lending::{
+    client_pulls_what_it_is_lent_also_after_reconnecting,
+    handler_sees_its_own_connection_beside_addresses_and_certificates,
+};
 use crate::runner::{Link, pattern, tests};
 use crate::service::{GreeterClient, guest};
 
@@ -29,7 +33,9 @@ fn main() -> ExitCode {
         message_of_32_mib_goes_both_ways,
         cancelled_call_stops_on_the_server,
         deadline_ends_a_call,
-        handler_sees_the_addresses_or_the_connection,
+        handler_sees_the_addresses,
+        handler_sees_its_own_connection_beside_addresses_and_certificates,
+        client_pulls_what_it_is_lent_also_after_reconnecting,
         graceful_shutdown_lets_a_call_finish,
         channel_follows_a_killed_server_through_its_restart,
         uri_needs_a_port_and_may_have_a_user,
@@ -116,7 +122,7 @@ async fn deadline_ends_a_call(link: Link) {
     assert_greets(&mut client, "Ada").await;
 }
 
-async fn handler_sees_the_addresses_or_the_connection(link: Link) {
+async fn handler_sees_the_addresses(link: Link) {
     let (mut plain, served) = start(link);
     assert_greets(&mut plain, "Ada").await;
     let request = served.last_request();
@@ -125,17 +131,6 @@ async fn handler_sees_the_addresses_or_the_connection(link: Link) {
         request
             .remote_addr()
             .is_some_and(|from| from.ip().is_loopback() && from != served.at)
-    );
-
-    let incoming = rivelet_tonic::listen(&link.endpoint(), "127.0.0.1:0").unwrap();
-    let served = spawn_server(incoming.with_connections(), std::future::pending());
-    let endpoint = link.endpoint();
-    assert_greets(&mut client(Connector::new(&endpoint), served.at), "Ada").await;
-    let request = served.last_request();
-    let connection = request.extensions().get::<Connection>().unwrap();
-    assert_eq!(
-        (connection.peer_id(), connection.path().transport()),
-        (endpoint.id(), link.0)
     );
 }
 

@@ -56,6 +56,11 @@ impl Parked {
     pub fn size(&self) -> usize {
         self.0.iter().map(|buffer| buffer.len()).sum()
     }
+
+    /// The buffers that are held.
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.0
+    }
 }
 
 /// One request's state. It stays at one address, because inline buffers live in it and UCX's

@@ -144,6 +144,8 @@ impl Builder {
         liveness_timeout(Duration) => config.liveness_timeout;
         /// How long connecting may take, on either side: 10 s by default.
         connect_timeout(Duration) => config.connect_timeout;
+        /// How long a lease to one peer outlasts that peer's last connection: a minute by default.
+        borrower_timeout(Duration) => config.borrower_timeout;
         /// See [`Limits::max_message`](crate::Limits::max_message). The default is 64 MiB.
         max_message(usize) => config.limits.max_message;
         /// See [`Limits::window_bytes`](crate::Limits::window_bytes). The default is 4 MiB.
@@ -170,7 +172,7 @@ impl Builder {
         max_spans(usize) => transfer_limits.max_spans;
         /// The most bytes that [`Endpoint::pull`] allocates on a token's word: 1 GiB by default.
         max_pull(usize) => transfer_limits.max_pull;
-        /// The most bytes held for peers that have stopped answering and could still touch them:
+        /// The most bytes that peers which have stopped answering could still touch:
         /// 1 GiB by default. Past it new connections skip the fabrics.
         max_pinned(usize) => config.max_pinned;
         /// The most bytes of large buffers that are kept for reuse: 64 MiB by default.
@@ -219,7 +221,11 @@ impl Builder {
                 Error::new(ErrorKind::Invalid, text)
             })?;
         }
-        for duration in [&mut config.liveness_timeout, &mut config.connect_timeout] {
+        for duration in [
+            &mut config.liveness_timeout,
+            &mut config.connect_timeout,
+            &mut config.borrower_timeout,
+        ] {
             *duration = FOREVER.min(*duration);
         }
         self.links.liveness_timeout = config.liveness_timeout;

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 
 use rivelet_blob::Incarnation;
 use rivelet_core::BufferMut;
@@ -41,6 +41,17 @@ static NO_MESSAGE: LazyLock<Error> =
 /// [`Self::close`] tells whether that worked.
 #[derive(Clone)]
 pub struct Connection(pub(super) Handle);
+
+/// Refers to a [`Connection`], and does not keep it open. The default refers to none.
+#[derive(Clone, Debug, Default)]
+pub struct WeakConnection(Weak<Inner>);
+
+impl WeakConnection {
+    /// The connection, unless all of its clones have been dropped.
+    pub fn upgrade(&self) -> Option<Connection> {
+        self.0.upgrade().map(Connection)
+    }
+}
 
 pub(super) type Handle = Arc<Inner>;
 
@@ -272,7 +283,8 @@ impl Connection {
         Ping::new(self.0.clone())
     }
 
-    /// Lets this peer alone read `memory`, on this connection or a later one, until it releases it.
+    /// Lets this peer alone read `memory`, on this connection or a later one, until it releases it
+    /// or [is lost](crate::Builder::borrower_timeout).
     ///
     /// # Errors
     ///
@@ -361,6 +373,11 @@ impl Connection {
     /// each of two clones.
     pub fn into_byte_stream(self) -> ByteStream {
         ByteStream::new(self)
+    }
+
+    /// A reference that does not keep it open.
+    pub fn downgrade(&self) -> WeakConnection {
+        WeakConnection(Arc::downgrade(&self.0))
     }
 
     /// A snapshot of its counters, which stay readable after it has ended.

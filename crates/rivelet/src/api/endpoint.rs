@@ -19,7 +19,7 @@ use super::ops::close::Shutdown;
 use super::ops::connect::{Connect, check_hello};
 use super::ops::transfer::{Pull, Release, Transfer, TransferLimits};
 use super::target::Target;
-use crate::engine::{Driver, EndpointStats, Engine};
+use crate::engine::{ConnectionSummary, Driver, EndpointStats, Engine};
 use crate::link::os::{io_error, resolve};
 use crate::link::providers::Providers;
 use crate::link::tls::Security;
@@ -211,6 +211,32 @@ impl Endpoint {
         self.0.driver.with(Engine::stats).unwrap_or_default()
     }
 
+    /// Its live connections, with their paths and counters. It visits each under the endpoint's lock.
+    pub fn connections(&self) -> Vec<ConnectionSummary> {
+        self.0.driver.with(Engine::summaries).unwrap_or_default()
+    }
+
+    /// Gives its counters to the `metrics` crate's recorder once, with `name` as the label `endpoint`.
+    #[cfg(feature = "metrics")]
+    pub fn record_metrics(&self, name: &str) {
+        super::metrics::record(name, &self.stats(), &self.connections());
+    }
+
+    /// [Records](Self::record_metrics) its counters now and at every `interval`, on a thread of its own, until
+    /// the result is dropped. That keeps the endpoint alive.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] for an interval of zero, and [`ErrorKind::Io`] if the system refuses a thread.
+    #[cfg(feature = "metrics")]
+    pub fn export_metrics(
+        &self,
+        name: &str,
+        interval: Duration,
+    ) -> Result<crate::MetricsExport, Error> {
+        super::metrics::export(self.clone(), name.to_owned(), interval)
+    }
+
     /// Closes every listener and connection, and aborts those that have not closed after `timeout`.
     /// Then it ends every lease.
     ///
@@ -223,10 +249,11 @@ impl Endpoint {
 }
 
 /// Each of these needs a live connection to the token's owner, and begins at the call. Any number
-/// can be under way, and they do not wait for messages.
+/// can be under way, and they do not wait for messages. Those on one connection finish in order, except
+/// that one passes any that are over 16 times its size.
 ///
-/// Dropping a transfer's future asks for no more of it. Its memory is freed once the fabric has
-/// finished with it, and some of a push may have been written.
+/// Each future has a [`deadline`](Transfer::deadline) and a [`cancel`](Transfer::cancel), which give its memory
+/// back. Dropping it cancels it and frees that. Any part of a push that was given up may still be written.
 impl Endpoint {
     /// Reads a whole lease into new memory. A pull that overlaps the lease's end gets the original
     /// bytes or an error.
@@ -246,7 +273,8 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// As [`Self::pull`], with [`ErrorKind::OutOfRange`] for a bad span and [`ErrorKind::TooLarge`]
+    /// As [`Self::pull`], with [`ErrorKind::OutOfRange`] for a span outside either side,
+    /// [`ErrorKind::Invalid`] for two that write the same byte, and [`ErrorKind::TooLarge`]
     /// over [`max_spans`](crate::Builder::max_spans). The [`Failure`] gives the memory back.
     pub fn pull_into<M: MemoryMut>(
         &self,

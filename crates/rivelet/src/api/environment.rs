@@ -89,7 +89,7 @@ impl Builder {
             str::parse::<PathBuf> => shm_directory;
             str::parse::<u8> => gid_index, traffic_class, service_level;
             partition => partition_key;
-            duration => spin, liveness_timeout, connect_timeout;
+            duration => spin, liveness_timeout, connect_timeout, borrower_timeout;
             size => max_message, window_bytes, receive_budget, max_pull, max_pinned, pool_size;
             str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_leases, max_spans;
         }

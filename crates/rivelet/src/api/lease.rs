@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use rivelet_blob::{Incarnation, LeaseId, LeaseToken};
 use rivelet_core::drive::{Operation, Signal, Unusable, Wait};
-use rivelet_proto::leases::Status;
+use rivelet_proto::leases::{Status, Witness};
 use rivelet_proto::segments::{TransferMemory, fits};
 use rivelet_proto::{Error, ErrorKind, Failure, LeaseEnd};
 
@@ -13,11 +13,13 @@ use crate::engine::{Driver, Engine};
 
 /// Memory that peers can reach with a token, until the lease ends.
 ///
-/// Dropping it ends the lease, and frees the memory once nothing can touch it.
+/// Dropping it ends the lease, and frees the memory once nothing can touch it. A lease to one peer
+/// also ends when that peer has had no connection for the [`borrower_timeout`](crate::Builder::borrower_timeout).
 pub struct Lease<M> {
     driver: Driver,
     token: LeaseToken,
     restore: Restore<M>,
+    is_detached: bool,
 }
 
 impl<M: Memory> Lease<M> {
@@ -40,6 +42,7 @@ impl<M: Memory> Lease<M> {
                 driver: driver.clone(),
                 token,
                 restore,
+                is_detached: false,
             }),
             Err(error) => Err(Failure::new(error, memory.and_then(restore))),
         }
@@ -69,9 +72,25 @@ impl<M: Memory> Lease<M> {
         }
     }
 
+    /// Leaves the lease with its endpoint for at most `lifetime` from now, and returns its token.
+    ///
+    /// The memory is freed when that has passed, or sooner if the one peer that it is lent to releases
+    /// it or is lost. So a handler can answer with a token and keep nothing.
+    pub fn detach(mut self, lifetime: Duration) -> LeaseToken {
+        let (id, at) = (self.token.id(), deadline_after(lifetime));
+        (self.driver).with_if_usable(|engine| engine.leases_mut().detach(id, at));
+        self.is_detached = true;
+        self.token.clone()
+    }
+
     /// Waits for the lease to end. Dropping the future has no effect on it.
     pub fn ended(&self) -> Ended {
-        Ended(Wait::new(self.driver.clone(), Ending(self.token.id())))
+        let id = self.token.id();
+        let witness = (self.driver).peek(|engine| engine.leases().table().witness(id));
+        Ended(Wait::new(
+            self.driver.clone(),
+            Ending(id, witness.unwrap_or_default()),
+        ))
     }
 
     /// Fills `target` with the lent bytes from `offset` on, without ending the lease. During a
@@ -109,7 +128,8 @@ impl<M: Memory> Lease<M> {
     }
 
     /// Ends the lease, and gives the memory back once nothing can touch it. If a peer is still
-    /// using it after `timeout`, the ended lease comes back, to be reclaimed again or dropped.
+    /// using it after `timeout`, the ended lease comes back, to be reclaimed again or dropped. Except on
+    /// UCX, no peer can keep it for longer than the liveness timeout.
     ///
     /// The lease ends at this call. Dropping the future drops the lease.
     pub fn reclaim(self, timeout: Duration) -> Reclaim<M> {
@@ -128,8 +148,9 @@ impl<M: Memory> Lease<M> {
 
 impl<M> Drop for Lease<M> {
     fn drop(&mut self) {
-        self.driver
-            .with_if_usable(|engine| engine.leases_mut().disown(self.token.id()));
+        if !self.is_detached {
+            (self.driver).with_if_usable(|engine| engine.leases_mut().discard(self.token.id()));
+        }
     }
 }
 
@@ -149,7 +170,7 @@ rivelet_core::future! {
     Reclaim<M: Memory>(Reclaiming<M>) -> Result<M, Failure<Lease<M>>>
 }
 
-struct Ending(LeaseId);
+struct Ending(LeaseId, Witness);
 
 impl Operation for Ending {
     type Source = Engine;
@@ -157,7 +178,8 @@ impl Operation for Ending {
     type Output = LeaseEnd;
 
     fn attempt(&mut self, _: &Driver, engine: &mut Engine) -> Option<LeaseEnd> {
-        engine.leases_mut().poll_end(self.0)
+        let end = engine.leases_mut().poll_end(self.0)?;
+        Some(self.1.get().copied().unwrap_or(end))
     }
 
     fn signal<'a>(&self, _: &Driver, engine: &'a mut Engine) -> Option<&'a mut Signal> {

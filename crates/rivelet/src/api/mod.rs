@@ -11,6 +11,8 @@ pub(crate) mod io;
 pub(crate) mod lease;
 pub(crate) mod listener;
 pub(crate) mod memory;
+#[cfg(feature = "metrics")]
+pub(crate) mod metrics;
 pub(crate) mod ops;
 mod secret;
 pub(crate) mod target;

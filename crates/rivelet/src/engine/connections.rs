@@ -18,12 +18,12 @@ use super::draining::Destroyed;
 use super::inboxes::{InboxId, MemberId};
 use super::owner::Owner;
 use super::shared::Shared;
-use super::stats::EndpointStats;
+use super::stats::{ConnectionSummary, EndpointStats};
 use super::table::{Id, Table};
 use super::timers::earliest;
 use crate::link::Effort;
 use crate::link::path::Path;
-use crate::link::providers::Providers;
+use crate::link::providers::{Dialled, Providers};
 use crate::link::set::LinkSet;
 
 /// A connection that has no work for between one and two of these is armed.
@@ -45,6 +45,7 @@ pub(super) struct Connections {
     providers: Arc<Providers>,
     pool: Pool,
     budget: Budget,
+    budget_limit: usize,
     /// Heartbeats are counted from this time, so that those of many sessions leave together.
     epoch: Instant,
     next_idle_check: Instant,
@@ -64,6 +65,7 @@ impl Connections {
             providers,
             pool,
             budget: Budget::new(config.receive_budget(), config.limits.max_message),
+            budget_limit: config.receive_budget(),
             epoch: Instant::now(),
             next_idle_check: Instant::now(),
             last_check: (Instant::now(), IDLE_INTERVAL),
@@ -106,7 +108,9 @@ impl Connections {
         let peer_addr = links.control().peer_addr();
         rivelet_core::log!(DEBUG, "connected with {peer_addr} over {path}");
         self.providers.warn_of_fallback(&path);
-        let fallbacks = self.providers.count_fallbacks(&path);
+        let fallbacks = self
+            .providers
+            .count_fallbacks(&path, Dialled::of(links.control()));
         self.fallbacks += u64::from(fallbacks > 0);
         let (local_addr, is_on_socket) = (links.control().local_addr(), links.is_on_socket());
         let describe = |datapath| ConnectionInfo {
@@ -246,7 +250,7 @@ impl Connections {
             .active
             .has_self_polled()
             .then(|| self.last_check.0 + self.last_check.1);
-        earliest([check, shared.timers.next()])
+        earliest([check, shared.timers.next(), shared.deadlines.next()])
     }
 
     /// Arms the connections that have gone idle, and runs the timers that are due. Returns whether
@@ -263,6 +267,12 @@ impl Connections {
         }
         if now >= self.last_check.0 + self.last_check.1 {
             progress |= self.check_self_polled(shared, now);
+        }
+        while let Some((id, transfer)) = shared.deadlines.pop_due(now) {
+            self.table[id]
+                .open()
+                .handle_transfer_deadline(shared, transfer);
+            progress = true;
         }
         while let Some(id) = shared.timers.pop_due(now) {
             progress |= self.table[id].open().handle_timeout(shared, now);
@@ -322,10 +332,18 @@ impl Connections {
     pub(super) fn count(&mut self, stats: &mut EndpointStats) {
         stats.traffic = self.retired;
         for connection in self.table.values_mut() {
-            stats.traffic.accumulate(connection.open().traffic());
+            let own = connection.open().stats();
+            stats.traffic.accumulate(own.traffic);
+            stats.transfers += own.transfers;
         }
         stats.fallbacks = self.fallbacks;
         stats.receive_budget_bytes = self.budget.in_use();
+        stats.receive_budget_limit = self.budget_limit;
         stats.pool_bytes = self.pool.size();
+    }
+
+    /// Of those that are live.
+    pub(super) fn summaries(&mut self) -> Vec<ConnectionSummary> {
+        Vec::from_iter(self.table.values_mut().filter_map(|it| it.open().summary()))
     }
 }

@@ -4,11 +4,12 @@
 //! while so that its last bytes arrive. If the fabric left memory that the peer could still touch, the
 //! link is kept until the peer ends it, which is the proof that the memory is safe to free.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use rivelet_blob::LeaseId;
 use rivelet_core::drive::Arm;
+use rivelet_proto::segments::TransferMemory;
 
 use super::connection::ConnectionId;
 use super::leases::Leases;
@@ -44,12 +45,38 @@ pub(super) struct DrainingLink {
     give_up: Option<Instant>,
 }
 
+/// The pieces of memory that parked links keep from being reused. Several may keep the same.
+#[derive(Default)]
+struct HeldUp {
+    /// By address and size: how often each is kept.
+    pieces: BTreeMap<(usize, usize), usize>,
+    bytes: usize,
+}
+
+impl HeldUp {
+    fn add(&mut self, piece: (usize, usize)) {
+        let count = self.pieces.entry(piece).or_default();
+        self.bytes += if *count == 0 { piece.1 } else { 0 };
+        *count += 1;
+    }
+
+    fn remove(&mut self, piece: (usize, usize)) {
+        let count = self.pieces.entry(piece).or_default();
+        *count -= 1;
+        if *count == 0 {
+            self.pieces.remove(&piece);
+            self.bytes -= piece.1;
+        }
+    }
+}
+
 pub(super) struct Draining {
     links: Table<DrainingLink>,
     timers: Timers<DrainingId>,
     /// Those of failed handshakes that have a descriptor to give back.
     expendable: BTreeSet<DrainingId>,
-    parked_bytes: usize,
+    reachable_bytes: usize,
+    held_up: HeldUp,
     destroying: usize,
     offload: Offload,
 }
@@ -60,7 +87,8 @@ impl Draining {
             links: Table::default(),
             timers: Timers::default(),
             expendable: BTreeSet::new(),
-            parked_bytes: 0,
+            reachable_bytes: 0,
+            held_up: HeldUp::default(),
             destroying: 0,
             offload,
         }
@@ -98,13 +126,21 @@ impl Draining {
     pub(super) fn add_ended(
         &mut self,
         Destroyed {
-            control, parked, ..
+            control,
+            mut parked,
+            ..
         }: Destroyed,
         mut accesses: Vec<LeaseId>,
         leases: &mut Leases,
     ) {
-        if parked.is_none() {
-            leases.end_accesses(std::mem::take(&mut accesses));
+        match &mut parked {
+            None => leases.end_accesses(std::mem::take(&mut accesses)),
+            Some(parked) => {
+                for &id in BTreeSet::from_iter(&accesses) {
+                    let ranges = leases.table().with_memory(id, TransferMemory::piece_ranges);
+                    (parked.pieces).extend(ranges.iter().map(|it| (it.addr().get(), it.len())));
+                }
+            }
         }
         let id = self.insert(control, parked, accesses);
         self.poll(id, leases);
@@ -132,7 +168,8 @@ impl Draining {
         let _ = control.watch(Some(token));
         let give_up = match &parked {
             Some(parked) => {
-                self.parked_bytes += parked.size;
+                self.reachable_bytes += parked.size;
+                parked.pieces.iter().for_each(|&it| self.held_up.add(it));
                 None
             }
             None if self.links.len() >= MAX_LINGERING => Some(Instant::now()),
@@ -181,14 +218,22 @@ impl Draining {
         self.expendable.remove(&id);
         self.timers.set(id, None);
         if let Some(link) = self.links.remove(id) {
-            self.parked_bytes -= link.parked.map_or(0, |parked| parked.size);
+            if let Some(parked) = link.parked {
+                self.reachable_bytes -= parked.size;
+                parked.pieces.iter().for_each(|&it| self.held_up.remove(it));
+            }
             leases.end_accesses(link.accesses);
         }
     }
 
     /// What peers that have stopped answering could still touch.
+    pub(super) fn reachable_bytes(&self) -> usize {
+        self.reachable_bytes
+    }
+
+    /// All that cannot be reused because of those.
     pub(super) fn parked_bytes(&self) -> usize {
-        self.parked_bytes
+        self.held_up.bytes
     }
 
     pub(super) fn is_empty(&self) -> bool {

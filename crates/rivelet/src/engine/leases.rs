@@ -9,7 +9,9 @@ use rivelet_proto::leases::LeaseTable;
 use rivelet_proto::segments::TransferMemory;
 use rivelet_proto::{Error, ErrorKind, LeaseEnd};
 
-use super::timers::Timers;
+use super::borrowers::Borrowers;
+use super::config::Config;
+use super::timers::{Timers, earliest};
 use crate::link::os::random;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,16 +26,18 @@ pub(crate) struct Leases {
     /// Made only for a lease that has had a waiter.
     signals: HashMap<LeaseId, Signal>,
     timers: Timers<Timer>,
+    pub(super) borrowers: Borrowers,
     limit: usize,
 }
 
 impl Leases {
-    pub(super) fn new(limit: usize) -> Self {
+    pub(super) fn new(config: &Config) -> Self {
         Self {
             table: LeaseTable::default(),
             signals: HashMap::new(),
             timers: Timers::default(),
-            limit,
+            borrowers: Borrowers::new(config.borrower_timeout),
+            limit: config.max_leases,
         }
     }
 
@@ -58,6 +62,9 @@ impl Leases {
         borrower: Option<Incarnation>,
     ) {
         self.table.insert(id, memory, borrower);
+        if let Some(peer) = borrower {
+            self.borrowers.handle_lent(peer, id);
+        }
     }
 
     /// Returns whether the lease is still live.
@@ -94,14 +101,21 @@ impl Leases {
     }
 
     /// The lease's owner has dropped it.
-    pub(crate) fn disown(&mut self, id: LeaseId) {
+    pub(crate) fn discard(&mut self, id: LeaseId) {
+        self.table.end(id, LeaseEnd::Withdrawn);
         self.table.disown(id);
         self.forget(id);
     }
 
+    /// The lease's owner has left it to end by itself, at `at` if not before.
+    pub(crate) fn detach(&mut self, id: LeaseId, at: Instant) {
+        self.set_expiry(id, at);
+        self.table.disown(id);
+        self.timers.set(Timer::Reclaim(id), None);
+    }
+
     fn forget(&mut self, id: LeaseId) {
         self.signals.remove(&id);
-        self.timers.set(Timer::Expiry(id), None);
         self.timers.set(Timer::Reclaim(id), None);
         self.wake_waiters();
     }
@@ -131,21 +145,32 @@ impl Leases {
     #[inline]
     pub(super) fn wake_waiters(&mut self) {
         if self.table.has_changed() {
-            for id in self.table.take_changed() {
-                self.notify(id);
-            }
+            self.handle_ends();
         }
     }
 
     #[inline(never)]
+    fn handle_ends(&mut self) {
+        for (id, borrower) in self.table.take_changed() {
+            self.timers.set(Timer::Expiry(id), None);
+            if let Some(peer) = borrower {
+                self.borrowers.handle_ended(peer, id);
+            }
+            self.notify(id);
+        }
+    }
+
     fn notify(&mut self, id: LeaseId) {
         if let Some(signal) = self.signals.get_mut(&id) {
             signal.notify();
+            if !self.table.contains(id) {
+                self.signals.remove(&id);
+            }
         }
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.next()
+        earliest([self.timers.next(), self.borrowers.poll_timeout()])
     }
 
     /// Returns whether any timer was due.
@@ -156,6 +181,12 @@ impl Leases {
             match timer {
                 Timer::Expiry(id) => _ = self.table.end(id, LeaseEnd::Expired),
                 Timer::Reclaim(id) => self.notify(id),
+            }
+        }
+        while let Some(leases) = self.borrowers.pop_lost(now) {
+            any = true;
+            for id in leases {
+                self.table.end(id, LeaseEnd::BorrowerLost);
             }
         }
         self.wake_waiters();

@@ -4,6 +4,7 @@
 //! state. The parts know links through their traits alone, and know nothing of the API's types.
 
 mod active;
+mod borrowers;
 mod config;
 mod connection;
 mod connections;
@@ -48,7 +49,7 @@ use self::owner::Owner;
 pub(crate) use self::shared::Shared;
 use self::shutdown::Shutdown;
 pub use self::shutdown::ShutdownReport;
-pub use self::stats::{ConnectionStats, EndpointStats, RefusedHandshakes};
+pub use self::stats::{ConnectionStats, ConnectionSummary, EndpointStats, RefusedHandshakes};
 use self::timers::earliest;
 use crate::link::Effort;
 use crate::link::poller::Token;
@@ -164,7 +165,10 @@ impl Engine {
 
     pub(crate) fn stats(&mut self) -> EndpointStats {
         let counters = self.providers.counters();
+        let lent = self.shared.leases.table().lent();
         let mut stats = EndpointStats {
+            leases: lent.leases,
+            lent_bytes: lent.bytes,
             connections: self.shared.directory.live(),
             refused_handshakes: self.opening.refused(),
             parked_bytes: self.shared.draining.parked_bytes(),
@@ -174,6 +178,10 @@ impl Engine {
         };
         self.connections.count(&mut stats);
         stats
+    }
+
+    pub(crate) fn summaries(&mut self) -> Vec<ConnectionSummary> {
+        self.connections.summaries()
     }
 
     /// Asks the kernel what is ready, and returns whether anything was.

@@ -1,5 +1,7 @@
 //! What an open connection needs from the rest of its endpoint.
 
+use rivelet_proto::session::TransferId;
+
 use super::active::ActiveSet;
 use super::config::Config;
 use super::connection::ConnectionId;
@@ -16,6 +18,7 @@ use super::timers::Timers;
 pub(crate) struct Shared {
     pub(super) active: ActiveSet,
     pub(super) timers: Timers<ConnectionId>,
+    pub(super) deadlines: Timers<(ConnectionId, TransferId)>,
     pub(super) directory: Directory,
     pub(super) leases: Leases,
     pub(super) inboxes: Inboxes,
@@ -30,8 +33,9 @@ impl Shared {
         Self {
             active: ActiveSet::default(),
             timers: Timers::default(),
+            deadlines: Timers::default(),
             directory: Directory::default(),
-            leases: Leases::new(config.max_leases),
+            leases: Leases::new(config),
             inboxes: Inboxes::default(),
             draining: Draining::new(offload.clone()),
             shutdown: Shutdown::default(),

@@ -3,7 +3,7 @@
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
 use rivelet_proto::link_io::{
-    FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody,
+    BodyId, FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OfferedBody, OutgoingBody,
 };
 
 use super::tls::Tls;
@@ -90,6 +90,13 @@ impl<'a> Channel<'a> {
         match self.tls {
             Some(tls) => poll_encrypted(self.link, tls, inbound, effort),
             None => self.link.poll(inbound, effort),
+        }
+    }
+
+    pub(super) fn let_go(self, id: BodyId) -> bool {
+        match self.tls {
+            Some(tls) => tls.let_go(id),
+            None => self.link.let_go(id),
         }
     }
 

@@ -4,7 +4,7 @@
 //! body. The body of an empty frame is TLS records.
 
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
+use rivelet_proto::link_io::{BodyId, Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
 
 use super::incoming_body::IncomingBody;
 
@@ -42,6 +42,11 @@ impl Deframer {
     /// Treats the rest of the stream as one endless body that nobody wants.
     pub(super) fn discard_all(&mut self) {
         self.body = Some(IncomingBody::endless());
+    }
+
+    /// As [`Link::let_go`](super::Link::let_go).
+    pub(super) fn let_go(&mut self, id: BodyId) -> bool {
+        self.body.as_mut().is_some_and(|body| body.let_go(id))
     }
 
     /// Takes all that it can off `bytes`. It leaves part of a frame, or whatever follows a pause.

@@ -64,6 +64,14 @@ impl IncomingBody {
         }
     }
 
+    /// Discards the rest if it is this body, and returns whether it is.
+    pub(super) fn let_go(&mut self, id: BodyId) -> bool {
+        if self.id == Some(id) {
+            self.targets.clear();
+        }
+        self.id == Some(id)
+    }
+
     /// Lets go of the memory of a body that is whole, and returns what to report as completed.
     pub(super) fn finish(self) -> Option<BodyId> {
         self.id

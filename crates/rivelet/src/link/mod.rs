@@ -41,7 +41,7 @@ use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_proto::Error;
 pub(crate) use rivelet_proto::handshake::Role;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, OutgoingBody};
+use rivelet_proto::link_io::{BodyId, FrameParts, Inbound, LinkProfile, OutgoingBody};
 use rivelet_proto::route::Attempt;
 
 use self::poller::Token;
@@ -97,6 +97,12 @@ pub(crate) trait Link: Send {
     /// Sends the frames that were held back. It follows the last of every run of [`Self::feed`].
     fn uncork(&mut self, _inbound: &mut dyn Inbound) -> Result<(), Error> {
         Ok(())
+    }
+
+    /// Drops its views of an unfinished body's memory, and returns whether it could. It then sends a copy
+    /// or discards what arrives, and completes the body as usual. It is asked again after each poll.
+    fn let_go(&mut self, _id: BodyId) -> bool {
+        false
     }
 
     /// Does a bounded amount of work, and returns whether there was any.
@@ -238,7 +244,10 @@ pub(crate) enum Exposure {
 
 /// Memory that must outlive the peer's side of a link.
 pub(crate) struct Parked {
+    /// The bytes that the peer could touch.
     pub(crate) size: usize,
+    /// The address and the size of each whole piece that those are part of.
+    pub(crate) pieces: Vec<(usize, usize)>,
     pub(crate) _memory: Box<dyn Send>,
 }
 
@@ -277,6 +286,11 @@ pub(crate) trait FabricProvider: Send + Sync {
     /// Says why a peer is not worth asking, given the control link's addresses.
     fn check_reach(&self, _local: IpAddr, _peer: IpAddr) -> Result<(), &'static str> {
         Ok(())
+    }
+
+    /// Whether it would be a fault if it did not reach such a peer.
+    fn is_expected_to_reach(&self, _local: IpAddr, _peer: IpAddr) -> bool {
+        true
     }
 
     /// Whether skipping it can leave an RDMA device unused.

@@ -12,7 +12,7 @@ use rivelet_proto::{Error, ErrorKind};
 
 use super::path::Path;
 use super::poller::Poller;
-use super::registry::{Provider, Transport, require_rdma_device};
+use super::registry::{NO_RDMA_DEVICE, Provider, Transport, require_rdma_device};
 use super::{Acceptor, FabricProvider, LinkSettings, ProviderCounters, SocketLink, SocketProvider};
 
 pub(crate) struct Providers {
@@ -218,10 +218,19 @@ impl Providers {
         }
     }
 
-    /// How many transports that this side prefers to the path's were skipped.
-    pub(crate) fn count_fallbacks(&self, path: &Path) -> usize {
-        let is_skipped =
-            |&&transport: &&Transport| path.skipped().iter().any(|it| it.transport() == transport);
+    /// How many transports that this side prefers to the path's were skipped, although this host could
+    /// have given them to such a peer.
+    pub(crate) fn count_fallbacks(&self, path: &Path, dialled: Dialled) -> usize {
+        let is_skipped = |&&transport: &&Transport| {
+            let skips = || {
+                path.skipped()
+                    .iter()
+                    .filter(|it| it.transport() == transport)
+            };
+            let is_impossible = skips().any(|it| !it.by_peer() && it.reason() == NO_RDMA_DEVICE)
+                || matches!(self.provider(transport), Provider::Fabric(it) if !it.is_expected_to_reach(dialled.local, dialled.peer));
+            skips().next().is_some() && !is_impossible
+        };
         let preferred = self
             .allowed
             .iter()
@@ -265,5 +274,36 @@ impl Providers {
             }
         }
         counters
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::link::path::Privacy;
+
+    #[test]
+    fn default_connection_between_hosts_without_rdma_is_no_fallback() {
+        let providers = Providers::new(&LinkSettings::default()).unwrap();
+        let count = |peer: [u8; 4], why_not_verbs: &str| {
+            let skipped =
+                [("shm", "elsewhere"), ("verbs", why_not_verbs)].map(|(transport, reason)| {
+                    SkippedTransport {
+                        transport,
+                        by_peer: false,
+                        reason: reason.to_owned(),
+                    }
+                });
+            let path = Path::new("tcp", Vec::new(), Privacy::Encrypted, skipped.into());
+            let dialled = Dialled {
+                transport: Transport::Tcp,
+                local: [192, 0, 2, 1].into(),
+                peer: peer.into(),
+            };
+            providers.count_fallbacks(&path, dialled)
+        };
+        assert_eq!(count([192, 0, 2, 2], NO_RDMA_DEVICE), 0);
+        assert_eq!(count([192, 0, 2, 2], "the port is down"), 1);
+        assert_eq!(count([192, 0, 2, 1], NO_RDMA_DEVICE), 1);
     }
 }

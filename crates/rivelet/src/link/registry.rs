@@ -97,6 +97,11 @@ impl Transport {
         text.split(',').map(str::parse).collect()
     }
 
+    /// Those that are for users.
+    pub(crate) fn listed() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|it| it.is_listed())
+    }
+
     pub(super) fn named(name: &str) -> Option<Self> {
         let mut all = Self::ALL.iter().copied();
         all.find(|known| known.name().eq_ignore_ascii_case(name))
@@ -114,8 +119,7 @@ impl FromStr for Transport {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         Self::named(text.trim()).ok_or_else(|| {
-            let listed = Self::ALL.iter().filter(|known| known.is_listed());
-            let mut names = Vec::from_iter(listed.map(|known| known.name()));
+            let mut names = Vec::from_iter(Self::listed().map(Self::name));
             let last = names.pop().unwrap_or_default();
             let names = names.join(", ");
             let text =
@@ -125,12 +129,14 @@ impl FromStr for Transport {
     }
 }
 
+pub(super) const NO_RDMA_DEVICE: &str = "no RDMA device";
+
 pub(super) fn require_rdma_device() -> Result<(), String> {
     let has_port = |device: &RdmaDevice| !device.ports().is_empty();
     if RdmaDevice::all().iter().any(has_port) {
         Ok(())
     } else {
-        Err("no RDMA device".to_owned())
+        Err(NO_RDMA_DEVICE.to_owned())
     }
 }
 

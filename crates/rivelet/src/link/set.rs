@@ -260,10 +260,18 @@ impl LinkSet {
             return false;
         }
         let polled = self.carrier_channel().poll(session, effort);
+        self.let_go_of_recalled(session);
         polled.unwrap_or_else(|error| {
             self.handle_failure(session, error);
             true
         })
+    }
+
+    #[inline]
+    fn let_go_of_recalled(&mut self, session: &mut Session) {
+        if session.has_recalled_bodies() {
+            session.take_back_bodies(|id| self.carrier_channel().let_go(id));
+        }
     }
 
     /// Acts on an error of the carrier.
@@ -340,6 +348,7 @@ impl LinkSet {
                 // The bodies that this completes can let more go.
                 self.carrier_channel().uncork(session)
             } else {
+                self.let_go_of_recalled(session);
                 return sent > 0;
             };
             if let Err(error) = result {

@@ -133,6 +133,10 @@ pub(crate) fn play_role_if_given() -> bool {
         ),
         None => (builder, role),
     };
+    let (builder, role) = match role.strip_suffix("-patiently") {
+        Some(role) => (builder.liveness_timeout(std::time::Duration::MAX), role),
+        None => (builder, role),
+    };
     let endpoint = builder.build().unwrap();
     // The parent holds the other end of standard input, so no child outlives it.
     let orphaned = thread::spawn(|| {

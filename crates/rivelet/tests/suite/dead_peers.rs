@@ -123,41 +123,60 @@ fn torn_message_is_never_delivered_and_its_memory_is_freed(link: Link) {
     }
 }
 
-fn killed_owner_fails_transfers_and_gives_memory_back(link: Link) {
+/// Kills an owner after `pause`, while two transfers at a time keep it busy.
+fn kill_owner_during(link: Link, role: &str, is_push: bool, pause: Duration) {
     let (server, listener) = server(link, Duration::MAX);
-    for round in 0..8 {
-        let (mut child, far) = Child::client(link, "lend", &listener);
-        let (token, endless) = (token_from(&far), vec![Span::new(0, 0, LENT as u64); 50_000]);
-        let mut transfer = match round % 2 {
-            0 => server.pull_into(&token, vec![0u8; LENT], endless),
-            _ => server.push_from(&token, vec![0u8; LENT], endless),
+    // On a busy machine both can finish before the next begins, and then it tries again.
+    eventually(|| {
+        let (mut child, far) = Child::client(link, role, &listener);
+        let token = token_from(&far);
+        let start = |memory| match is_push {
+            true => server.push_from(&token, memory, [Span::whole(&token)]),
+            false => server.pull_into(&token, memory, [Span::whole(&token)]),
         };
+        let (mut first, mut second) = (start(vec![0u8; LENT]), start(vec![0u8; LENT]));
+        let failure = thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(pause);
+                child.kill();
+            });
+            loop {
+                match first.resolve() {
+                    Ok(memory) => (first, second) = (second, start(memory)),
+                    Err(failure) => break failure,
+                }
+            }
+        });
+        let (kind, text) = (failure.kind(), failure.to_string());
         assert!(
-            transfer
-                .wait_timeout(Duration::from_millis(3 * round))
-                .is_none()
+            matches!(kind, ErrorKind::Disconnected | ErrorKind::NotConnected),
+            "{text}"
         );
-        child.kill();
-        let failure = transfer.resolve().unwrap_err();
-        assert_eq!(failure.kind(), ErrorKind::Disconnected, "{failure}");
         assert_eq!(failure.into_inner().unwrap().len(), LENT);
+        kind == ErrorKind::Disconnected
+    });
+}
+
+fn killed_owner_fails_transfers_and_gives_memory_back(link: Link) {
+    for round in 0..8 {
+        kill_owner_during(
+            link,
+            "lend",
+            round % 2 == 1,
+            Duration::from_millis(3 * round),
+        );
     }
 }
 
 /// A process with much memory takes long to die, and closes its sockets last.
 fn owner_whose_sockets_outlast_its_memory_is_still_disconnected(link: Link) {
-    let (server, listener) = server(link, Duration::MAX);
     for round in 0..3 {
-        let (mut child, far) = Child::client(link, "lend-and-die-slowly", &listener);
-        let endless = vec![Span::new(0, 0, LENT as u64); 50_000];
-        let mut pull = server.pull_into(&token_from(&far), vec![0u8; LENT], endless);
-        assert!(
-            pull.wait_timeout(Duration::from_millis(20 + round))
-                .is_none()
+        kill_owner_during(
+            link,
+            "lend-and-die-slowly",
+            false,
+            Duration::from_millis(20 + round),
         );
-        child.kill();
-        let failure = pull.resolve().unwrap_err();
-        assert_eq!(failure.kind(), ErrorKind::Disconnected, "{failure}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! The shared suite on verbs, and its core on UCX, on the real device that `RIVELET_TEST_DEVICE` names.
 
+mod blocks;
 mod budget;
 mod certificates;
 mod child;
@@ -12,6 +13,7 @@ mod executors;
 mod fairness;
 mod fixture;
 mod forks;
+mod giving_up;
 mod inbox;
 mod lab_host;
 mod leases;

@@ -203,7 +203,12 @@ fn owner_checks_what_a_forged_token_claims(link: Link) {
         .client
         .push_from(
             &inflated(lease.token()),
-            vec![0u8; 60_000],
+            // A link that cuts it into frames writes those that are inside the lease.
+            [
+                &pattern(1, 100_000)[40_001..],
+                &[!pattern(1, 100_001)[100_000]],
+            ]
+            .concat(),
             [Span::new(40_001, 0, 60_000)],
         )
         .resolve();

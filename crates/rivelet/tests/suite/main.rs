@@ -1,5 +1,6 @@
 //! The shared suite: every promise of the facade, tested on every link that needs no device.
 
+mod blocks;
 mod budget;
 mod certificates;
 mod child;
@@ -13,6 +14,7 @@ mod executors;
 mod fairness;
 mod fixture;
 mod forks;
+mod giving_up;
 mod inbox;
 mod large_numbers;
 mod leases;

@@ -255,23 +255,14 @@ fn control_and_bulk_flow_while_nobody_reads(link: Link) {
 fn small_message_passes_a_large_transfer(link: Link) {
     let pair = link.pair();
     let lease = pair.server.lend(vec![1u8; 16 << 20]).unwrap();
-    // A terabyte, which cannot finish before the test does.
-    let mut endless = pair.client.pull_into(
-        lease.token(),
-        vec![0u8; 16 << 20],
-        [Span::new(0, 0, 16 << 20); 65_536].to_vec(),
-    );
-    for _ in 0..10 {
+    let small = pair.server.lend(vec![5u8]).unwrap();
+    // Only if these two had to wait would the large one always have finished.
+    crate::fixture::eventually(|| {
+        let mut large = pair.client.pull(lease.token());
         assert_alive(&pair.far, &pair.near);
-    }
-    assert_eq!(
-        pair.client
-            .pull(pair.server.lend(vec![5u8]).unwrap().token())
-            .resolve()
-            .unwrap(),
-        [5]
-    );
-    assert!(endless.wait_timeout(std::time::Duration::ZERO).is_none());
+        assert_eq!(pair.client.pull(small.token()).resolve().unwrap(), [5]);
+        large.wait_timeout(std::time::Duration::ZERO).is_none()
+    });
 }
 
 fn many_threads_share_one_connection(link: Link) {

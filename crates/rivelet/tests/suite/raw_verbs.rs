@@ -23,6 +23,7 @@ use crate::relay::read_frame;
 crate::tests! {
     device_refuses_the_key_of_a_finished_request,
     key_without_a_window_opens_one_request_to_one_peer,
+    peer_that_keeps_a_key_to_an_ended_lease_is_cut_off,
     packets_that_break_the_rules_fail_only_their_connection,
 }
 
@@ -262,11 +263,42 @@ fn key_without_a_window_opens_one_request_to_one_peer(link: Link) {
     assert_eq!(peer.read(peer.reading, at, 1), Err(Fault::RemoteKey));
 }
 
+fn peer_that_keeps_a_key_to_an_ended_lease_is_cut_off(link: Link) {
+    let liveness = std::time::Duration::from_secs(4);
+    let server = link.builder().liveness_timeout(liveness).build().unwrap();
+    let (mut peer, far) = RawPeer::connect(&server);
+    let lease = server.lend(pattern(1, LEN)).unwrap();
+    peer.request(lease.token().id());
+    let mut reclaim = lease.reclaim(PATIENCE);
+    for number in 1.. {
+        // An empty frame, which shows that it lives.
+        if number < 5 {
+            peer.send(&[0, 0, 0, number, 0, 0, 0]);
+        }
+        if let Some(memory) = reclaim.wait_timeout(liveness / 5) {
+            assert!(memory.unwrap() == pattern(1, LEN));
+            break;
+        }
+    }
+    let error = far.closed().wait().unwrap_err();
+    assert!(
+        error.to_string().contains("a lease that has ended"),
+        "{error}"
+    );
+}
+
 fn packets_that_break_the_rules_fail_only_their_connection(link: Link) {
     let pair = link.pair();
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 10] = [
+        (b"\x0b\0\0\0", "was not on offer"),
+        (b"\x0d\0\0\0", "had no targets"),
+        // A message of 8,190 bytes, whose one part the peer offers to write.
+        (
+            b"\x0a\0\0\0\xfe\x1f\0\0\0\0\0\0\0\x02\0\0\xfe\x1f\0\0\0\0\0\0\0\0\x03\xfe\x1f\0\x80",
+            "a body that is no push",
+        ),
         (b"\x07\0data", "TLS records where none belong"),
-        (b"\x0a\0", "a packet that cannot be read"),
+        (b"\x0e\0", "a packet that cannot be read"),
         (b"\x03\0\0\0\0", "a packet that cannot be read"),
         (b"\x01\x20", "miscounted"),
         (b"\x02\0\0\0\x01\0\x10\0", "offered more than is allowed"),

@@ -6,9 +6,9 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::fixture::{Link, within_time};
 use crate::{
-    budget, certificates, child, closing, connecting, dead_peers, dialling, executor, executors,
-    fairness, forks, inbox, leases, messages, privacy, secrets, shortages, stats, steady,
-    strangers, streams, tasks,
+    blocks, budget, certificates, child, closing, connecting, dead_peers, dialling, executor,
+    executors, fairness, forks, giving_up, inbox, leases, messages, privacy, secrets, shortages,
+    stats, steady, strangers, streams, tasks,
 };
 
 pub(crate) type Test = (&'static str, fn(Link));
@@ -33,6 +33,8 @@ const SHARED: &[&[Test]] = &[
     steady::TESTS,
     closing::TESTS,
     leases::TESTS,
+    blocks::TESTS,
+    giving_up::TESTS,
     dead_peers::TESTS,
     forks::TESTS,
     strangers::TESTS,

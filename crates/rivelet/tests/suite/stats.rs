@@ -12,7 +12,8 @@ crate::tests! {
     traffic_is_counted_and_outlives_its_connection,
     time_without_credit_is_counted,
     refusals_are_counted_by_cause,
-    fallback_is_counted,
+    only_a_path_worse_than_the_host_could_give_is_a_fallback,
+    live_connections_are_listed,
 }
 
 fn traffic_is_counted_and_outlives_its_connection(link: Link) {
@@ -121,21 +122,48 @@ fn refusals_are_counted_by_cause(link: Link) {
     expect([1, 1, 1, 1]);
 }
 
-fn fallback_is_counted(link: Link) {
-    let missing = match link.transport {
-        Transport::Verbs => Transport::Ucx,
-        _ => Transport::Verbs,
+fn only_a_path_worse_than_the_host_could_give_is_a_fallback(link: Link) {
+    let (own, listener) = (link.transport, listen(&link.endpoint()));
+    // The listener allows none of the others.
+    let possible = if own == Transport::Shm {
+        Transport::Ucx
+    } else {
+        Transport::Shm
     };
-    let listener = listen(&link.endpoint());
-    for (order, fallbacks) in [
-        ([missing, link.transport], 1),
-        ([link.transport, missing], 0),
-    ] {
+    let mut cases = vec![([possible, own], 1), ([own, possible], 0)];
+    if own != Transport::Verbs {
+        let has_device = rivelet_core::sysfs::RdmaDevice::all()
+            .iter()
+            .any(|it| !it.ports().is_empty());
+        cases.push(([Transport::Verbs, own], usize::from(has_device)));
+    }
+    for (order, fallbacks) in cases {
         let client = link.builder().transports(order).build().unwrap();
         let (near, _far) = connect(&client, &listener);
         assert_eq!(
             (near.stats().fallbacks, client.stats().fallbacks),
-            (fallbacks, fallbacks as u64)
+            (fallbacks, fallbacks as u64),
+            "{order:?}"
         );
     }
+}
+
+fn live_connections_are_listed(link: Link) {
+    let pair = link.pair();
+    let (second, _far) = connect(&pair.client, &pair.listener);
+    second.send("five!").resolve().unwrap();
+    assert_eq!(pair.client.connections().len(), 2);
+    pair.near.close().resolve().unwrap();
+    let [listed] = &pair.client.connections()[..] else {
+        panic!("one is live")
+    };
+    assert_eq!(
+        (
+            listed.peer_id,
+            listed.local_addr,
+            &listed.path,
+            listed.stats.traffic.bytes_sent
+        ),
+        (pair.server.id(), second.local_addr(), second.path(), 5)
+    );
 }

@@ -135,7 +135,7 @@ fn device_without_windows_or_inline_sends_copies_no_bulk(link: Link) {
     let pair = link.pair();
     let path = pair.far.path().to_string();
     assert!(
-        path.contains("bulk read in place, without windows"),
+        path.contains("bulk moved in place, without windows"),
         "{path}"
     );
     let bytes = Frozen::from(pattern(1, MIB));
@@ -143,6 +143,17 @@ fn device_without_windows_or_inline_sends_copies_no_bulk(link: Link) {
     assert!(copies_for_pull(&pair, &bytes.slice(..100_000)) > 200_000);
     // No key outlives its request, and so no registration of the source does.
     eventually(|| pinned_bytes() < (2 * MIB) as u64);
+    let (lease, before) = (
+        pair.far.lend_mut(vec![0u8; MIB]).unwrap(),
+        copied(&pair.far),
+    );
+    (pair
+        .client
+        .push_from(lease.token(), bytes, [Span::whole(lease.token())])
+        .wait())
+    .unwrap();
+    assert!(copied(&pair.far) - before < 1000);
+    assert!(lease.reclaim(Duration::MAX).wait().unwrap() == pattern(1, MIB));
     (0..202).for_each(|number| pair.near.send(numbered(number)).wait().unwrap());
     (0..202).for_each(|number| assert_numbered(&recv(&pair.far), number));
 }

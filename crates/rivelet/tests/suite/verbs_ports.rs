@@ -37,7 +37,7 @@ fn only_in_lab_fallback_says_why(link: Link) {
             |set| set.device("dummy0").traffic_class(104),
             |set| set.device("rxe0:1").partition_key(0x7fff)
         ),
-        "verbs (rxe0:1, RoCE v2 GID 1, MTU 4096, bulk read in place), in the clear"
+        "verbs (rxe0:1, RoCE v2 GID 1, MTU 4096, bulk moved in place), in the clear"
     );
     assert_eq!(
         path(|set| set.device("absent"), |set| set),
@@ -171,11 +171,13 @@ fn only_in_lab_removed_device_is_named(link: Link) {
         link.pair_with(|builder| builder.device("rxe_spare")),
         link.pair(),
     );
-    let lease = pair.server.lend(pattern(1, 1 << 20)).unwrap();
-    let endless = pair.client.pull_into(
+    // The same bytes again and again, which takes far longer than the removal.
+    let bytes = rivelet::Frozen::from(pattern(1, 1 << 20));
+    let lease = pair.server.lend(vec![bytes.clone(); 1000]).unwrap();
+    let endless = (pair.client).pull_into(
         lease.token(),
-        vec![0u8; 1 << 20],
-        vec![Span::new(0, 0, 1 << 20); 100_000],
+        vec![0u8; 1000 << 20],
+        [Span::whole(lease.token())],
     );
     assert_alive(&pair.near, &pair.far);
     // The removal ends only when the endpoints have let go of the device.
@@ -189,8 +191,9 @@ fn only_in_lab_removed_device_is_named(link: Link) {
         failure.to_string().contains("the RDMA device was removed"),
         "{failure}"
     );
-    assert_eq!(failure.into_inner().unwrap().len(), 1 << 20);
-    assert!(lease.reclaim(Duration::MAX).wait().unwrap() == pattern(1, 1 << 20));
+    assert_eq!(failure.into_inner().unwrap().len(), 1000 << 20);
+    drop(lease.reclaim(Duration::MAX).wait().unwrap());
+    assert!(bytes.thaw().unwrap().bytes().unwrap() == pattern(1, 1 << 20));
     assert_alive(&other.near, &other.far);
     drop(pair);
     removal.join().unwrap();

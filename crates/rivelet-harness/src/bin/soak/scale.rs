@@ -5,7 +5,7 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rivelet::{Frozen, LeaseEnd, Region, Span, Transport};
+use rivelet::{BlockPool, Frozen, LeaseEnd, Region, Span, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::pair::{Pair, builder, recv, wait};
@@ -15,6 +15,9 @@ use crate::{Args, crowd};
 
 /// The smaller case fits the processor's caches better. Quadratic work would give about 100.
 const MAX_RATIO: f64 = 15.0;
+const BLOCKS: &str = "blocks";
+const MAX_RATIO_OF_BLOCKS: f64 = 11.0;
+const BLOCK: usize = 32 << 10;
 /// The best of these counts, since noise only ever adds.
 const REPEATS: usize = 7;
 const SPAN_LEN: usize = 256;
@@ -34,7 +37,8 @@ pub(crate) fn check(args: &Args) -> Result<()> {
             let (time, memory) = (figures.time, figures.after.heap - figures.before.heap);
             Ok(Cost { time, memory })
         };
-        let rows: [(_, _, &dyn Fn(usize) -> Result<Cost>); 5] = [
+        let rows: [(_, _, &dyn Fn(usize) -> Result<Cost>); 6] = [
+            (BLOCKS, 100_000, &|count| Trial::Blocks { count }.run(link)),
             ("peers", crowd::size(link), &peers),
             ("spans", 100_000, &|count| Trial::Spans { count }.run(link)),
             ("dropped pulls", 100_000, &|count| {
@@ -59,14 +63,18 @@ pub(crate) fn check(args: &Args) -> Result<()> {
                 small.memory >> 10,
                 large.memory >> 10,
             );
-            steep.extend((time.max(memory) > MAX_RATIO).then(|| format!("{what} on {link}")));
+            let bound = if what == BLOCKS {
+                MAX_RATIO_OF_BLOCKS
+            } else {
+                MAX_RATIO
+            };
+            steep.extend(
+                (time.max(memory) > bound)
+                    .then(|| format!("{what} on {link} is over {bound} times")),
+            );
         }
     }
-    ensure!(
-        steep.is_empty(),
-        "over {MAX_RATIO} times: {}",
-        steep.join(", ")
-    );
+    ensure!(steep.is_empty(), "{}", steep.join("; "));
     Ok(())
 }
 
@@ -112,6 +120,26 @@ pub(crate) fn spans(link: Transport, count: usize) -> Result<Cost> {
     Ok(cost)
 }
 
+/// Takes blocks on both sides, lends one side's, pulls them, and frees them all.
+pub(crate) fn blocks(link: Transport, count: usize) -> Result<Cost> {
+    let pair = Pair::new(builder(link))?;
+    let (_near, far) = pair.connect()?;
+    let (owner, reader) = (BlockPool::new(count, BLOCK)?, BlockPool::new(count, BLOCK)?);
+    best_of(|| {
+        let start = Instant::now();
+        let token = far.lend(owner.take(count).wait()?)?.detach(Duration::MAX);
+        let mut pull =
+            (pair.client).pull_into(&token, reader.take(count).wait()?, [Span::whole(&token)]);
+        drop(wait!(pull)?);
+        wait!(pair.client.release(&token))?;
+        while owner.available() + reader.available() < 2 * count {
+            ensure!(start.elapsed() < crate::PATIENCE, "blocks are lost");
+            std::thread::yield_now();
+        }
+        Ok(start.elapsed())
+    })
+}
+
 pub(crate) fn message(link: Transport, size: usize) -> Result<Cost> {
     let (near, far) = Pair::new(builder(link))?.connect()?;
     let payload = rivelet::Buffer::try_from(Frozen::from(random_bytes(size)))?;
@@ -129,9 +157,9 @@ pub(crate) fn pulls(link: Transport, count: usize) -> Result<Cost> {
     let pair = Pair::new(builder(link))?;
     let (_near, far) = pair.connect()?;
     let lease = far.lend(vec![0u8])?;
-    let pull = |spans| {
-        let spans = vec![Span::new(0, 0, 1); spans];
-        pair.client.pull_into(lease.token(), vec![0u8], spans)
+    let pull = |count| {
+        let spans = (0..count).map(|at| Span::new(0, at, 1));
+        pair.client.pull_into(lease.token(), vec![0u8; 64], spans)
     };
     best_of(|| {
         let queued = Vec::from_iter((0..count).map(|_| pull(64)));

@@ -4,4 +4,5 @@
 pub(crate) mod close;
 pub(crate) mod connect;
 pub(crate) mod messages;
+mod spans;
 pub(crate) mod transfer;

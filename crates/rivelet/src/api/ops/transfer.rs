@@ -1,17 +1,19 @@
 //! Reaching memory that a peer has lent.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use rivelet_blob::LeaseToken;
 use rivelet_core::drive::{Operation, Signal, Unusable, Wait};
 use rivelet_core::{Buffer, Pool};
-use rivelet_proto::leases::Status;
-use rivelet_proto::segments::{Segments, TransferMemory, fits};
+use rivelet_proto::segments::{Segments, TransferMemory};
 use rivelet_proto::session::{TransferId, TransferRequest};
 use rivelet_proto::{Error, ErrorKind, Failure, Span};
 
+use super::spans::check_spans;
+use crate::api::deadline_after;
 use crate::api::memory::{Memory, Restore};
-use crate::engine::{ConnectionId, Driver, Engine};
+use crate::engine::{ConnectionId, Driver, Engine, OpenConnection, Shared};
 
 /// An endpoint's settings of the same names.
 #[derive(Clone, Copy, Debug)]
@@ -98,9 +100,53 @@ impl Release {
     }
 }
 
+/// Gives each of these futures its ways of giving up.
+macro_rules! can_be_given_up {
+    ($($name:ident$(<$param:ident>)?),*) => {$(
+        impl$(<$param: Memory>)? $name$(<$param>)? {
+            /// Makes it fail with [`TimedOut`](ErrorKind::TimedOut) if it is unfinished at `deadline`, whether or
+            /// not it is being awaited. That is otherwise like [`Self::cancel`]. A later call replaces the deadline.
+            pub fn deadline(self, deadline: Instant) -> Self {
+                if_started(&self.0, |connection, shared, id| connection.set_transfer_deadline(shared, id, deadline));
+                self
+            }
+
+            /// Sets a [deadline](Self::deadline) of `timeout` from now.
+            pub fn timeout(self, timeout: Duration) -> Self {
+                self.deadline(deadline_after(timeout))
+            }
+
+            /// Makes it fail with [`Cancelled`](ErrorKind::Cancelled), unless it has finished. Awaiting it then
+            /// gives any memory back, once nothing can touch that. Except on UCX this needs no word from the
+            /// owner. The connection lives, and what was already asked of the owner may still be done.
+            pub fn cancel(self) -> Self {
+                if_started(&self.0, |connection, shared, id| connection.cancel_transfer(shared, id));
+                self
+            }
+        }
+    )*};
+}
+
+can_be_given_up!(Pull, Transfer<M>, Release);
+
+fn if_started<F: Finish>(
+    wait: &Wait<Transferring<F>>,
+    change: impl FnOnce(&mut OpenConnection<'_>, &mut Shared, TransferId),
+) {
+    let (transferring, driver) = wait.parts();
+    if let State::Started(connection, id) = transferring.state {
+        driver.with_if_usable(|engine| {
+            let (mut connection, shared) = engine.connection(connection);
+            change(&mut connection, shared, id);
+        });
+    }
+}
+
 enum State {
     Refused(Error, Option<TransferMemory>),
     Started(ConnectionId, TransferId),
+    /// Its output has been given.
+    Taken,
 }
 
 impl State {
@@ -142,42 +188,6 @@ impl State {
             Err(unusable) => Self::Refused(unusable.into(), memory),
         }
     }
-}
-
-/// The owner checks too, but only a check before the first request keeps a bad push from being half
-/// written.
-fn check_spans(
-    token: &LeaseToken,
-    memory: &TransferMemory,
-    spans: impl Iterator<Item = Span>,
-    limit: usize,
-) -> Result<VecDeque<Span>, Error> {
-    if matches!(memory, TransferMemory::ReadOnly(_)) && !token.is_writable() {
-        Status::READ_ONLY.into_result()?;
-    }
-    let mut checked = VecDeque::new();
-    for (index, span) in spans.enumerate() {
-        if index >= limit {
-            let text = format!("a transfer is limited to {limit} spans");
-            return Err(Error::new(ErrorKind::TooLarge, text));
-        }
-        let (remote, local, len) = span.parts();
-        for (what, offset, size) in [
-            ("lease", remote, token.size()),
-            ("local memory", local, memory.len()),
-        ] {
-            if !fits(offset, len, size) {
-                let text = format!(
-                    "span {index}, of {len} bytes at {offset}, lies outside the {what}, which has {size}"
-                );
-                return Err(Error::new(ErrorKind::OutOfRange, text));
-            }
-        }
-        if len > 0 {
-            checked.push_back(span);
-        }
-    }
-    Ok(checked)
 }
 
 fn still_in_use() -> Error {
@@ -238,7 +248,9 @@ impl<F: Finish> Operation for Transferring<F> {
                 let (mut connection, shared) = engine.connection(*connection);
                 connection.take_transfer(shared, *id)?
             }
+            State::Taken => unreachable!("it is not attempted again"),
         };
+        self.state = State::Taken;
         Some(self.finish.finish(result, memory))
     }
 
@@ -252,14 +264,14 @@ impl<F: Finish> Operation for Transferring<F> {
     fn cancel(&mut self, _: &Driver, engine: &mut Engine) {
         if let State::Started(connection, id) = self.state {
             let (mut connection, shared) = engine.connection(connection);
-            connection.cancel_transfer(shared, id);
+            connection.abandon_transfer(shared, id);
         }
     }
 
     fn fail(&mut self, error: Unusable) -> Self::Output {
         let memory = match &mut self.state {
             State::Refused(_, memory) => memory.take(),
-            State::Started(..) => None,
+            State::Started(..) | State::Taken => None,
         };
         self.finish.finish(Err(error.into()), memory)
     }

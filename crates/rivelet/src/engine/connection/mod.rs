@@ -6,6 +6,7 @@
 mod datapath;
 mod meter;
 mod polling;
+mod transfers;
 mod watched;
 
 use std::net::SocketAddr;
@@ -16,8 +17,7 @@ use parking_lot::MutexGuard;
 use rivelet_blob::Incarnation;
 use rivelet_core::Pool;
 use rivelet_core::drive::Signal;
-use rivelet_proto::segments::TransferMemory;
-use rivelet_proto::session::{Session, Stage, TransferId, TransferRequest};
+use rivelet_proto::session::{Session, Stage};
 use rivelet_proto::{Error, ErrorKind, Limits, Message, Reason, Undelivered};
 use rustls::pki_types::CertificateDer;
 
@@ -29,7 +29,7 @@ use super::active::{Activity, PollCost};
 use super::directory::Listing;
 use super::inboxes::{InboxId, MemberId, Membership};
 use super::shared::Shared;
-use super::stats::ConnectionStats;
+use super::stats::{ConnectionStats, ConnectionSummary};
 use super::table::Id;
 use crate::link::Effort;
 use crate::link::path::Path;
@@ -253,40 +253,6 @@ impl OpenConnection<'_> {
         }
     }
 
-    /// The session must not have begun to close.
-    pub(crate) fn start_transfer(
-        &mut self,
-        shared: &mut Shared,
-        request: TransferRequest,
-    ) -> TransferId {
-        let id = self.path.session.start_transfer(request);
-        if self.control.transfers.len() <= id.0 {
-            self.control
-                .transfers
-                .resize_with(id.0 + 1, Signal::default);
-        }
-        self.flush_queued(shared);
-        id
-    }
-
-    /// The result of a transfer that has finished, and its memory.
-    pub(crate) fn take_transfer(
-        &mut self,
-        shared: &mut Shared,
-        id: TransferId,
-    ) -> Option<(Result<(), Error>, Option<TransferMemory>)> {
-        self.activate(shared);
-        let finished = self.path.session.take_transfer(id)?;
-        self.report_if_unused(shared);
-        Some(finished)
-    }
-
-    pub(crate) fn cancel_transfer(&mut self, shared: &mut Shared, id: TransferId) {
-        self.activate(shared);
-        self.path.session.cancel_transfer(id);
-        self.report_if_unused(shared);
-    }
-
     pub(crate) fn take_undelivered(&mut self) -> Undelivered {
         self.path.session.take_undelivered()
     }
@@ -332,6 +298,20 @@ impl OpenConnection<'_> {
             traffic: self.traffic(),
             rtt: self.control.meter.rtt(),
             fallbacks: self.control.info.fallbacks,
+            transfers: self.path.session.transfers_under_way(),
         }
+    }
+
+    /// Nothing, once it has ended.
+    pub(super) fn summary(&mut self) -> Option<ConnectionSummary> {
+        self.path.links.as_ref()?;
+        let (stats, info) = (self.stats(), &self.control.info);
+        Some(ConnectionSummary {
+            peer_id: info.peer,
+            peer_addr: info.peer_addr,
+            local_addr: info.local_addr,
+            path: info.path.clone(),
+            stats,
+        })
     }
 }

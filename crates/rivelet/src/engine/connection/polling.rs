@@ -41,6 +41,7 @@ impl Entry {
         );
         let info = Arc::new(describe(datapath.clone()));
         shared.timers.set(info.id, timeout);
+        shared.leases.borrowers.handle_connected(info.peer);
         let control = Control {
             id: info.id,
             poll_cost,
@@ -469,6 +470,7 @@ impl OpenConnection<'_> {
             .active
             .remove(self.control.id, &mut self.control.activity);
         shared.directory.handle_ended(self.control.listing);
+        (shared.leases.borrowers).handle_disconnected(self.control.info.peer);
 
         let ClosedLinks { control, fabric } = links.close(Some(&notice));
         match fabric {

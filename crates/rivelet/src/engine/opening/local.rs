@@ -123,7 +123,7 @@ impl Local {
     }
 
     pub(super) fn check_parked_limit(&self, shared: &Shared) -> Result<(), Error> {
-        let (parked, limit) = (shared.draining.parked_bytes(), self.config.max_pinned);
+        let (parked, limit) = (shared.draining.reachable_bytes(), self.config.max_pinned);
         if parked >= limit {
             let text = format!(
                 "{parked} bytes are held for peers that stopped answering, and the pinned limit is {limit}"

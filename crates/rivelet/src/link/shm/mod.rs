@@ -8,7 +8,9 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody};
+use rivelet_proto::link_io::{
+    BodyId, FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody,
+};
 use rivelet_proto::route::Attempt;
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_shm::{Channel, Connector, Listener, Ticket};
@@ -74,11 +76,15 @@ impl FabricProvider for ShmProvider {
     /// Within a network namespace, a socket's two ends have one address or are on loopback. Asking a
     /// peer elsewhere would cost every dial between hosts a round trip.
     fn check_reach(&self, local: IpAddr, peer: IpAddr) -> Result<(), &'static str> {
-        if self.has_directory || peer == local || peer.is_loopback() {
+        if self.has_directory || self.is_expected_to_reach(local, peer) {
             Ok(())
         } else {
             Err(ELSEWHERE)
         }
+    }
+
+    fn is_expected_to_reach(&self, local: IpAddr, peer: IpAddr) -> bool {
+        peer == local || peer.is_loopback()
     }
 
     fn can_use_rdma(&self) -> bool {
@@ -186,6 +192,10 @@ impl Link for ShmLink {
     fn send_parts(&mut self, parts: FrameParts<'_>, _: &mut Vec<u8>) -> Result<(), Error> {
         let channel = self.channel.as_mut().expect(JOINED);
         (self.writer).send_parts(channel, [&parts.head, parts.header, parts.payload])
+    }
+
+    fn let_go(&mut self, id: BodyId) -> bool {
+        self.reader.let_go(id) || self.writer.let_go(id)
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {

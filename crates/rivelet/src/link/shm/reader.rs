@@ -1,7 +1,7 @@
 //! Copies frames out of the ring before they are parsed, and bodies straight into place.
 
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
+use rivelet_proto::link_io::{BodyId, Inbound, MAX_BODY, MAX_FRAME, OfferedBody};
 use rivelet_shm::{Caching, Channel, Record};
 
 use super::{CHUNK, FRAME, FRAME_WITH_BODY, link_error};
@@ -84,6 +84,10 @@ impl Reader {
         let wants_more = inbound.frame(frame, Some(OfferedBody { id: 0, len }));
         self.body = Some(IncomingBody::new(len, inbound.placement_in_order()?));
         Ok(wants_more)
+    }
+
+    pub(super) fn let_go(&mut self, id: BodyId) -> bool {
+        self.body.as_mut().is_some_and(|body| body.let_go(id))
     }
 
     pub(super) fn shrink(&mut self) {

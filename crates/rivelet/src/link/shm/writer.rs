@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{BodyId, Inbound, OutgoingBody};
+use rivelet_proto::link_io::{BodyId, Inbound, OutgoingBody, replace_with_copy};
 use rivelet_shm::{Channel, MAX_RECORD};
 
 use super::{CHUNK, FRAME, FRAME_WITH_BODY, link_error};
@@ -103,6 +103,11 @@ impl Writer {
             *sent += chunk.len();
         }
         Ok((true, self.body.take().map(|(body, _)| body.id)))
+    }
+
+    pub(super) fn let_go(&mut self, id: BodyId) -> bool {
+        let body = self.body.as_mut().filter(|(body, _)| body.id == id);
+        body.is_some_and(|(body, _)| replace_with_copy(&mut body.bytes))
     }
 
     pub(super) fn shrink(&mut self) {

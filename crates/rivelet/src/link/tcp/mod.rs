@@ -13,7 +13,9 @@ use std::sync::Arc;
 use rivelet_blob::DialProtocol;
 use rivelet_core::drive::Arm;
 use rivelet_core::fork::ParentOnly;
-use rivelet_proto::link_io::{FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody};
+use rivelet_proto::link_io::{
+    BodyId, FrameParts, Inbound, LinkProfile, MAX_FRAME_WITH_BODY, OutgoingBody,
+};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -199,6 +201,10 @@ impl Link for TcpLink {
                 .write(&self.socket, |id| inbound.completed(id))?;
         }
         Ok(())
+    }
+
+    fn let_go(&mut self, id: BodyId) -> bool {
+        self.reader.let_go(id) || self.writer.let_go(id)
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io;
 
-use rivelet_proto::link_io::{Inbound, MAX_FRAME};
+use rivelet_proto::link_io::{BodyId, Inbound, MAX_FRAME};
 use rivelet_proto::{Error, ErrorKind};
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
@@ -91,6 +91,10 @@ impl Reader {
     pub(super) fn discard_all(&mut self) {
         self.seen_preamble = true;
         self.deframer.discard_all();
+    }
+
+    pub(super) fn let_go(&mut self, id: BodyId) -> bool {
+        self.deframer.let_go(id)
     }
 
     /// Returns whether anything arrived.

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::net::Shutdown;
 
 use rivelet_proto::Error;
-use rivelet_proto::link_io::{BodyId, OutgoingBody};
+use rivelet_proto::link_io::{BodyId, OutgoingBody, replace_with_copy};
 use rustix::net::SendFlags;
 use socket2::Socket;
 
@@ -197,6 +197,11 @@ impl Writer {
     pub(super) fn shrink(&mut self) {
         self.unsent.shrink_to(KEPT);
         self.bodies.shrink_to_fit();
+    }
+
+    pub(super) fn let_go(&mut self, id: BodyId) -> bool {
+        let body = self.bodies.iter_mut().find(|(_, body)| body.id == id);
+        body.is_some_and(|(_, body)| replace_with_copy(&mut body.bytes))
     }
 
     /// Replaces the unsent parts of bodies with copies, so that their owners can have them back.

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, IoSlice, Write};
 
-use rivelet_proto::link_io::Inbound;
+use rivelet_proto::link_io::{BodyId, Inbound};
 use rivelet_proto::{Error, ErrorKind};
 
 use crate::link::deframer::{Deframer, prefix};
@@ -182,6 +182,10 @@ impl Tls {
             processed.map_err(Fault::Tls)?;
         }
         Ok(!deframer.is_paused)
+    }
+
+    pub(in crate::link) fn let_go(&mut self, id: BodyId) -> bool {
+        self.deframer.let_go(id)
     }
 
     pub(in crate::link) fn shrink(&mut self) {

@@ -145,7 +145,7 @@ impl Link for UcxLink {
         body: Option<OutgoingBody>,
         inbound: &mut dyn Inbound,
     ) -> Result<(), Error> {
-        let Some(OutgoingBody { id, bytes }) = body else {
+        let Some(OutgoingBody { id, bytes, .. }) = body else {
             return self.send(frame);
         };
         let posted = self
@@ -293,6 +293,9 @@ impl FabricLink for UcxLink {
         let parked = self.worker.destroy();
         (parked.size() > 0).then(|| Parked {
             size: parked.size(),
+            pieces: (parked.buffers().iter().map(Buffer::piece_range))
+                .map(|range| (range.addr().get(), range.len()))
+                .collect(),
             _memory: Box::new(parked),
         })
     }

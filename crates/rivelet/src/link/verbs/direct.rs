@@ -1,23 +1,23 @@
 //! Two more queue pairs, for bodies that can have no window.
 //!
-//! A registration is open to every peer of its domain. So this side serves such reads on a pair that
-//! has a private domain, and makes its own on a pair in the shared one, where its targets are registered.
+//! A registration is open to every peer of its domain. So this side serves such reads and writes on a pair that
+//! has a private domain, and requests its own on a pair in the shared one, where its memory is registered.
 
 use rivelet_proto::Error;
 use rivelet_verbs::{CompletionQueue, PairAddress, PairId, PairOptions};
 
 use super::link_error;
 
-const READ_DEPTH: u32 = 64;
+const DEPTH: u32 = 64;
 /// What the two pairs take of the completion queue.
-pub(super) const COMPLETIONS: u32 = READ_DEPTH + 3;
+pub(super) const COMPLETIONS: u32 = DEPTH + 3;
 
-/// The number and the first packet of a side's reading pair, and of its serving pair.
+/// The number and the first packet of a side's requesting pair, and of its serving pair.
 pub(super) type Numbers = [(u32, u32); 2];
 
 #[derive(Clone, Copy)]
 pub(super) struct Direct {
-    pub(super) reading: PairId,
+    pub(super) requesting: PairId,
     pub(super) serving: PairId,
 }
 
@@ -28,15 +28,18 @@ impl Direct {
     ) -> Result<(Self, Numbers), rivelet_verbs::Error> {
         let options = options.receive_depth(1).max_inline(0);
         let private = queue.domain().sibling()?;
-        let reading = queue.create_pair(options.send_depth(READ_DEPTH))?;
+        let requesting = queue.create_pair(options.send_depth(DEPTH))?;
         let serving = queue.create_pair_in(&private, options.send_depth(1))?;
         let mut numbers = |id| {
             let address = queue.pair(id)?.address()?;
             Ok::<_, rivelet_verbs::Error>((address.number(), address.first_packet()))
         };
         Ok((
-            Self { reading, serving },
-            [numbers(reading)?, numbers(serving)?],
+            Self {
+                requesting,
+                serving,
+            },
+            [numbers(requesting)?, numbers(serving)?],
         ))
     }
 
@@ -45,9 +48,10 @@ impl Direct {
         self,
         queue: &mut CompletionQueue,
         peer: &PairAddress,
-        [reading, serving]: Numbers,
+        [requesting, serving]: Numbers,
     ) -> Result<(), Error> {
-        for (id, (number, first_packet)) in [(self.reading, serving), (self.serving, reading)] {
+        for (id, (number, first_packet)) in [(self.requesting, serving), (self.serving, requesting)]
+        {
             let address = peer.sibling(number, first_packet).map_err(link_error)?;
             (queue.pair(id).and_then(|mut pair| pair.connect(&address))).map_err(link_error)?;
         }

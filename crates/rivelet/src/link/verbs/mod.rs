@@ -1,5 +1,6 @@
 //! The link on a reliable queue pair. A frame is a send. A body is read by its receiver, with a key
 //! that covers that body alone, or goes in sends where either side cannot pin it or copying is cheaper.
+//! That of a push is written by its sender, who so never waits for a peer to give its memory back.
 //! When the link is encrypted it is given only TLS records, which go in sends.
 //!
 //! Each link has a completion queue of its own. All share the process's domain on their device.
@@ -10,11 +11,13 @@ mod credit;
 mod direct;
 mod incoming;
 mod inventory;
+mod keys;
 mod outgoing;
 pub(crate) mod packet;
 mod pinning;
 mod provider;
 mod ranking;
+mod requests;
 mod rings;
 mod unlocked;
 
@@ -24,18 +27,20 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::link_io::{
-    Inbound, LinkProfile, MAX_BODY, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody,
+    BodyId, Inbound, LinkProfile, MAX_BODY, MAX_FRAME, MAX_FRAME_WITH_BODY, OutgoingBody,
+    replace_with_copy,
 };
 use rivelet_proto::{Error, ErrorKind};
 use rivelet_verbs::{Completion, Fault, Kind, Mtu, PairAddress, Registered};
 
 use self::direct::Direct;
-use self::incoming::Incoming;
+use self::incoming::{INCOMING, Incoming};
 use self::outgoing::Outgoing;
 use self::packet::Packet;
-use self::pinning::{Source, pin_source};
+use self::pinning::{Source, pin_push, pin_source};
 use self::provider::Params;
 pub(super) use self::provider::provider;
+use self::requests::finished_body;
 use self::rings::Rings;
 use self::unlocked::Unlocked;
 use super::{Effort, Exposure, FabricLink, Link, LinkStats, Parked};
@@ -58,6 +63,8 @@ struct Unsent {
     packet: Packet,
     frame: Vec<u8>,
     body: Option<(OutgoingBody, Unlocked<Source>)>,
+    /// Whether its memory is wanted back, as soon as that has been pinned.
+    is_recalled: bool,
 }
 
 struct VerbsLink {
@@ -107,7 +114,11 @@ impl VerbsLink {
             let body = body.map(|body| {
                 let private =
                     (self.direct).map(|it| self.rings.pair_of(it.serving).domain().clone());
-                let source = pin_source(self.rings.queue.domain(), private.as_ref(), &body.bytes);
+                let shared = self.rings.queue.domain();
+                let source = match body.is_push {
+                    true => pin_push(shared, &body.bytes),
+                    false => pin_source(shared, private.as_ref(), &body.bytes),
+                };
                 (body, source)
             });
             let frame = frame.to_vec();
@@ -115,6 +126,7 @@ impl VerbsLink {
                 packet,
                 frame,
                 body,
+                is_recalled: false,
             });
             self.stage_backlog()?;
         }
@@ -132,6 +144,7 @@ impl VerbsLink {
                 packet,
                 frame,
                 body,
+                ..
             }) = self.backlog.pop_front_if(|unsent| {
                 (unsent.body.as_ref()).is_none_or(|(_, source)| source.is_done())
             })
@@ -150,9 +163,12 @@ impl VerbsLink {
     /// While anything waits for work that runs without the lock: whether any of that has finished.
     #[inline]
     fn jobs(&self) -> Option<bool> {
-        let next = self.backlog.front().filter(|_| self.rings.packets() > 0);
+        let next = self
+            .backlog
+            .front()
+            .filter(|it| it.is_recalled || self.rings.packets() > 0);
         let source = next.and_then(|unsent| Some(unsent.body.as_ref()?.1.is_done()));
-        (source.max(self.incoming.job())).max(self.outgoing.job().max(self.rings.job()))
+        (source.max(self.incoming.job(&self.rings))).max(self.outgoing.job().max(self.rings.job()))
     }
 
     /// Whether this side's bulk is copied, and why, as of connecting.
@@ -160,8 +176,8 @@ impl VerbsLink {
         let domain = self.rings.queue.domain();
         match domain.check_room(MAX_BODY) {
             Err(error) => format!("bulk copied: {error}"),
-            Ok(()) if domain.limits().has_windows => "bulk read in place".to_owned(),
-            Ok(()) if self.direct.is_some() => "bulk read in place, without windows".to_owned(),
+            Ok(()) if domain.limits().has_windows => "bulk moved in place".to_owned(),
+            Ok(()) if self.direct.is_some() => "bulk moved in place, without windows".to_owned(),
             Ok(()) => {
                 "bulk copied: no memory windows, and a device refused more queue pairs".to_owned()
             }
@@ -194,11 +210,17 @@ impl VerbsLink {
             (Kind::Receive, Some(buffer)) => {
                 return self.handle_packet(buffer, token, len, inbound);
             }
-            (Kind::Read, target) => {
-                drop(target);
-                if let Some(id) = self.incoming.handle_read(token) {
-                    inbound.completed(id);
+            (Kind::Read | Kind::Write, memory) => {
+                drop(memory);
+                match finished_body(token) {
+                    Some(body) if kind == Kind::Read => self.incoming.handle_read(body),
+                    Some(body) => self.outgoing.handle_written(body),
+                    None => {}
                 }
+                self.report_finished(inbound);
+            }
+            (Kind::Grant, _) if token & INCOMING != 0 => {
+                self.incoming.handle_key_ended((token & !INCOMING) as usize);
             }
             (Kind::Grant, _) => self.outgoing.handle_key_ended(token as usize),
             _ => return Err(Error::violation("it wrote to this side's memory")),
@@ -227,7 +249,7 @@ impl VerbsLink {
                 wants_more = inbound.frame(rest, Some(self.incoming.handle_offer(body, len, way)?));
                 // Its chunks may be the very next packets.
                 while let Some(placement) = inbound.next_placement() {
-                    self.incoming.place(placement, &self.rings);
+                    (self.incoming).place(placement, &mut self.rings, self.direct)?;
                 }
             }
             Packet::Records => wants_more = inbound.records(rest)?,
@@ -236,10 +258,13 @@ impl VerbsLink {
             Packet::Ask(body) => self.outgoing.handle_answer(body, true)?,
             Packet::Chunk(body) => {
                 inbound.heard();
-                if let Some(id) = self.incoming.handle_chunk(body, rest)? {
-                    inbound.completed(id);
-                }
+                self.incoming.handle_chunk(body, rest)?;
+                self.report_finished(inbound);
             }
+            Packet::Targets { body, is_direct } => {
+                self.outgoing.handle_targets(body, is_direct, rest)?
+            }
+            Packet::Written(body) => self.incoming.handle_written(body)?,
         }
         (self
             .rings
@@ -250,23 +275,20 @@ impl VerbsLink {
     /// Stages all that bodies need, as far as there is room.
     #[inline(never)]
     fn move_bodies(&mut self, inbound: &mut dyn Inbound) -> Result<(), Error> {
-        self.outgoing.end_keys(&mut self.rings)?;
-        let reading = self.direct.map(|it| it.reading);
-        self.incoming.stage_reads(&mut self.rings, reading)?;
-        while self.rings.packets() > 0
-            && let Some(answer) = self.incoming.answers.pop_front()
-        {
-            self.rings.stage(answer, &[])?;
-        }
+        self.incoming.stage(&mut self.rings, self.direct)?;
+        (self.outgoing).stage(&mut self.rings, self.direct.map(|it| it.requesting))?;
         while self.rings.packets() > usize::from(!self.is_chunks_turn)
             && self.outgoing.stage_chunk(&mut self.rings)?
         {
             self.is_chunks_turn = false;
         }
-        for id in self.outgoing.finished.drain(..) {
-            inbound.completed(id);
-        }
+        self.report_finished(inbound);
         Ok(())
+    }
+
+    fn report_finished(&mut self, inbound: &mut dyn Inbound) {
+        let (incoming, outgoing) = (&mut self.incoming.finished, &mut self.outgoing.finished);
+        (incoming.drain(..).chain(outgoing.drain(..))).for_each(|id| inbound.completed(id));
     }
 }
 
@@ -314,6 +336,20 @@ impl Link for VerbsLink {
         }
         self.rings.submit();
         Ok(())
+    }
+
+    fn let_go(&mut self, id: BodyId) -> bool {
+        for unsent in &mut self.backlog {
+            if let Some((body, source)) = unsent.body.as_mut().filter(|it| it.0.id == id) {
+                unsent.is_recalled = !source.is_done();
+                if unsent.is_recalled {
+                    return false;
+                }
+                std::mem::replace(source, Unlocked::Done(Source::Copied)).wait();
+                return replace_with_copy(&mut body.bytes);
+            }
+        }
+        self.incoming.let_go(id) || self.outgoing.let_go(id)
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {

@@ -40,6 +40,54 @@ pub enum Packet {
     Records,
     /// The sender wants every receive that it has granted to be used, so that it can have fewer.
     Drain,
+    /// Where a pushed body is to be written, as a list of [`Target`]s that follows.
+    Targets {
+        /// Which body.
+        body: OfferId,
+        /// Whether the keys are for the sender's requesting pair, and not windows on this one.
+        is_direct: bool,
+    },
+    /// The sender of a pushed body will write no more of it.
+    Written(OfferId),
+}
+
+/// The most places that one body is written to.
+pub(super) const MAX_TARGETS: usize = 64;
+
+/// Where the next bytes of a pushed body go, and how many.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Target(pub(super) RemoteAddress, pub(super) usize);
+
+impl Target {
+    pub(super) fn write(self, list: &mut Vec<u8>) {
+        let Self(at, len) = self;
+        list.extend(at.key.0.to_le_bytes());
+        list.extend(at.address.to_le_bytes());
+        list.extend((len as u32).to_le_bytes());
+    }
+
+    /// Reads a list that must add up to `len` bytes.
+    pub(super) fn read_all(mut list: &[u8], len: usize) -> Option<Vec<Self>> {
+        let mut targets = Vec::new();
+        while !list.is_empty() && targets.len() < MAX_TARGETS {
+            let at = take_address(&mut list)?;
+            targets.push(Self(at, u32::from_le_bytes(take(&mut list)?) as usize));
+        }
+        let lens = || targets.iter().map(|it| it.1 as u64);
+        (list.is_empty() && lens().all(|it| it > 0) && lens().sum::<u64>() == len as u64)
+            .then_some(targets)
+    }
+}
+
+fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
+    input.split_off(..N)?.try_into().ok()
+}
+
+fn take_address(input: &mut &[u8]) -> Option<RemoteAddress> {
+    Some(RemoteAddress {
+        key: RemoteKey(u32::from_le_bytes(take(input)?)),
+        address: u64::from_le_bytes(take(input)?),
+    })
 }
 
 /// How a body travels.
@@ -49,8 +97,10 @@ pub enum Way {
     Chunks,
     /// It can be read on this queue pair, through a window.
     Window(RemoteAddress),
-    /// It can be read on the receiver's reading pair.
+    /// It can be read on the receiver's requesting pair.
     Direct(RemoteAddress),
+    /// It is part of a push, and its sender writes it where it is told to.
+    Write,
 }
 
 /// The bytes with which a packet begins.
@@ -93,6 +143,7 @@ impl Packet {
                     Way::Chunks => (2, None),
                     Way::Window(at) => (3, Some(at)),
                     Way::Direct(at) => (8, Some(at)),
+                    Way::Write => (10, None),
                 };
                 head.put(&[kind, credits])
                     .put(&body.to_le_bytes())
@@ -102,6 +153,10 @@ impl Packet {
                         .put(&at.address.to_le_bytes())
                 })
             }
+            Self::Targets { body, is_direct } => {
+                (head.put(&[11 + u8::from(is_direct), credits])).put(&body.to_le_bytes())
+            }
+            Self::Written(body) => head.put(&[13, credits]).put(&body.to_le_bytes()),
             Self::Done(body) => head.put(&[4, credits]).put(&body.to_le_bytes()),
             Self::Ask(body) => head.put(&[5, credits]).put(&body.to_le_bytes()),
             Self::Chunk(body) => head.put(&[6, credits]).put(&body.to_le_bytes()),
@@ -112,27 +167,17 @@ impl Packet {
     /// Takes the head off `input`, and returns it with the credits that it gives.
     #[inline]
     pub fn read(input: &mut &[u8]) -> Option<(Self, u8)> {
-        fn take<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
-            input.split_off(..N)?.try_into().ok()
-        }
-
-        fn take_address(input: &mut &[u8]) -> Option<RemoteAddress> {
-            Some(RemoteAddress {
-                key: RemoteKey(u32::from_le_bytes(take(input)?)),
-                address: u64::from_le_bytes(take(input)?),
-            })
-        }
-
         let [kind, credits] = take(input)?;
         let mut body = || take(input).map(OfferId::from_le_bytes);
         let packet = match kind {
             0 => Self::Frame,
             1 => Self::Credit,
-            2 | 3 | 8 => Self::Offer {
+            2 | 3 | 8 | 10 => Self::Offer {
                 body: body()?,
                 len: u32::from_le_bytes(take(input)?),
                 way: match kind {
                     2 => Way::Chunks,
+                    10 => Way::Write,
                     3 => Way::Window(take_address(input)?),
                     _ => Way::Direct(take_address(input)?),
                 },
@@ -142,6 +187,11 @@ impl Packet {
             6 => Self::Chunk(body()?),
             7 => Self::Records,
             9 => Self::Drain,
+            11 | 12 => Self::Targets {
+                body: body()?,
+                is_direct: kind == 12,
+            },
+            13 => Self::Written(body()?),
             _ => return None,
         };
         Some((packet, credits))
@@ -163,7 +213,12 @@ mod tests {
             key: RemoteKey(0xaabb_ccdd),
             address: 0x7f00_0000_1000,
         };
-        let cases: [(Packet, &[u8]); 10] = [
+        let targets = |is_direct| Packet::Targets { body: 7, is_direct };
+        let cases: [(Packet, &[u8]); 14] = [
+            (offer(Way::Write), b"\x0a\x09\x02\x01\0\0\x10\0"),
+            (targets(false), b"\x0b\x09\x07\0"),
+            (targets(true), b"\x0c\x09\x07\0"),
+            (Packet::Written(7), b"\x0d\x09\x07\0"),
             (Packet::Drain, b"\x09\x09"),
             (
                 offer(Way::Direct(window)),
@@ -186,6 +241,22 @@ mod tests {
             assert_eq!(Packet::read(&mut &*bytes), Some((packet, 9)));
             assert!((0..bytes.len()).all(|len| Packet::read(&mut &bytes[..len]).is_none()));
         }
-        assert_eq!(Packet::read(&mut &b"\x0a\0\0\0"[..]), None);
+        assert_eq!(Packet::read(&mut &b"\x0e\0\0\0"[..]), None);
+    }
+
+    #[test]
+    fn targets_must_add_up_to_their_body() {
+        let one = b"\x01\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0";
+        let (targets, mut again) = (Target::read_all(one, 3).unwrap(), Vec::new());
+        targets[0].write(&mut again);
+        assert_eq!((targets[0].0.address, &again[..]), (2, &one[..]));
+        for (list, len) in [
+            (&one[..], 4),
+            (&one[..15], 3),
+            (&[0; 16], 0),
+            (&one.repeat(65), 195),
+        ] {
+            assert_eq!(Target::read_all(list, len), None);
+        }
     }
 }

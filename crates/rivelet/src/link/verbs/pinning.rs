@@ -14,6 +14,45 @@ pub(super) enum Source {
     Registered(Registered),
     /// Just its bytes, in the connection's private domain.
     Open(OpenRegion),
+    /// This side will write it.
+    ToWrite(Registered),
+}
+
+/// Where a body lands, unless it is copied.
+#[derive(Default)]
+pub(super) enum Landing {
+    #[default]
+    Copied,
+    /// To be read into, or to be given windows.
+    Registered(Vec<Registered>),
+    /// Open to the peer's writes, in the connection's private domain.
+    Open(Vec<OpenRegion>),
+}
+
+/// For a body that this side writes.
+pub(super) fn pin_push(domain: &Domain, bytes: &Frozen) -> Unlocked<Source> {
+    let memory = match domain.find_cached(bytes.clone()) {
+        Ok(view) => return Unlocked::Done(Source::ToWrite(view)),
+        Err(memory) if domain.is_worth_pinning(&memory) => memory,
+        Err(_) => return Unlocked::Done(Source::Copied),
+    };
+    let domain = domain.clone();
+    Unlocked::start(move || {
+        (domain.register_cached(memory)).map_or(Source::Copied, Source::ToWrite)
+    })
+}
+
+/// For a body that the peer writes, on a device that has no windows.
+pub(super) fn open_targets(private: &Domain, targets: &[Exposed]) -> Unlocked<Landing> {
+    if targets.iter().map(Exposed::len).sum::<usize>() < targets.len() * COST_OF_PINNING {
+        return Unlocked::Done(Landing::Copied);
+    }
+    let (private, targets) = (private.clone(), targets.to_vec());
+    Unlocked::start(move || {
+        let open = |target| private.open_leaving_room(target, Access::WRITE).ok();
+        let all: Option<_> = targets.into_iter().map(open).collect();
+        all.map_or(Landing::Copied, Landing::Open)
+    })
 }
 
 /// `private` is the domain that only this connection's peer can reach, if there is one.
@@ -45,24 +84,21 @@ pub(super) fn pin_source(
     })
 }
 
-/// The views to read a body into, in their order, unless it is to be copied.
-pub(super) fn pin_targets(
-    domain: &Domain,
-    targets: &[Exposed],
-) -> Unlocked<Option<Vec<Registered>>> {
+pub(super) fn pin_targets(domain: &Domain, targets: &[Exposed]) -> Unlocked<Landing> {
     let found = Vec::from_iter(targets.iter().map(|it| domain.find_cached(it.clone())));
     let missing = || found.iter().filter_map(|it| it.as_ref().err());
     if missing().next().is_none() {
-        return Unlocked::Done(Some(found.into_iter().flatten().collect()));
+        return Unlocked::Done(Landing::Registered(found.into_iter().flatten().collect()));
     }
     // Each is asked about, so that each region's copies add up.
     let is_worth_it = |any, memory: &Memory| domain.is_worth_pinning(memory) | any;
     if !missing().fold(false, is_worth_it) {
-        return Unlocked::Done(None);
+        return Unlocked::Done(Landing::Copied);
     }
     let domain = domain.clone();
     Unlocked::start(move || {
         let register = |view: Result<_, _>| view.or_else(|it| domain.register_cached(it)).ok();
-        found.into_iter().map(register).collect()
+        let all: Option<_> = found.into_iter().map(register).collect();
+        all.map_or(Landing::Copied, Landing::Registered)
     })
 }

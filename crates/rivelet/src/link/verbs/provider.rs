@@ -15,6 +15,9 @@ use crate::link::poller::Poller;
 use crate::link::registry::{Provider, require_rdma_device};
 use crate::link::{FabricLink, FabricProvider, LinkSettings, PortChooser, ProviderCounters, Setup};
 
+/// Enough for every body that is out, and for a window of pushes into small blocks.
+const MAX_WINDOWS: u32 = 256;
+
 /// A side's half of the route.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Params {
@@ -31,6 +34,7 @@ fn ack_timeout(liveness_timeout: Duration) -> Duration {
 
 pub(in crate::link) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
     let mut options = PairOptions::reliable()
+        .max_grants(MAX_WINDOWS)
         .ack_timeout(ack_timeout(settings.liveness_timeout))
         .service_level(settings.service_level.unwrap_or_default())
         .traffic_class(settings.traffic_class.unwrap_or_default());

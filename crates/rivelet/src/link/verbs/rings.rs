@@ -90,9 +90,14 @@ impl Rings {
         self.idle.len().min(self.room / REQUESTS_FOR_PACKET)
     }
 
-    /// How many reads and revocations can be staged.
+    /// How many reads, writes, grants and revocations can be staged.
     pub(super) fn requests(&mut self) -> usize {
         self.room = self.pair().send_room();
+        self.known_requests()
+    }
+
+    /// The same, as of the last look.
+    pub(super) fn known_requests(&self) -> usize {
         self.room.saturating_sub(KEPT_FOR_PACKETS)
     }
 
