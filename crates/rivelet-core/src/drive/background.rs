@@ -18,6 +18,10 @@ const TICK: Duration = Duration::from_millis(1);
 /// can hold the source up. A shorter one would cost a quiet server more than its calls do.
 const LONG_TICK: Duration = Duration::from_millis(32);
 
+/// A source that is ready so many times, and gives no work, is in the hands of a caller. If that has lost its
+/// core to this thread, yielding does not always give it back, so the thread naps.
+const FRUITLESS_ARMINGS: u32 = 2;
+
 enum Next {
     Drive,
     StandBy,
@@ -99,12 +103,14 @@ enum AfterRound {
 
 /// Polls while there is work, then sleeps once.
 fn drive<S: Source>(shared: &Shared<S>) -> Next {
-    let mut spinning_since = None;
+    let (mut spinning_since, mut fruitless) = (None, 0);
     shared.lock().sweep_next();
     loop {
         let mut state = shared.lock();
         // It is caught under the lock, so that no caller meets a source that is half changed.
-        let round = AssertUnwindSafe(|| poll_round(shared, &mut state, &mut spinning_since));
+        let round = AssertUnwindSafe(|| {
+            poll_round(shared, &mut state, &mut spinning_since, &mut fruitless)
+        });
         let after = catch_unwind(round).unwrap_or_else(|payload| {
             let text = payload.downcast_ref::<String>().map(String::as_str);
             let text = text.or(payload.downcast_ref().copied());
@@ -128,6 +134,7 @@ fn poll_round<S: Source>(
     shared: &Shared<S>,
     state: &mut State<S>,
     spinning_since: &mut Option<Instant>,
+    fruitless: &mut u32,
 ) -> AfterRound {
     if shared.background.has_caller_polled() {
         return AfterRound::Leave(Next::StandBy);
@@ -142,6 +149,7 @@ fn poll_round<S: Source>(
     let now = Instant::now();
     let should_yield = state.end_round(now);
     if progress {
+        *fruitless = 0;
         // A caller that was just woken needs the core more than a spinner does.
         // So do the workers of a runtime whose driver task is only late.
         let is_needed = state.hosting.waiters.is_empty() || state.source.is_transferring();
@@ -150,8 +158,11 @@ fn poll_round<S: Source>(
         return match state.arm() {
             // Arming may have done the last of the work, and then nothing would end the sleep.
             _ if is_finished(state) => AfterRound::Leave(Next::Exit),
-            Arm::Ready => AfterRound::Yield,
-            Arm::Stalled => AfterRound::Sleep(Some(now + TICK)),
+            Arm::Ready if *fruitless < FRUITLESS_ARMINGS => {
+                *fruitless += 1;
+                AfterRound::Yield
+            }
+            Arm::Ready | Arm::Stalled => AfterRound::Sleep(Some(now + TICK)),
             Arm::Sleep(deadline) => {
                 shared.background.begin_sleep();
                 AfterRound::Sleep(deadline)
