@@ -440,3 +440,33 @@ fn source_that_settles_while_it_is_armed_is_dropped() {
     let end = std::iter::repeat_with(|| sweeps.recv_timeout(PATIENCE)).find_map(Result::err);
     assert_eq!(end, Some(mpsc::RecvTimeoutError::Disconnected));
 }
+
+/// It is always ready and never has work, like a source of which a descheduled caller holds a part.
+struct Held(OwnedFd, usize);
+
+impl Source for Held {
+    fn poll(&mut self, _: Sweep) -> bool {
+        false
+    }
+
+    fn arm(&mut self) -> Arm {
+        self.1 += 1;
+        Arm::Ready
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[test]
+fn background_thread_naps_beside_a_source_that_it_cannot_arm() {
+    let (start, fd) = (Instant::now(), eventfd(0, EventfdFlags::NONBLOCK).unwrap());
+    let driver = Driver::spawn("test", Held(fd, 0), Duration::ZERO).unwrap();
+    let armings = || driver.peek(|held| held.1).unwrap();
+    while armings() < 60 {
+        assert!(start.elapsed() < PATIENCE);
+        thread::sleep(Duration::from_millis(1));
+    }
+    assert!(armings() as u128 <= 3 * (start.elapsed().as_millis() + 2));
+}

@@ -339,6 +339,13 @@ impl RouteSearch {
                 });
                 self.state = State::AwaitingOffer;
             }
+            // A device may lose a packet that is too large, or stop at it with an error that tells nothing.
+            State::AwaitingEcho(index) if !self.pairs.is_empty() => {
+                let advice =
+                    "check that the ports reach each other, and that no switch has a smaller MTU";
+                self.note_failure(index, false, &format!("{reason}; {advice}"));
+                self.try_next_pair(index)?;
+            }
             State::Listing(index)
             | State::AwaitingPairs(index)
             | State::Opening(index)
@@ -370,10 +377,7 @@ impl RouteSearch {
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) -> Result<(), Error> {
         match self.deadline.take_if(|at| now >= *at) {
-            Some(_) if self.pairs.is_empty() => self.handle_fabric_failure(SILENT),
-            Some(_) => self.handle_fabric_failure(&format!(
-                "{SILENT}; check that the ports reach each other, and that no switch has a smaller MTU"
-            )),
+            Some(_) => self.handle_fabric_failure(SILENT),
             None => Ok(()),
         }
     }

@@ -27,7 +27,7 @@
 //! | State | What it does | It leaves when | For |
 //! | --- | --- | --- | --- |
 //! | Driving | Polls the source | A caller polls | Standing by |
-//! | | | Its spin expires | Asleep |
+//! | | | Its spin expires | Asleep; for one tick, if the source cannot be armed |
 //! | Standing by | Wakes at each tick: of 1 ms, or of 32 while the driver task watches | No caller has polled since, or it is told to take over | Driving |
 //! | Asleep | Sleeps on the descriptor | A caller takes the lock | Standing by |
 //! | | | The descriptor is readable, or a timer is due | Driving; or Standing by, if the leader was woken too |

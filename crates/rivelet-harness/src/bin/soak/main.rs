@@ -3,6 +3,7 @@
 //! Each trial runs in a process of its own, so that none inherits another's memory.
 #![expect(clippy::print_stdout, reason = "it is a command")]
 
+mod cancel;
 mod churn;
 mod crowd;
 mod flood;
@@ -42,8 +43,10 @@ struct Args {
     trial: Option<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum)]
 enum Check {
+    /// A transfer that is cancelled soon returns its memory, although its owner is frozen
+    Cancel,
     /// Connects and closes leave nothing behind
     Churn,
     /// One endpoint holds thousands of peers, each cheaply
@@ -74,10 +77,11 @@ fn main() -> Result<()> {
             Check::Churn => churn::check(&args),
             Check::Crowd => crowd::check(&args),
             Check::Flood => flood::check(&args),
-            Check::Scale if args.short && args.checks.is_empty() => {
-                println!("\nScale is left out of the short run, since it judges time.");
+            Check::Cancel | Check::Scale if args.short && args.checks.is_empty() => {
+                println!("\n{check:?} is left out of the short run, since it judges time.");
                 continue;
             }
+            Check::Cancel => cancel::check(&args),
             Check::Scale => scale::check(&args),
             Check::Stall => stall::check(&args),
             Check::Wakeups => wakeups::check(&args),

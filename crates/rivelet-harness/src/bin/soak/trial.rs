@@ -6,14 +6,17 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use rivelet::Transport;
 use rivelet_harness::sandbox;
+use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::to_string;
 
-use crate::{churn, crowd, flood, scale, stall, wakeups};
+use crate::{cancel, churn, crowd, flood, scale, stall, wakeups};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Trial {
+    Cancel,
+    Lender { host: SocketAddr },
     Churn { rounds: u32 },
     Crowd { peers: usize, idle: bool },
     Visitors { peers: usize, host: SocketAddr },
@@ -49,6 +52,8 @@ impl Trial {
         sandbox::die_with_parent()?;
         sandbox::abort_on_panic();
         let figures = match serde_json::from_str(trial)? {
+            Self::Cancel => to_string(&cancel::cancel(link)?),
+            Self::Lender { host } => to_string(&cancel::lend(link, host)?),
             Self::Churn { rounds } => to_string(&churn::trial(link, rounds)?),
             Self::Crowd { peers, idle } => to_string(&crowd::host(link, peers, idle)?),
             Self::Visitors { peers, host } => to_string(&crowd::visit(link, peers, host)?),
@@ -68,6 +73,10 @@ impl Trial {
 }
 
 impl Running {
+    pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.0), signal)?)
+    }
+
     pub(crate) fn finish<Figures: DeserializeOwned>(mut self) -> Result<Figures> {
         let output = std::io::read_to_string(self.0.stdout.take().context("it has no output")?)?;
         let status = self.0.wait()?;
