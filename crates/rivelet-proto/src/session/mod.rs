@@ -8,6 +8,7 @@ mod quota;
 mod receive;
 mod receive_queue;
 mod reorder;
+mod request_window;
 mod send_queue;
 mod serving;
 mod transfers;

@@ -8,7 +8,7 @@ use rivelet_core::{Exposed, Frozen};
 
 use super::bodies::{Arrival, Bodies, Holder, Purpose};
 use super::packer::Packer;
-use super::transfers::MAX_REQUESTS;
+use super::request_window::MAX_REQUESTS;
 use crate::error::Error;
 use crate::frame::Record;
 use crate::leases::{LeaseTable, Status};

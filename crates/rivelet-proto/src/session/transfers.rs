@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::bodies::{Arrival, Bodies, Holder, Purpose};
 use super::packer::Packer;
+use super::request_window::RequestWindow;
 use super::turns::{Turn, Turns};
 use crate::Span;
 use crate::error::Error;
@@ -15,11 +16,6 @@ use crate::frame::Record;
 use crate::leases::Status;
 use crate::link_io::MAX_BODY;
 use crate::segments::TransferMemory;
-
-/// The most requests that a side has unanswered.
-pub(super) const MAX_REQUESTS: usize = 1024;
-/// No request is made while this many bytes are unanswered.
-const WINDOW: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TransferId(pub usize);
@@ -56,6 +52,8 @@ impl Transfer {
 struct Request {
     /// Nothing once that has failed. The answer is then discarded.
     transfer: Option<TransferId>,
+    /// Its place in the window.
+    serial: u32,
     len: usize,
     /// For a read: how much no `Data` has covered yet, and where that goes.
     unfilled: usize,
@@ -70,7 +68,7 @@ pub(super) struct Transfers {
     /// Those with more to ask for.
     turns: Turns,
     requests: Slab<Request>,
-    requested_bytes: usize,
+    window: RequestWindow,
     pub(super) finished: Vec<TransferId>,
     /// Of pulls and pushes.
     pub(super) under_way: usize,
@@ -157,13 +155,12 @@ impl Transfers {
     }
 
     pub(super) fn pack(&mut self, packer: &mut Packer<'_>) -> Result<(), Error> {
-        while self.requests.len() < MAX_REQUESTS
-            && self.requested_bytes < WINDOW
+        while self.window.has_room()
             && packer.fits_record()
             && let Some(id) = self.turns.next()
         {
             let transfer = &mut self.table[id.0];
-            let Some(request) =
+            let Some(mut request) =
                 next_request(id, transfer, self.requests.vacant_key() as u16, packer)?
             else {
                 break;
@@ -175,7 +172,7 @@ impl Transfers {
                 *span = Span::new(span.remote + len, span.local + len, span.len - len);
                 transfer.job.spans.pop_front_if(|span| span.len == 0);
             }
-            self.requested_bytes += request.len;
+            request.serial = self.window.enter(request.len);
             self.requests.insert(request);
             self.turns.handle_used(transfer.turn);
             if !transfer.has_more() {
@@ -243,8 +240,10 @@ impl Transfers {
     fn end_if_answered(&mut self, number: u16) {
         let request = &self.requests[number.into()];
         if request.unfilled == 0 && request.fetching == 0 {
-            let Request { transfer, len, .. } = self.requests.remove(number.into());
-            self.requested_bytes -= len;
+            let Request {
+                transfer, serial, ..
+            } = self.requests.remove(number.into());
+            self.window.leave(serial);
             transfer.into_iter().for_each(|id| self.handle_freed(id));
         }
     }
@@ -258,6 +257,7 @@ impl Transfers {
     pub(super) fn shrink(&mut self) {
         self.table.shrink_to_fit();
         self.requests.shrink_to_fit();
+        self.window.shrink();
         self.finished.shrink_to(4);
     }
 
@@ -290,6 +290,7 @@ fn next_request(
     } = transfer.job;
     let mut made = Request {
         transfer: Some(id),
+        serial: 0,
         len: 0,
         unfilled: 0,
         target: None,
