@@ -128,18 +128,30 @@ fn change_greeting(greeting: &mut Greeting, input: &mut Unstructured<'_>) -> Res
 /// A well-formed step that its sender never said.
 fn forge(frame: &[u8], input: &mut Unstructured<'_>) -> Result<Step> {
     let mut step = Step::from_frame(frame).unwrap_or(Step::Ready);
-    match (&mut step, input.int_in_range(0..=9)?) {
+    let attempt = input.int_in_range(0..=4)?;
+    match (&mut step, input.int_in_range(0..=11)?) {
         (Step::Hello(greeting) | Step::Welcome(greeting), 0..3) => {
             change_greeting(greeting, input)?
         }
-        (_, 3) => step = Step::Skip(skip(input)?),
+        (_, 3) => {
+            let Skip { route, reason } = skip(input)?;
+            step = Step::Skip {
+                route,
+                attempt,
+                reason,
+            }
+        }
         (_, 4) => {
             let (route, skipped) = (text(input)?, vec![skip(input)?]);
             step = Step::Commit { route, skipped }
         }
         (_, 5) => {
             let (route, params) = (text(input)?, Vec::new());
-            step = Step::Offer { route, params }
+            step = Step::Offer {
+                route,
+                attempt,
+                params,
+            }
         }
         (_, 6) => {
             let (cause, code, text) = (text(input)?, 1, text(input)?);
@@ -150,6 +162,17 @@ fn forge(frame: &[u8], input: &mut Unstructured<'_>) -> Result<Step> {
             step = Step::Open { credentials }
         }
         (_, 8) => step = Step::Withdraw,
+        (_, 9) => {
+            let (route, ports) = (text(input)?, Vec::new());
+            step = Step::Ports { route, ports }
+        }
+        (_, 10) => {
+            let (route, pairs) = (
+                text(input)?,
+                vec![Default::default(); 2 * usize::from(attempt)],
+            );
+            step = Step::Pairs { route, pairs }
+        }
         _ => {}
     }
     Ok(step)
