@@ -40,7 +40,7 @@ pub enum Packet {
     Records,
     /// The sender wants every receive that it has granted to be used, so that it can have fewer.
     Drain,
-    /// Where a pushed body is to be written, as a list of [`Target`]s that follows.
+    /// Where a pushed body is to be written, as a list that follows.
     Targets {
         /// Which body.
         body: OfferId,
