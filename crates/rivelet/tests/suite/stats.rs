@@ -154,6 +154,7 @@ fn live_connections_are_listed(link: Link) {
     second.send("five!").resolve().unwrap();
     assert_eq!(pair.client.connections().len(), 2);
     pair.near.close().resolve().unwrap();
+    eventually(|| pair.client.connections().len() == 1);
     let [listed] = &pair.client.connections()[..] else {
         panic!("one is live")
     };
