@@ -180,17 +180,23 @@ fn best_route_is_used_when_it_echoes() {
 
 #[test]
 fn each_failure_of_a_route_falls_back_and_both_sides_learn_why() {
-    let late = "it carried no test frame in time; check that the ports reach each other, and that no switch has a smaller MTU";
+    let advised = |reason| {
+        format!(
+            "{reason}; check that the ports reach each other, and that no switch has a smaller MTU"
+        )
+    };
+    let late = "it carried no test frame in time";
     let crossed = "something other than the peer answered on it";
+    let (lost, answered_by_another) = (&*advised(late), &*advised(crossed));
     let cases = [
         ([Fault::Join, Fault::None], 0, "unreachable"),
         ([Fault::None, Fault::Join], 1, "unreachable"),
         ([Fault::Slow, Fault::None], 0, late),
         ([Fault::None, Fault::Slow], 0, late),
-        ([Fault::Silent, Fault::None], 0, late),
-        ([Fault::None, Fault::Silent], 0, late),
+        ([Fault::Silent, Fault::None], 0, lost),
+        ([Fault::None, Fault::Silent], 0, lost),
         ([Fault::Crossed, Fault::None], 1, crossed),
-        ([Fault::None, Fault::Crossed], 0, crossed),
+        ([Fault::None, Fault::Crossed], 0, answered_by_another),
     ];
     for (faults, finder, reason) in cases {
         for (side, agreed) in run(faults, None).map(Result::unwrap).iter().enumerate() {
