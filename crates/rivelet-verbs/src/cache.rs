@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rivelet_core::Allocation;
@@ -55,7 +55,32 @@ impl Slots {
     }
 }
 
+/// The regions that have registrations in one domain.
+#[derive(Default)]
+pub(crate) struct CachedRegions(Mutex<Vec<Weak<Slots>>>);
+
+impl CachedRegions {
+    fn add(&self, slots: &Arc<Slots>) {
+        let mut all = self.0.lock();
+        if all.len() == all.capacity() {
+            all.retain(|it| it.strong_count() > 0);
+            let live = all.len();
+            all.reserve(live);
+        }
+        all.push(Arc::downgrade(slots));
+    }
+}
+
 impl Domain {
+    /// Ends every [cached](Self::register_cached) registration, or those in use when that ends. They would
+    /// keep a device that has been removed open, and their memory pinned.
+    pub fn clear_cache(&self) {
+        let all = self.cached_regions().0.lock().clone();
+        for slots in all.iter().filter_map(Weak::upgrade) {
+            slots.pinned.iter().for_each(|it| *it.lock() = None);
+        }
+    }
+
     /// Registers the region that the memory is part of, once: the region keeps the registration, and
     /// with it this domain, until it is freed. Later calls make no system call. Of a region over
     /// 65 MiB it registers only the 64 MiB around the memory, if that lies inside them.
@@ -141,11 +166,13 @@ impl Domain {
         let region = memory.allocation();
         let make = || {
             let segments = region.as_raw().len() / SEGMENT + 1;
-            Ok::<_, Infallible>(Arc::new(Slots {
+            let slots = Arc::new(Slots {
                 domain: self.serial(),
                 pinned: (0..=segments).map(|_| Mutex::default()).collect(),
                 has_read_only_pages: false.into(),
-            }))
+            });
+            self.cached_regions().add(&slots);
+            Ok::<_, Infallible>(slots)
         };
         let Ok(slots) = region.attachment(|slots: &Arc<Slots>| slots.domain == self.serial(), make);
         slots

@@ -12,6 +12,7 @@ use rivelet_core::fork::ProcessLocal;
 use sideway::ibverbs::device_context::AllocateProtectionDomainErrorKind;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
+use crate::cache::CachedRegions;
 use crate::sys::next_serial;
 use crate::{AddressAttributes, Device, Error, Limits};
 
@@ -25,6 +26,7 @@ struct Inner {
     device: Device,
     limits: Limits,
     serial: u64,
+    cached_regions: CachedRegions,
 }
 
 static SHARED: ProcessLocal<Mutex<Vec<Weak<Inner>>>> = ProcessLocal::new(Mutex::default);
@@ -77,6 +79,7 @@ impl Domain {
             device: device.clone(),
             limits,
             serial: next_serial(),
+            cached_regions: CachedRegions::default(),
         }))
     }
 
@@ -123,6 +126,10 @@ impl Domain {
     /// Its device.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    pub(crate) fn cached_regions(&self) -> &CachedRegions {
+        &self.0.cached_regions
     }
 
     /// What its device can do.
