@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
+use rivelet::{Connection, Rail};
 use serde_json::{Value, json};
 
 use crate::destination::{FileId, file_id};
@@ -21,13 +22,23 @@ pub(crate) struct Report {
 
 impl Report {
     /// Begins both forms with how a connection's traffic travelled. `json` is an object.
-    pub(crate) fn of_path(path: &rivelet::Path, text: impl Display, json: Value) -> Self {
-        let mut all = json!({"transport": path.transport().name(), "encrypted": path.is_encrypted(), "path": path.to_string()});
+    pub(crate) fn of(connection: &Connection, text: impl Display, json: Value) -> Self {
+        let (path, rails) = (connection.live_path(), connection.rails());
+        let failovers = connection.stats().traffic.failovers;
+        let mut all = json!({
+            "transport": path.transport().name(),
+            "encrypted": path.is_encrypted(),
+            "path": path.to_string(),
+            "rails": Vec::from_iter(rails.iter().map(rail_json)),
+            "failovers": failovers,
+        });
         for (key, value) in json.as_object().into_iter().flatten() {
             all[key] = value.clone();
         }
+        let mut lines = vec![format!("path: {path}")];
+        lines.extend(rail_lines(connection));
         Self {
-            text: format!("path: {path}\n{text}"),
+            text: format!("{}\n{text}", lines.join("\n")),
             json: all,
         }
     }
@@ -40,6 +51,42 @@ impl Report {
         }
         writeln!(io::stdout(), "{shown}").context("cannot write to standard output")
     }
+}
+
+/// There are none for a connection that has only ever had one rail.
+pub(crate) fn rail_lines(connection: &Connection) -> Vec<String> {
+    let (rails, failovers) = (connection.rails(), connection.stats().traffic.failovers);
+    if rails.len() <= 1 && failovers == 0 {
+        return Vec::new();
+    }
+    Vec::from_iter((rails.iter().map(rail_line)).chain([format!("failovers: {failovers}")]))
+}
+
+fn rail_json(rail: &Rail) -> Value {
+    json!({
+        "transport": rail.lane.transport().name(),
+        "encrypted": rail.lane.is_encrypted(),
+        "path": rail.lane.to_string(),
+        "local": rail.local_addr.to_string(),
+        "peer": rail.peer_addr.to_string(),
+        "active": rail.is_active,
+        "bytes_sent": rail.bytes_sent,
+        "bytes_received": rail.bytes_received,
+    })
+}
+
+fn rail_line(rail: &Rail) -> String {
+    let state = match rail.is_active {
+        true => format!(
+            "{} bytes sent, {} received",
+            rail.bytes_sent, rail.bytes_received
+        ),
+        false => "standing by".to_owned(),
+    };
+    format!(
+        "rail from {} to {}: {}; {state}",
+        rail.local_addr, rail.peer_addr, rail.lane
+    )
 }
 
 /// From now on nothing is printed to a standard stream that leads to `data`.

@@ -171,6 +171,22 @@ impl<'a> Frame<'a> {
 }
 
 #[inline]
+pub(super) fn number_of(frame: &[u8]) -> Option<u32> {
+    let [kind, number @ ..] = *frame.first_chunk::<FRAME_HEAD>()?;
+    (kind == NUMBERED).then_some(u32::from_le_bytes(number))
+}
+
+pub(super) fn is_notice(frame: &[u8]) -> bool {
+    frame.first() == Some(&NOTICE)
+}
+
+/// Whether a numbered frame has no more in it than a heartbeat does.
+#[inline]
+pub(super) fn is_only_credit(frame: &[u8]) -> bool {
+    frame.len() == FRAME_HEAD + 1 + size_of::<Credit>() && frame[FRAME_HEAD] == kind::CREDIT
+}
+
+#[inline]
 pub(super) fn begin_frame(number: u32, out: &mut Vec<u8>) {
     let [a, b, c, d] = number.to_le_bytes();
     out.clear();
@@ -462,12 +478,12 @@ fn get_stage(input: &mut &[u8]) -> Option<Stage> {
     }
 }
 
-fn put_reason(out: &mut Vec<u8>, reason: &Reason) {
+pub(super) fn put_reason(out: &mut Vec<u8>, reason: &Reason) {
     out.put_u32_le(reason.code());
     put_short(out, reason.text().as_bytes());
 }
 
-fn get_reason(input: &mut &[u8]) -> Option<Reason> {
+pub(super) fn get_reason(input: &mut &[u8]) -> Option<Reason> {
     let code = input.try_get_u32_le().ok()?;
     Some(Reason::new(code, str::from_utf8(get_short(input)?).ok()?))
 }

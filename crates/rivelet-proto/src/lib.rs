@@ -7,6 +7,8 @@
 )]
 
 #[doc(hidden)]
+pub mod bond;
+#[doc(hidden)]
 pub mod budget;
 mod error;
 mod frame;

@@ -14,6 +14,8 @@ pub const MAX_FRAME_WITH_BODY: usize = 2048;
 /// A link must take this much beside a body, which is the record that the body belongs to.
 pub const MIN_FRAME_WITH_BODY: usize = FRAME_HEAD + RECORD_HEAD;
 pub const MAX_BODY: usize = 1 << 20;
+/// The most bodies that a link is given to send at once.
+pub const MAX_BODIES_PER_LINK: usize = 64;
 
 /// The sizes at which a link works best, and what it promises.
 #[derive(Clone, Copy, Debug)]
@@ -103,13 +105,18 @@ pub trait Inbound {
         Err(Error::violation("it sent TLS records where none belong"))
     }
 
-    /// The next body to fetch. On a link that is ordered, each is placed as soon as its frame arrives.
+    /// The next body to fetch. A frame that has overtaken one on another rail gets its place only later,
+    /// so a link that can wait asks again at each poll.
     fn next_placement(&mut self) -> Option<Placement> {
         None
     }
 
+    /// The body of the last frame is on its way unasked, so it must have a place now.
+    fn place_now(&mut self) {}
+
     /// Where the body of the last frame goes, for a link on which a body follows its frame.
     fn placement_in_order(&mut self) -> Result<Placement, Error> {
+        self.place_now();
         self.next_placement()
             .ok_or_else(|| Error::violation("it sent a body out of turn"))
     }

@@ -18,13 +18,16 @@ pub struct Traffic {
     pub transfer_bytes_received: u64,
     /// The time from each send that found no credit until there was some again.
     pub stalled: Duration,
-    /// The bytes that were sent again, on a link that does so itself and not in the kernel or a device.
+    /// The bytes that were sent again after a failover, or by a link that does so itself and not in the
+    /// kernel or a device.
     pub resent_bytes: u64,
     /// On RDMA, the bytes that were copied through the link's own buffers, either way. Bulk that the
     /// device moved in place is not among them.
     pub copied_bytes: u64,
     /// This side's pulls and pushes that failed, ran out of time, or were cancelled or dropped while under way.
     pub failed_transfers: u64,
+    /// How often a rail that carried traffic was lost, and another took that over.
+    pub failovers: u64,
 }
 
 impl Traffic {
@@ -40,5 +43,6 @@ impl Traffic {
         self.resent_bytes += other.resent_bytes;
         self.copied_bytes += other.copied_bytes;
         self.failed_transfers += other.failed_transfers;
+        self.failovers += other.failovers;
     }
 }

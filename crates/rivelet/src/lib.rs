@@ -36,7 +36,7 @@ pub use crate::api::target::Target;
 pub use crate::engine::{
     ConnectionStats, ConnectionSummary, EndpointStats, Hello, RefusedHandshakes, ShutdownReport,
 };
-pub use crate::link::path::{Lane, Path, Skipped};
+pub use crate::link::path::{Lane, Path, Rail, Skipped};
 pub use crate::link::registry::Transport;
 
 /// The futures of this crate. Each borrows nothing, runs on any executor and can be stored without

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use rivelet::{Endpoint, Path, Target, Transport};
+use rivelet::{Endpoint, Target, Transport};
 use serde_json::json;
 
 use super::Findings;
 use crate::args::Network;
 use crate::network::{Settings, hang_up, parse_target};
-use crate::probe::SERVICE;
+use crate::output::{Report, rail_lines};
+use crate::probe::{SERVICE, call_for_rails};
 
 const ALL: [Transport; 5] = [
     Transport::Shm,
@@ -26,13 +27,9 @@ pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings)
     let (mut routes, mut lines, mut reached) = (Vec::new(), Vec::new(), false);
     for &transport in network.transport.as_deref().unwrap_or(&ALL) {
         let (line, route) = match try_route(settings.clone(), transport, target.clone()) {
-            Ok((path, rtt)) => {
+            Ok(report) => {
                 reached = true;
-                let rtt_us = rtt.as_secs_f64() * 1e6;
-                (
-                    format!("works: {path}, round trip {rtt_us:.0} µs"),
-                    json!({"transport": transport.name(), "encrypted": path.is_encrypted(), "works": true, "path": path.to_string(), "rtt_us": rtt_us}),
-                )
+                (report.text, report.json)
             }
             Err(error) => (
                 error.to_string(),
@@ -46,15 +43,20 @@ pub(super) fn examine(address: &str, network: &Network, findings: &mut Findings)
     Ok(reached)
 }
 
-fn try_route(
-    mut settings: Settings,
-    transport: Transport,
-    target: Target,
-) -> Result<(Path, Duration)> {
+fn try_route(mut settings: Settings, transport: Transport, target: Target) -> Result<Report> {
     settings.builder = settings.builder.transports([transport]);
     let (_endpoint, connection) = settings.connect(target, &SERVICE)?;
     // The first round trip wakes the peer.
     let rtt = connection.ping().wait()?.min(connection.ping().wait()?);
+    let (path, rtt_us) = (connection.path(), rtt.as_secs_f64() * 1e6);
+    if !connection.rails().is_empty() && !connection.peer_addr().ip().is_loopback() {
+        call_for_rails(&connection)?;
+    }
     hang_up(&connection);
-    Ok((connection.path().clone(), rtt))
+    let mut lines = vec![format!("works: {path}, round trip {rtt_us:.0} µs")];
+    lines.extend(rail_lines(&connection));
+    Ok(Report {
+        text: lines.join("\n  "),
+        ..Report::of(&connection, "", json!({"works": true, "rtt_us": rtt_us}))
+    })
 }

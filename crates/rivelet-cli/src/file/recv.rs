@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rivelet::future::Pull;
-use rivelet::{Connection, Endpoint, LeaseToken, Message};
+use rivelet::{Connection, Endpoint, LeaseToken, Listener, Message, Reason};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
@@ -44,7 +44,10 @@ pub(crate) fn recv(args: &Recv) -> Result<Report> {
         .accept()
         .wait()?
         .context("interrupted before a file arrived")?;
-    drop(listener);
+    // The port stays open, since the sender's further rails come to it.
+    thread::Builder::new()
+        .spawn(move || turn_away(&listener))
+        .context("cannot start a thread")?;
     if is_stream {
         // A write can block for as long as its reader likes, and a stream leaves nothing to remove.
         for signal in [SIGINT, SIGTERM] {
@@ -70,16 +73,25 @@ pub(crate) fn recv(args: &Recv) -> Result<Report> {
         .wait_timeout(Duration::from_millis(500));
     hang_up(&sender);
 
-    let (path, from) = (sender.path(), sender.peer_addr());
+    let from = sender.peer_addr();
     let fate = if is_stream { "written to" } else { "stored in" };
-    Ok(Report::of_path(
-        path,
+    Ok(Report::of(
+        &sender,
         format!(
             "{bytes} bytes received from {from}, checked and {fate} {:?}",
             args.out
         ),
         json!({"sender": from.to_string(), "sender_id": sender.peer_id().to_string(), "bytes": bytes}),
     ))
+}
+
+fn turn_away(listener: &Listener) {
+    while let Ok(Some(latecomer)) = listener.accept().wait() {
+        latecomer.abort(Reason::new(
+            0,
+            "this `rivelet recv` is already receiving a file",
+        ));
+    }
 }
 
 fn start_pulls(endpoint: &Endpoint, sender: &Connection, announce: &SyncSender<Step>) {

@@ -35,9 +35,8 @@ pub(crate) fn send(args: &Send) -> Result<Report> {
     let seconds = start.elapsed().as_secs_f64();
     hang_up(&receiver);
 
-    let path = receiver.path();
-    Ok(Report::of_path(
-        path,
+    Ok(Report::of(
+        &receiver,
         format!(
             "{bytes} bytes sent, checked and stored in {} s, {}",
             significant(seconds),

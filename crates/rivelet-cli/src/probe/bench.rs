@@ -59,9 +59,8 @@ pub(crate) fn bench(args: &Bench) -> Result<Report> {
     };
     hang_up(&server);
 
-    let path = server.path();
-    Ok(Report::of_path(
-        path,
+    Ok(Report::of(
+        &server,
         format!("{size} bytes each: {text}"),
         json!({"size": size, key: value}),
     ))

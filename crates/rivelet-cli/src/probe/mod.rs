@@ -71,6 +71,23 @@ impl RoundTrips {
     }
 }
 
+/// Sends enough bulk for a connection to open every rail, and waits until no more come.
+pub(crate) fn call_for_rails(server: &Connection) -> anyhow::Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(1);
+
+    let size = server.limits().max_message.min(64 << 10);
+    let message = Message::from(vec![0; size]).with_tag(tag::SINK);
+    for _ in 0..64 {
+        server.send(message.clone()).wait()?;
+    }
+    request(tag::COUNT, 0, server)?;
+    let mut known = 0;
+    while std::mem::replace(&mut known, server.rails().len()) < known {
+        std::thread::sleep(PATIENCE);
+    }
+    Ok(())
+}
+
 /// Refuses a size before any memory is allocated for it.
 fn check_size(size: usize, connection: &Connection) -> anyhow::Result<()> {
     let limit = connection.limits().max_message;

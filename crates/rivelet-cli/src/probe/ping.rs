@@ -29,9 +29,9 @@ pub(crate) fn ping(args: &Ping) -> Result<Report> {
     }
     hang_up(&server);
 
-    let (path, sent, received) = (server.path(), args.count, times.0.len());
-    Ok(Report::of_path(
-        path,
+    let (sent, received) = (args.count, times.0.len());
+    Ok(Report::of(
+        &server,
         format!(
             "{sent} sent, {received} received and checked, {} bytes each\n{}",
             args.size,

@@ -9,6 +9,7 @@ mod doctor;
 mod files;
 mod own_secret;
 mod probes;
+mod rails;
 mod relay;
 mod rpc_ping;
 mod serve_memory;

@@ -8,7 +8,7 @@ use arbitrary::{Result, Unstructured};
 use rivelet_blob::{Envelope, Incarnation};
 use rivelet_proto::Limits;
 use rivelet_proto::handshake::encoding::{Greeting, Skip, Step};
-use rivelet_proto::handshake::{CredentialKind, Handshake, LocalParams, MAX_HELLO, MIN_LIVENESS};
+use rivelet_proto::handshake::{CredentialKind, Handshake, LocalParams, RailParams, MAX_HELLO, MIN_LIVENESS};
 use rivelet_proto::link_io::MAX_FRAME;
 use rivelet_proto::route::{FabricAction, Route, Routes};
 
@@ -159,7 +159,8 @@ fn forge(frame: &[u8], input: &mut Unstructured<'_>) -> Result<Step> {
         }
         (_, 7) => {
             let credentials = *input.choose(&KINDS)?;
-            step = Step::Open { credentials }
+            let joins = input.arbitrary()?;
+            step = Step::Open { credentials, joins }
         }
         (_, 8) => step = Step::Withdraw,
         (_, 9) => {
@@ -193,6 +194,10 @@ impl World {
                 credentials: kinds[side],
                 trusts_network: side == 0,
                 addresses: Vec::new(),
+                rails: RailParams {
+                    max: 8,
+                    ..RailParams::default()
+                },
             };
             Side {
                 handshake: [Handshake::dial, Handshake::listen][side](now, TIMEOUT, local),

@@ -16,7 +16,12 @@ pub type Nonce = [u8; 16];
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     /// From the dialler, first, in the clear.
-    Open { credentials: CredentialKind },
+    Open {
+        credentials: CredentialKind,
+        /// The connection to which it wants to add a rail.
+        #[serde(default, with = "serde_bytes", skip_serializing_if = "Option::is_none")]
+        joins: Option<Nonce>,
+    },
     /// From the dialler, once the sides are authenticated.
     Hello(Greeting),
     /// The listener's answer.
@@ -92,6 +97,15 @@ pub struct Greeting {
     /// From a dialler that expects an incarnation: every address at which it looks for that.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<String>,
+    /// It is 0 for a sender that has no rails.
+    #[serde(default)]
+    pub max_rails: u8,
+    /// From a dialler: the number of its join.
+    #[serde(default)]
+    pub join: u32,
+    /// From a listener: the addresses at which it takes joins, by interface.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub interfaces: Vec<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

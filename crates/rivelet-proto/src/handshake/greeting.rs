@@ -7,6 +7,7 @@ use rivelet_blob::Incarnation;
 
 use super::encoding::{Greeting, Nonce, Skip};
 use super::opening::{CredentialKind, Role};
+use super::rails::RailParams;
 use crate::Limits;
 use crate::error::{Error, ErrorKind};
 use crate::handshake::MIN_LIVENESS;
@@ -34,6 +35,7 @@ pub struct LocalParams {
     pub trusts_network: bool,
     /// A listener's own addresses, or those at which a dialler looks for the `expected` incarnation.
     pub addresses: Vec<SocketAddr>,
+    pub rails: RailParams,
 }
 
 fn versions(min: u16, max: u16) -> String {
@@ -92,6 +94,11 @@ impl LocalParams {
                 Some(_) => self.addresses.iter().map(SocketAddr::to_string).collect(),
                 None => Vec::new(),
             },
+            max_rails: self.rails.max,
+            join: self.join_number(),
+            interfaces: (self.rails.interfaces.iter())
+                .map(|addresses| addresses.iter().map(SocketAddr::to_string).collect())
+                .collect(),
         }
     }
 

@@ -7,6 +7,7 @@ pub mod encoding;
 mod greeting;
 mod negotiated;
 mod opening;
+mod rails;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ use self::encoding::{Greeting, Step};
 pub use self::greeting::{LocalParams, MAX_HELLO};
 pub use self::negotiated::{MIN_LIVENESS, Negotiated};
 pub use self::opening::{CredentialKind, Role};
+pub use self::rails::{MAX_ADDRESSES_EACH, MAX_INTERFACES, RailAgreement, RailParams, Tag};
 use crate::error::{Error, ErrorKind, Reason, escape};
 use crate::route::{FabricAction, RouteSearch, Routes, SkippedTransport};
 
@@ -32,6 +34,7 @@ pub struct Agreement {
     pub negotiated: Negotiated,
     pub transport: &'static str,
     pub skipped: Vec<SkippedTransport>,
+    pub rails: Option<RailAgreement>,
 }
 
 enum State {
@@ -68,6 +71,8 @@ pub struct Handshake {
     identity: Option<Incarnation>,
     /// That of a peer which speaks another.
     foreign_version: Option<u8>,
+    /// The connection that the dialler wants to join, until the caller takes it.
+    joins: Option<Tag>,
     has_heard: bool,
     is_withdrawn: bool,
     is_restart_certain: bool,
@@ -78,11 +83,11 @@ pub struct Handshake {
 
 impl Handshake {
     pub fn dial(now: Instant, timeout: Duration, local: LocalParams) -> Self {
-        let credentials = local.credentials;
+        let (credentials, joins) = (local.credentials, local.rails.joins.map(|it| it.0));
         Self {
             role: Role::Dialler,
             state: State::Securing,
-            outgoing: [Step::Open { credentials }].into(),
+            outgoing: [Step::Open { credentials, joins }].into(),
             ..Self::listen(now, timeout, local)
         }
     }
@@ -96,6 +101,7 @@ impl Handshake {
             peer: None,
             identity: None,
             foreign_version: None,
+            joins: None,
             has_heard: false,
             is_withdrawn: false,
             is_restart_certain: false,
@@ -157,14 +163,23 @@ impl Handshake {
                 self.fail(hearsay(kind, &text));
             }
             (_, Step::Withdraw) if self.role == Role::Listener => self.handle_withdrawal(),
-            (State::AwaitingOpen, Step::Open { credentials }) => {
-                self.has_heard = true;
+            (State::AwaitingOpen, Step::Open { credentials, joins }) => {
+                (self.has_heard, self.joins) = (true, joins);
+                if joins.is_some() {
+                    self.local.credentials = CredentialKind::Secret;
+                }
                 self.local.credentials.check_diallers(credentials)?;
                 self.state = State::Securing;
             }
             _ => return Err(out_of_turn()),
         }
         Ok(())
+    }
+
+    /// The connection that a dialler wants to join, once. The caller must then refuse, or demand that
+    /// connection's secret in place of the endpoint's credentials.
+    pub fn take_join(&mut self) -> Option<Tag> {
+        self.joins.take()
     }
 
     /// TLS records have come on a link that is not yet secured. Returns whether to act on them.
@@ -383,7 +398,9 @@ impl Handshake {
 
     fn fail_saying(&mut self, last_step: Step, error: Error) {
         if !self.has_failed() {
-            self.outgoing = [last_step].into();
+            // The listener may already have made the link a rail, and a step there would fail the connection.
+            let may_be_rail = self.local.rails.joins.is_some() && self.is_greeted();
+            self.outgoing = (!may_be_rail).then_some(last_step).into_iter().collect();
             self.fail(error);
         }
     }
@@ -413,6 +430,7 @@ impl Handshake {
                     negotiated: self.local.negotiate(peer),
                     transport: route.transport,
                     skipped,
+                    rails: self.local.agree_on_rails(self.role, peer, route),
                 }))
             }
             _ => None,

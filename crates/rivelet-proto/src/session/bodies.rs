@@ -9,10 +9,10 @@ use slab::Slab;
 
 use super::transfers::TransferId;
 use crate::error::Error;
-use crate::link_io::{BodyId, OfferedBody, OutgoingBody, Placement, scatter};
+use crate::link_io::{BodyId, MAX_BODIES_PER_LINK, OfferedBody, OutgoingBody, Placement, scatter};
 
-/// The most bodies that a side has out at once.
-const MAX_OUTGOING: usize = 64;
+/// The most bodies that a side has out at once on rails, which keep each until it is acknowledged.
+const MAX_OUTGOING_ON_RAILS: usize = 1024;
 /// The most that a peer can make us hold. It is far above what an honest one can.
 const MAX_BODIES: usize = 4096;
 
@@ -76,6 +76,7 @@ impl Purpose {
 pub(super) struct Bodies {
     purposes: Slab<Purpose>,
     outgoing: usize,
+    pub(super) is_on_rails: bool,
     pub(super) placements: VecDeque<Placement>,
     /// Those whose memory is wanted back before they are finished, and for a lease's, since when.
     recalled: Vec<(BodyId, Option<Instant>)>,
@@ -110,7 +111,8 @@ impl Bodies {
     }
 
     pub(super) fn can_send(&self) -> bool {
-        self.outgoing < MAX_OUTGOING
+        self.outgoing < MAX_BODIES_PER_LINK
+            || (self.is_on_rails && self.outgoing < MAX_OUTGOING_ON_RAILS)
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -91,6 +91,8 @@ pub struct Session {
     changes: Changes,
     /// The error of a fabric, and when to give up waiting for a better explanation.
     pending_failure: Option<(Instant, Error)>,
+    /// How its last carrier was lost, while it has none.
+    outage: Option<Error>,
     end: Option<Result<(), Error>>,
     /// Whether every message of the peer had arrived when the session ended.
     ended_whole: bool,
@@ -135,6 +137,7 @@ impl Session {
             may_transmit: false,
             changes: Changes::default(),
             pending_failure: None,
+            outage: None,
             end: None,
             ended_whole: false,
             is_discarding: false,
@@ -147,6 +150,26 @@ impl Session {
     pub fn beating_from(mut self, epoch: Instant) -> Self {
         self.liveness.beat_from(epoch);
         self
+    }
+
+    /// From now on its frames go through a bond, whose carriers have this profile.
+    pub(crate) fn use_rails(&mut self, profile: LinkProfile) {
+        (self.profile, self.bodies.is_on_rails) = (profile, true);
+    }
+
+    pub(crate) fn set_outage(&mut self, cause: Option<Error>) {
+        self.outage = cause;
+    }
+
+    /// Its bond has something for the endpoint to act on.
+    pub(crate) fn note_change(&mut self) {
+        self.changes.other = true;
+    }
+
+    /// Its bond has something to send.
+    #[inline]
+    pub fn note_output(&mut self) {
+        self.may_transmit |= self.end.is_none();
     }
 
     /// Fails once this side has gone as far as `stage`.
@@ -242,9 +265,10 @@ impl Session {
         self.send_queue.fills_a_frame()
     }
 
-    /// Whether the link has every accepted message, and needs the memory of none.
+    /// Whether the link has every accepted message, and needs the memory of none. A bond answers for
+    /// its own bodies.
     pub fn is_flushed(&self) -> bool {
-        self.send_queue.is_empty() && !self.bodies.has_outgoing()
+        self.send_queue.is_empty() && (self.bodies.is_on_rails || !self.bodies.has_outgoing())
     }
 
     /// Whether the peer has said that it has the first `count` messages.
@@ -617,12 +641,14 @@ impl Session {
         deadlines.into_iter().flatten().min()
     }
 
-    pub fn handle_timeout(&mut self, now: Instant) {
+    /// Returns whether it was time for a heartbeat.
+    pub fn handle_timeout(&mut self, now: Instant) -> bool {
         if let Some((_, error)) = self
             .pending_failure
             .take_if(|pending_failure| pending_failure.0 <= now)
         {
-            return self.fail(error);
+            self.fail(error);
+            return false;
         }
         if self
             .receive_queue
@@ -647,15 +673,15 @@ impl Session {
                 self.serving.shrink();
                 self.bodies.shrink();
                 self.reorder.shrink();
+                return true;
             }
             Err(silence) => {
-                let cause = self
-                    .pending_failure
-                    .take()
-                    .map_or(silence, |(_, error)| error);
-                self.fail(cause);
+                let cause = self.pending_failure.take().map(|(_, error)| error);
+                let cause = cause.or(self.outage.take());
+                self.fail(cause.unwrap_or(silence));
             }
         }
+        false
     }
 
     /// Fails a peer that keeps sending heartbeats, but neither uses nor returns what others wait for.

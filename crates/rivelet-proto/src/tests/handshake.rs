@@ -106,6 +106,7 @@ pub(super) fn local(side: u8) -> LocalParams {
         credentials: CredentialKind::None,
         trusts_network: false,
         addresses: Vec::new(),
+        rails: Default::default(),
     }
 }
 

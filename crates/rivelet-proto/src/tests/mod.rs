@@ -4,6 +4,8 @@ mod budget;
 mod handshake;
 mod liar;
 mod opening;
+mod rail_sim;
+mod rails;
 mod sim;
 mod traffic;
 

@@ -135,3 +135,21 @@ fn network_is_trusted_only_if_both_sides_say_so() {
         );
     }
 }
+
+#[test]
+fn join_that_has_committed_withdraws_without_a_word() {
+    let mut locals = [local(0), local(1)];
+    locals[0].routes.available.retain(|it| it.is_control);
+    locals[0].rails.joins = Some(([1; 16], 1));
+    locals[0].credentials = CredentialKind::Secret;
+    let routes = locals[1].routes.clone();
+    let [mut dialler, mut listener] = secured(Instant::now(), locals);
+    assert_eq!(listener.take_join(), Some([1; 16]));
+    listener.handle_frame(&dialler.poll_transmit().unwrap());
+    listener.handle_decision(Ok(routes));
+    dialler.handle_frame(&listener.poll_transmit().unwrap());
+    listener.handle_frame(&dialler.poll_transmit().unwrap());
+    assert!(matches!(listener.outcome(), Some(Ok(_))));
+    dialler.withdraw();
+    assert!(dialler.is_over() && dialler.poll_transmit().is_none());
+}

@@ -1,4 +1,5 @@
-//! Two sessions on a link that delivers frames, moves bodies and reports them in any order.
+//! Two sessions on a link that delivers frames, moves bodies and reports them in any order, or on
+//! [rails](super::rail_sim).
 
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,7 @@ use rivelet_blob::Incarnation;
 use rivelet_core::{Exposed, Pool};
 use slab::Slab;
 
+use super::rail_sim::RailSim;
 use crate::Limits;
 use crate::budget::{Budget, SessionKey, cost};
 use crate::error::{Error, ErrorKind};
@@ -45,6 +47,8 @@ pub(super) struct Sim {
     pub(super) random: Rng,
     pub(super) now: Instant,
     pub(super) limits: Limits,
+    /// If it is set, it carries all but the last notices.
+    pub(super) rails: Option<RailSim>,
     /// How many events a later one can overtake.
     disorder: usize,
 }
@@ -115,6 +119,7 @@ impl Sim {
             sides,
             limits,
             now,
+            rails: None,
             disorder: 1 << random.u8(..8),
             random,
         }
@@ -122,6 +127,9 @@ impl Sim {
 
     /// Lets a side send one frame, and returns whether it had one.
     pub(super) fn transmit(&mut self, side: usize) -> bool {
+        if let Some(rails) = &mut self.rails {
+            return rails.transmit(side, &mut self.sides[side].session, self.now);
+        }
         let (
             Side {
                 session, profile, ..
@@ -150,6 +158,11 @@ impl Sim {
 
     /// Lets one thing happen to a side, and returns whether anything was waiting to.
     pub(super) fn deliver(&mut self, side: usize) -> bool {
+        if let Some(rails) = &mut self.rails
+            && rails.deliver(side, &mut self.sides[side].session, self.now)
+        {
+            return true;
+        }
         let [this, other] = self.sides.get_disjoint_mut([side, 1 - side]).unwrap();
         let before_notice = this
             .events
@@ -198,6 +211,9 @@ impl Sim {
 
     /// Lets go of the recalled memory that the link has, as one that copies does.
     pub(super) fn take_back(&mut self, side: usize) {
+        if let Some(rails) = &mut self.rails {
+            return rails.settle(side, &mut self.sides[side].session, self.now);
+        }
         let [this, other] = self.sides.get_disjoint_mut([side, 1 - side]).unwrap();
         let mut finished = Vec::new();
         this.session.take_back_bodies(|id| {
@@ -230,7 +246,12 @@ impl Sim {
             other
                 .events
                 .retain(|event| !matches!(event, Event::Frame(..)) || self.random.bool());
-            other.events.push(Event::Notice(this.session.teardown()));
+            let notice = this.session.teardown();
+            // A failure's notice would need a rail that works.
+            if self.rails.is_none() || matches!(this.session.end(), Some(Ok(()))) {
+                other.events.push(Event::Notice(notice));
+            }
+            self.rails.iter_mut().for_each(|it| it.close(side));
             this.events.clear();
             this.offered.clear();
             this.session

@@ -60,8 +60,8 @@ fn cancelled() -> Error {
 /// One side's application.
 #[derive(Default)]
 pub(super) struct App {
-    sent: u64,
-    received: u64,
+    pub(super) sent: u64,
+    pub(super) received: u64,
     transfers: Vec<(TransferId, std::ops::Range<usize>, bool)>,
     pushed: Vec<std::ops::Range<usize>>,
 }
@@ -123,7 +123,7 @@ impl App {
     }
 
     /// Takes and checks up to `most` messages, and every finished transfer.
-    fn collect(&mut self, sim: &mut Sim, side: usize, most: usize) {
+    pub(super) fn collect(&mut self, sim: &mut Sim, side: usize, most: usize) {
         let session = &mut sim.sides[side].session;
         for message in std::iter::from_fn(|| session.recv()?.ok()?).take(most) {
             assert_eq!(message.header(), self.received.to_le_bytes());
@@ -163,7 +163,7 @@ fn run(seed: u64) -> (Sim, [App; 2]) {
 }
 
 /// After the end, nothing waits, every lease comes back and every finished push is in it.
-fn check_the_end(sim: &mut Sim, apps: &mut [App; 2]) {
+pub(super) fn check_the_end(sim: &mut Sim, apps: &mut [App; 2]) {
     (0..2).for_each(|side| apps[side].collect(sim, side, usize::MAX));
     for side in 0..2 {
         assert!(apps[side].transfers.is_empty() && sim.sides[side].session.has_no_transfers());
@@ -290,7 +290,7 @@ fn peer_that_lives_and_keeps_an_ended_lease_fails_within_the_liveness_timeout() 
 }
 
 /// The connection must have lived.
-fn close(sim: &mut Sim, apps: &mut [App; 2]) {
+pub(super) fn close(sim: &mut Sim, apps: &mut [App; 2]) {
     (sim.sides[0].session).begin_closing(Stage::Closed, Reason::default());
     sim.settle();
     assert!((sim.sides.iter()).all(|side| matches!(side.session.end(), Some(Ok(())))));

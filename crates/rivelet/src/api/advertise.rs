@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use rivelet_blob::{Address, DialPoint, DialProtocol, Incarnation};
-use rivelet_proto::Error;
+use rivelet_proto::{Error, ErrorKind};
 
 use crate::link::os::io_error;
 
@@ -43,7 +43,12 @@ pub(super) fn points(bound: SocketAddr, given: Vec<DialPoint>) -> Result<Vec<Dia
     let up = interfaces
         .iter()
         .filter(|interface| interface.is_oper_up() || interface.is_loopback());
-    Ok(usable(bound, up.map(if_addrs::Interface::ip)))
+    let points = usable(bound, up.map(if_addrs::Interface::ip));
+    if points.is_empty() {
+        let text = format!("no network interface is up, so nothing could reach {bound}");
+        return Err(Error::new(ErrorKind::Io, text));
+    }
+    Ok(points)
 }
 
 /// The addresses at which a wildcard listener can be reached. Loopback is of use only on this host,

@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rivelet_proto::bond::MAX_RAILS;
 use rivelet_proto::handshake::MIN_LIVENESS;
 use rivelet_proto::{Error, ErrorKind};
 use rustls::crypto::CryptoProvider;
@@ -71,10 +72,12 @@ impl Builder {
         self
     }
 
-    /// The RDMA device (`mlx5_0`, or `mlx5_0:1` for one port) or network interface that the fabric
-    /// uses. By default any RDMA device will do, and UCX's TCP uses the interface that was dialled.
-    pub fn device(mut self, name: &str) -> Self {
-        self.links.device = Some(name.to_owned());
+    /// The RDMA devices (`mlx5_0`, or `mlx5_0:1` for one port) or network interfaces that fabrics and
+    /// further rails use, with commas between them. By default any will do, and UCX's TCP uses the
+    /// interface that was dialled.
+    pub fn device(mut self, names: &str) -> Self {
+        let names = names.split([',', ' ']).map(str::trim);
+        self.links.devices = Vec::from_iter(names.filter(|it| !it.is_empty()).map(str::to_owned));
         self
     }
 
@@ -166,6 +169,9 @@ impl Builder {
         max_handshakes(usize) => config.max_handshakes;
         /// The number of connections waiting for `accept` at which a listener refuses more: 1,024 by default.
         accept_backlog(usize) => config.accept_backlog;
+        /// The most [rails](crate::Connection::rails) that carry a connection's traffic at once: from 1 to 8,
+        /// which is the default. With one, a connection still fails over.
+        max_rails(usize) => config.max_rails;
         /// The most leases at once: 1,048,576 by default.
         max_leases(usize) => config.max_leases;
         /// The most spans in one transfer: 1,048,576 by default.
@@ -209,6 +215,12 @@ impl Builder {
         if budget < largest {
             return invalid(format!(
                 "a receive_budget of {budget} bytes has no room for a max_message of {largest}; raise the one or lower the other"
+            ));
+        }
+        if !(1..=MAX_RAILS).contains(&config.max_rails) {
+            let count = config.max_rails;
+            return invalid(format!(
+                "a max_rails of {count} is not from 1 to {MAX_RAILS}"
             ));
         }
         if let Some(level @ 16..) = links.service_level {

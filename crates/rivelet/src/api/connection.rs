@@ -20,7 +20,7 @@ use crate::engine::{
     ConnectionId, ConnectionInfo, ConnectionStats, Datapath, Dispatch, Driver, Engine, Entry,
     OpenConnection, Outcome, Shared,
 };
-use crate::link::path::Path;
+use crate::link::path::{Path, Rail};
 
 // Callers spin on these, so they are made once.
 static WINDOW_FULL: LazyLock<Error> = LazyLock::new(|| {
@@ -386,9 +386,23 @@ impl Connection {
         stats.unwrap_or_default()
     }
 
-    /// How the connection's traffic travels, and what each side passed over.
+    /// How the connection's traffic travelled when it opened, and what each side passed over.
     pub fn path(&self) -> &Path {
         &self.0.info.path
+    }
+
+    /// A snapshot of how it travels now, with a lane for each active rail. While there is none,
+    /// it is [`Self::path`].
+    pub fn live_path(&self) -> Path {
+        let path = self.0.with(|connection, _| connection.live_path());
+        path.unwrap_or_else(|_| self.path().clone())
+    }
+
+    /// A snapshot of the links between which it shares its traffic, and to which it can fail over. There
+    /// are none on shared memory and UCX. After the end they are those that it ended with.
+    pub fn rails(&self) -> Vec<Rail> {
+        let rails = self.0.with(|connection, _| connection.describe_rails());
+        rails.unwrap_or_default()
     }
 
     /// The incarnation of the peer's endpoint, which it has proved.

@@ -91,7 +91,7 @@ impl Builder {
             partition => partition_key;
             duration => spin, liveness_timeout, connect_timeout, borrower_timeout;
             size => max_message, window_bytes, receive_budget, max_pull, max_pinned, pool_size;
-            str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_leases, max_spans;
+            str::parse::<usize> => window_messages, max_connections, max_handshakes, accept_backlog, max_rails, max_leases, max_spans;
         }
         self = self.with_secret_of(variable("RIVELET_SECRET"), variable("RIVELET_SECRET_FILE"))?;
         let name = "RIVELET_DEVICE";
@@ -151,7 +151,7 @@ mod tests {
             ("RIVELET_MAX_MESSAGE", "16 mib"),
             ("RIVELET_WINDOW_BYTES", "4K"),
             ("RIVELET_LIVENESS_TIMEOUT", "2M"),
-            ("RIVELET_DEVICE", "mlx5_0\n"),
+            ("RIVELET_DEVICE", "mlx5_0, mlx5_1:1\n"),
             ("RIVELET_MAX_SPANS", ""),
             ("RIVELET_PARTITION_KEY", "0X80aB\n"),
             ("RIVELET_TRUSTED_NETWORK", "True "),
@@ -171,10 +171,10 @@ mod tests {
         assert_eq!(settings.config.liveness_timeout, Duration::from_secs(120));
         assert_eq!(
             (
-                settings.links.device.as_deref(),
+                &*settings.links.devices.join("|"),
                 settings.transfer_limits.max_spans
             ),
-            (Some("mlx5_0"), 1 << 20)
+            ("mlx5_0|mlx5_1:1", 1 << 20)
         );
     }
 

@@ -13,6 +13,7 @@ use super::advertise;
 use super::connection::Connection;
 use super::target::numeric;
 use crate::engine::{Driver, Engine, Filter, Hello, ListenerId, ListenerParams};
+use crate::link::interfaces;
 use crate::link::providers::Bound;
 
 /// Settings for [`listen_with`](crate::Endpoint::listen_with).
@@ -71,7 +72,7 @@ impl fmt::Debug for ListenOptions {
 /// A port that takes connections.
 ///
 /// Dropping the last clone closes the port and aborts connections that were never accepted. Those
-/// that were accepted live on.
+/// that were accepted live on, but can get no further [rails](Connection::rails), nor replace their last.
 #[derive(Clone)]
 pub struct Listener(Arc<Inner>);
 
@@ -90,10 +91,13 @@ impl Listener {
         options: &ListenOptions,
     ) -> Result<Self, Error> {
         let points = advertise::points(bound.address, options.advertise.clone())?;
+        let offered = Vec::from_iter(points.iter().filter_map(numeric));
+        let only = (!options.advertise.is_empty()).then_some(&offered[..]);
         let params = ListenerParams {
+            interfaces: interfaces::of_listener(bound.address, only, &bound.devices),
             hello: options.hello.clone(),
             addresses: if options.advertise.is_empty() {
-                points.iter().filter_map(numeric).collect()
+                offered
             } else {
                 vec![bound.address]
             },

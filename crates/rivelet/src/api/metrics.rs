@@ -86,7 +86,8 @@ pub(super) fn record(name: &str, stats: &EndpointStats, connections: &[Connectio
         "transfer_received_bytes_total" = traffic.transfer_bytes_received, "Bytes of pulls and pushes that came.";
         "failed_transfers_total" = traffic.failed_transfers, "Pulls and pushes that failed or were given up.";
         "stalled_seconds_total" = traffic.stalled.as_secs(), "Time for which senders had no credit.";
-        "resent_bytes_total" = traffic.resent_bytes, "Bytes that reliable UDP sent again.";
+        "resent_bytes_total" = traffic.resent_bytes, "Bytes that reliable UDP or a failover sent again.";
+        "failovers_total" = traffic.failovers, "Rails that were lost, and whose traffic another took over.";
         "copied_bytes_total" = traffic.copied_bytes, "Bytes that were copied through buffers for RDMA.";
         "fallbacks_total" = stats.fallbacks, "Connections on a worse path than this host could give.";
         "dropped_datagrams_total" = stats.dropped_datagrams, "Datagrams that were short, foreign, stale or lying.";

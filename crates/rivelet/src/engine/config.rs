@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use rivelet_proto::Limits;
+use rivelet_proto::bond::MAX_RAILS;
 
 /// The settings that the engine acts on. The builder's methods of the same names describe them.
 #[derive(Clone, Debug)]
@@ -13,6 +14,7 @@ pub(crate) struct Config {
     pub(crate) max_connections: usize,
     pub(crate) max_handshakes: usize,
     pub(crate) accept_backlog: usize,
+    pub(crate) max_rails: usize,
     pub(crate) max_leases: usize,
     pub(crate) max_pinned: usize,
     pub(crate) receive_budget: Option<usize>,
@@ -29,6 +31,7 @@ impl Default for Config {
             max_connections: 16_384,
             max_handshakes: 256,
             accept_backlog: 1024,
+            max_rails: MAX_RAILS,
             max_leases: 1 << 20,
             max_pinned: 1 << 30,
             receive_budget: None,

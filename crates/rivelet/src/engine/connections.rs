@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rivelet_blob::Incarnation;
 use rivelet_core::Pool;
 use rivelet_core::drive::Arm;
+use rivelet_proto::bond::{Bond, HoldingSpace, Slot, Tier};
 use rivelet_proto::budget::{Budget, SessionKey};
 use rivelet_proto::handshake::Agreement;
 use rivelet_proto::session::{Resources, Session};
@@ -13,18 +14,21 @@ use rivelet_proto::{Error, ErrorKind, Traffic};
 use rustls::pki_types::CertificateDer;
 
 use super::config::Config;
-use super::connection::{ConnectionId, ConnectionInfo, Entry, Received};
+use super::connection::{ConnectionId, ConnectionInfo, Entry, OpenConnection, Received};
 use super::draining::Destroyed;
 use super::inboxes::{InboxId, MemberId};
+use super::opening::{control_tier, rail_id};
 use super::owner::Owner;
 use super::shared::Shared;
 use super::stats::{ConnectionSummary, EndpointStats};
 use super::table::{Id, Table};
 use super::timers::earliest;
-use crate::link::Effort;
+use crate::link::links::Links;
 use crate::link::path::Path;
 use crate::link::providers::{Dialled, Providers};
+use crate::link::rails::Rails;
 use crate::link::set::LinkSet;
+use crate::link::{Effort, Role};
 
 /// A connection that has no work for between one and two of these is armed.
 const IDLE_INTERVAL: Duration = Duration::from_millis(1);
@@ -46,6 +50,7 @@ pub(super) struct Connections {
     pool: Pool,
     budget: Budget,
     budget_limit: usize,
+    holding_space: HoldingSpace,
     /// Heartbeats are counted from this time, so that those of many sessions leave together.
     epoch: Instant,
     next_idle_check: Instant,
@@ -66,6 +71,7 @@ impl Connections {
             pool,
             budget: Budget::new(config.receive_budget(), config.limits.max_message),
             budget_limit: config.receive_budget(),
+            holding_space: HoldingSpace::default(),
             epoch: Instant::now(),
             next_idle_check: Instant::now(),
             last_check: (Instant::now(), IDLE_INTERVAL),
@@ -79,7 +85,7 @@ impl Connections {
     pub(super) fn open(
         &mut self,
         shared: &mut Shared,
-        mut links: LinkSet,
+        (mut links, role, setup_time): (LinkSet, Role, Duration),
         agreement: Agreement,
         certificates: Vec<CertificateDer<'static>>,
     ) -> Arc<ConnectionInfo> {
@@ -94,11 +100,6 @@ impl Connections {
         let mut session =
             Session::new(Instant::now(), peer, negotiated, links.profile(), resources)
                 .beating_from(self.epoch);
-        links.control_mut().established();
-        if let Err(error) = links.set_owner(Owner::Open(id).key()) {
-            session.fail(error);
-        }
-
         let path = Path::new(
             agreement.transport,
             links.details(),
@@ -113,6 +114,36 @@ impl Connections {
             .count_fallbacks(&path, Dialled::of(links.control()));
         self.fallbacks += u64::from(fallbacks > 0);
         let (local_addr, is_on_socket) = (links.control().local_addr(), links.is_on_socket());
+        let (owner, is_level_triggered) = (
+            Owner::Open(id).key(),
+            links.control().own_socket().is_some(),
+        );
+        let links = if let Some(terms) = &agreement.rails {
+            let (space, pool) = (self.holding_space.clone(), self.pool.clone());
+            let bond = Bond::new(role == Role::Dialler, negotiated.liveness, space, pool);
+            let mut rails = Box::new(Rails::new(bond, self.providers.poller(), owner));
+            let (socket, fabric) = links.into_rails(agreement.transport);
+            let fabric = fabric.map(|link| (link, true, Tier::Best));
+            for (link, is_fabric, tier) in
+                fabric
+                    .into_iter()
+                    .chain([(socket, false, control_tier(terms))])
+            {
+                let added = rails.add(
+                    &mut session,
+                    link,
+                    (rail_id(0, is_fabric), tier, setup_time),
+                );
+                debug_assert!(added.is_ok(), "a new bond has room");
+            }
+            Links::Rails(rails)
+        } else {
+            links.control_mut().established();
+            if let Err(error) = links.set_owner(owner) {
+                session.fail(error);
+            }
+            Links::Fixed(links)
+        };
         let describe = |datapath| ConnectionInfo {
             datapath,
             id,
@@ -127,7 +158,7 @@ impl Connections {
             fallbacks,
             pool: self.pool.clone(),
         };
-        let entry = Entry::new(session, links, describe, shared);
+        let entry = Entry::new(session, (links, is_level_triggered), describe, shared);
         let info = entry.info().clone();
         self.table.insert(entry);
         info
@@ -242,7 +273,18 @@ impl Connections {
         shared.draining.handle_destroyed();
         self.table[destroyed.connection]
             .open()
-            .handle_link_destroyed(shared, destroyed);
+            .handle_link_destroyed(shared, Some(destroyed));
+    }
+
+    pub(super) fn handle_fenced(&mut self, shared: &mut Shared, id: ConnectionId, slot: Slot) {
+        shared.draining.handle_destroyed();
+        self.table[id].open().handle_fenced(shared, slot);
+        shared.finish_shutdown_if_drained();
+    }
+
+    /// Nothing, if it has been removed.
+    pub(super) fn find(&mut self, id: ConnectionId) -> Option<OpenConnection<'_>> {
+        self.table.get_mut(id).map(Entry::open)
     }
 
     pub(super) fn poll_timeout(&self, shared: &Shared) -> Option<Instant> {
@@ -250,7 +292,8 @@ impl Connections {
             .active
             .has_self_polled()
             .then(|| self.last_check.0 + self.last_check.1);
-        earliest([check, shared.timers.next(), shared.deadlines.next()])
+        let (timers, rails) = (shared.timers.next(), shared.rail_timers.next());
+        earliest([check, timers, rails, shared.deadlines.next()])
     }
 
     /// Arms the connections that have gone idle, and runs the timers that are due. Returns whether
@@ -273,6 +316,9 @@ impl Connections {
                 .open()
                 .handle_transfer_deadline(shared, transfer);
             progress = true;
+        }
+        while let Some(id) = shared.rail_timers.pop_due(now) {
+            progress |= self.table[id].open().handle_rail_timeout(shared, now);
         }
         while let Some(id) = shared.timers.pop_due(now) {
             progress |= self.table[id].open().handle_timeout(shared, now);

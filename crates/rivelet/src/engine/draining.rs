@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use rivelet_blob::LeaseId;
 use rivelet_core::drive::Arm;
+use rivelet_proto::bond::Slot;
 use rivelet_proto::segments::TransferMemory;
 
 use super::connection::ConnectionId;
@@ -29,7 +30,7 @@ const RETRY: Duration = Duration::from_millis(1);
 
 pub(super) type DrainingId = Id<DrainingLink>;
 
-/// A connection whose fabric, if it had one, has been destroyed.
+/// A connection that had no rails, and whose fabric has been destroyed.
 pub(super) struct Destroyed {
     pub(super) connection: ConnectionId,
     pub(super) control: Box<dyn SocketLink>,
@@ -112,6 +113,26 @@ impl Draining {
                 parked,
             })
         });
+    }
+
+    /// Destroys a rail's fabric, which parks nothing. That ends in [`Completion::Fenced`].
+    pub(super) fn fence(
+        &mut self,
+        connection: ConnectionId,
+        slot: Slot,
+        fabric: Box<dyn FabricLink>,
+    ) {
+        self.destroying += 1;
+        self.offload.run_fabric_job(move || {
+            let _ = contain(|| Ok(fabric.destroy()));
+            Completion::Fenced(connection, slot)
+        });
+    }
+
+    /// Takes a socket that a connection has no more use for.
+    pub(super) fn linger(&mut self, socket: Box<dyn SocketLink>, leases: &mut Leases) {
+        let id = self.insert(socket, None, Vec::new());
+        self.poll(id, leases);
     }
 
     pub(super) fn handle_destroyed(&mut self) {

@@ -222,7 +222,13 @@ impl Engine {
     fn route_completions(&mut self) {
         for completion in self.offload.take_completions() {
             match completion {
-                Completion::Opening(event) => self.opening.handle_event(event),
+                Completion::Opening(event) => {
+                    let (opening, mut cx) = self.opening();
+                    opening.handle_event(&mut cx, event);
+                }
+                Completion::Fenced(id, slot) => {
+                    self.connections.handle_fenced(&mut self.shared, id, slot);
+                }
                 Completion::Destroyed(destroyed) => {
                     (self.connections).handle_destroyed(&mut self.shared, destroyed);
                 }
@@ -253,7 +259,7 @@ impl Engine {
             });
             progress = true;
         }
-        self.opening.handle_timeout(now) || progress
+        self.opening.handle_timeout(&mut self.shared, now) || progress
     }
 
     #[inline(never)]
@@ -273,7 +279,7 @@ impl Engine {
             progress |= self.handle_timeout(Instant::now());
             self.connections.remove_unused(&mut self.shared);
         }
-        if self.opening.has_work() {
+        if self.opening.has_work(&self.shared) {
             let (opening, mut cx) = self.opening();
             progress |= opening.poll(&mut cx);
         }
@@ -302,7 +308,7 @@ impl Source for Engine {
         // for the next poll.
         if arm == Arm::Ready
             || self.connections.has_budget_work()
-            || self.opening.has_work()
+            || self.opening.has_work(&self.shared)
             || self.collect_reports()
         {
             return Arm::Ready;

@@ -9,9 +9,11 @@ use std::{io, thread};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use rivelet_core::drive::after_unlock;
+use rivelet_proto::bond::Slot;
 use rivelet_proto::{Error, ErrorKind};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::connection::ConnectionId;
 use super::draining::Destroyed;
 use super::opening::OpeningEvent;
 use super::owner::Owner;
@@ -23,6 +25,8 @@ use crate::link::poller::Poller;
 pub(super) enum Completion {
     Opening(OpeningEvent),
     Destroyed(Destroyed),
+    /// The fabric of a rail has been destroyed.
+    Fenced(ConnectionId, Slot),
     Nothing,
 }
 
@@ -60,7 +64,7 @@ impl Completion {
     fn is_of_fabric_job(&self) -> bool {
         match self {
             Self::Opening(event) => matches!(event, OpeningEvent::Fabric { .. }),
-            Self::Destroyed(_) | Self::Nothing => true,
+            Self::Destroyed(_) | Self::Fenced(..) | Self::Nothing => true,
         }
     }
 }

@@ -19,6 +19,9 @@ pub(crate) struct Shared {
     pub(super) active: ActiveSet,
     pub(super) timers: Timers<ConnectionId>,
     pub(super) deadlines: Timers<(ConnectionId, TransferId)>,
+    pub(super) rail_timers: Timers<ConnectionId>,
+    /// Connections whose rails have changed, or that have ended, and whose joins must be looked at.
+    pub(super) rail_news: Vec<ConnectionId>,
     pub(super) directory: Directory,
     pub(super) leases: Leases,
     pub(super) inboxes: Inboxes,
@@ -34,6 +37,8 @@ impl Shared {
             active: ActiveSet::default(),
             timers: Timers::default(),
             deadlines: Timers::default(),
+            rail_timers: Timers::default(),
+            rail_news: Vec::new(),
             directory: Directory::default(),
             leases: Leases::new(config),
             inboxes: Inboxes::default(),

@@ -34,7 +34,7 @@ pub struct ConnectionSummary {
     pub peer_addr: SocketAddr,
     /// This side's end of it.
     pub local_addr: SocketAddr,
-    /// How its traffic travels.
+    /// How its traffic travels now.
     pub path: Path,
     /// Its counters.
     pub stats: ConnectionStats,

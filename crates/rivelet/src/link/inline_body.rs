@@ -35,22 +35,16 @@ pub(super) fn encode_records(
 ) -> Result<(), Error> {
     const EMPTY_FRAME: &[u8] = &0u16.to_le_bytes();
 
-    if let [record] = records
-        && record.len() <= max_body
-    {
-        return send(&[EMPTY_FRAME, record]);
-    }
-    let (mut parts, mut len) = (vec![EMPTY_FRAME], 0);
+    let (mut parts, mut count, mut len) = ([EMPTY_FRAME; 16], 1, 0);
     for part in records.iter().flat_map(|record| record.chunks(max_body)) {
-        if len + part.len() > max_body {
-            send(&parts)?;
-            parts.truncate(1);
-            len = 0;
+        if len + part.len() > max_body || count == parts.len() {
+            send(&parts[..count])?;
+            (count, len) = (1, 0);
         }
-        parts.push(part);
-        len += part.len();
+        parts[count] = part;
+        (count, len) = (count + 1, len + part.len());
     }
-    send(&parts)
+    send(&parts[..count])
 }
 
 /// Lets go of a body that has been copied.

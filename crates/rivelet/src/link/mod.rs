@@ -2,16 +2,20 @@
 //!
 //! A connection begins on a [`SocketLink`], its *control link*, which carries the handshake. That may
 //! set up a [`FabricLink`] to carry the session. Each kind of link has a provider that makes it, and
-//! the [`registry`] lists the providers.
+//! the [`registry`] lists the providers. Between hosts each link then becomes one of the connection's [`rails`].
 
 pub(crate) mod channel;
 mod deframer;
 mod incoming_body;
 mod inline_body;
+pub(crate) mod interfaces;
+pub(crate) mod links;
 pub(crate) mod os;
 pub(crate) mod path;
 pub(crate) mod poller;
 pub(crate) mod providers;
+pub(crate) mod rail;
+pub(crate) mod rails;
 pub(crate) mod rate_limiter;
 pub(crate) mod registry;
 mod rudp;
@@ -123,7 +127,7 @@ pub(crate) trait Link: Send {
 }
 
 /// When a link can be used without the endpoint's lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Independence {
     /// Never, since it does work for other links.
     None,
@@ -161,6 +165,14 @@ pub(crate) struct LinkStats {
     pub(crate) rtt: Option<Duration>,
 }
 
+impl LinkStats {
+    fn add(&mut self, other: Self) {
+        self.resent_bytes += other.resent_bytes;
+        self.copied_bytes += other.copied_bytes;
+        self.rtt = other.rtt.or(self.rtt);
+    }
+}
+
 /// A link that is dialled or accepted, and can carry a handshake. Polling it costs a system call.
 pub(crate) trait SocketLink: Link {
     fn transport(&self) -> Transport;
@@ -170,6 +182,11 @@ pub(crate) trait SocketLink: Link {
 
     /// Its socket, unless other links share that. The poller reports such a socket until it is drained.
     fn own_socket(&self) -> Option<Arc<dyn AsFd + Send + Sync>> {
+        None
+    }
+
+    /// Keeps a port that it shares bound after the link has gone, so that the next is dialled from there too.
+    fn hold_port(&self) -> Option<HeldPort> {
         None
     }
 
@@ -199,6 +216,8 @@ pub(crate) trait SocketLink: Link {
     fn finish(&mut self);
 }
 
+pub(crate) type HeldPort = Arc<dyn Send + Sync>;
+
 /// A link that a handshake sets up. Polling it costs no system call.
 pub(crate) trait FabricLink: Link {
     /// It is readable when an armed link has work. Nobody asks before [`Self::join`].
@@ -219,12 +238,25 @@ pub(crate) trait FabricLink: Link {
 
     fn exposure(&self) -> Exposure;
 
+    /// Set where the sides choose ports.
+    fn port(&self) -> Option<FabricPort> {
+        None
+    }
+
     /// What it runs on, for people.
     fn details(&self) -> Vec<String>;
 
     /// Ends the link, and returns any memory that a live peer could still touch. It runs without the
     /// lock, and may be slow.
     fn destroy(self: Box<Self>) -> Option<Parked>;
+}
+
+/// This side's port of a fabric link.
+#[derive(Clone)]
+pub(crate) struct FabricPort {
+    pub(crate) name: String,
+    /// How many ports this side had to choose from.
+    pub(crate) of: usize,
 }
 
 /// Who could read what a fabric carries.
@@ -268,8 +300,12 @@ pub(crate) trait SocketProvider: Send + Sync {
     /// What an address calls it.
     fn protocol(&self) -> DialProtocol;
 
-    /// Begins to connect. Until that succeeds the link has no room.
-    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn SocketLink>, Error>;
+    /// Begins to connect. Until that succeeds the link has no room. It leaves by `interface` if it can.
+    fn connect(
+        &self,
+        peer: SocketAddr,
+        interface: Option<&str>,
+    ) -> Result<Box<dyn SocketLink>, Error>;
 
     /// Also returns the address that was bound.
     fn listen(&self, address: SocketAddr) -> io::Result<(Box<dyn Acceptor>, SocketAddr)>;
@@ -308,7 +344,7 @@ pub(crate) trait FabricProvider: Send + Sync {
     fn open(
         &self,
         attempt: &Attempt,
-        setup: Setup,
+        setup: &Setup,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error>;
 
     fn count(&self, _counters: &mut ProviderCounters) {}
@@ -317,14 +353,14 @@ pub(crate) trait FabricProvider: Send + Sync {
 /// Finds the ports through which a fabric may reach a peer. Its methods run without the lock.
 pub(crate) trait PortChooser {
     /// Describes the dialler's ports.
-    fn list(&self, setup: Setup) -> Result<Vec<u8>, Error>;
+    fn list(&self, setup: &Setup) -> Result<Vec<u8>, Error>;
 
     /// Pairs those with the listener's: from one to [`MAX_PAIRS`](rivelet_proto::route::MAX_PAIRS), best first.
-    fn pair(&self, ports: &[u8], setup: Setup) -> Result<Vec<Vec<u8>>, Error>;
+    fn pair(&self, ports: &[u8], setup: &Setup) -> Result<Vec<Vec<u8>>, Error>;
 }
 
 /// What a fabric knows of the handshake that sets it up.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 #[cfg_attr(
     not(feature = "verbs"),
     expect(dead_code, reason = "not every fabric is built")
@@ -336,6 +372,8 @@ pub(crate) struct Setup {
     pub(crate) peer: IpAddr,
     /// Whether both sides trust the network.
     pub(crate) is_trusted: bool,
+    /// This side's ports that other rails of the connection have.
+    pub(crate) busy_ports: Vec<String>,
 }
 
 /// What providers add to an endpoint's statistics.
@@ -349,7 +387,8 @@ pub(crate) struct ProviderCounters {
 #[derive(Clone, Debug)]
 pub(crate) struct LinkSettings {
     pub(crate) transports: Vec<Transport>,
-    pub(crate) device: Option<String>,
+    /// Any will do, if it is empty.
+    pub(crate) devices: Vec<String>,
     pub(crate) shm_directory: Option<PathBuf>,
     pub(crate) gid_index: Option<u8>,
     pub(crate) traffic_class: Option<u8>,
@@ -363,7 +402,7 @@ impl Default for LinkSettings {
     fn default() -> Self {
         Self {
             transports: Transport::AUTO.to_vec(),
-            device: None,
+            devices: Vec::new(),
             shm_directory: None,
             gid_index: None,
             traffic_class: None,

@@ -1,6 +1,7 @@
 //! How a connection's traffic travels.
 
 use std::fmt;
+use std::net::SocketAddr;
 
 use rivelet_proto::route::SkippedTransport;
 
@@ -11,7 +12,7 @@ use super::registry::Transport;
 /// It prints as one line, such as `tcp, encrypted; verbs skipped: no RDMA device`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
-    lane: Lane,
+    lanes: Vec<Lane>,
     skipped: Vec<Skipped>,
 }
 
@@ -29,32 +30,36 @@ impl Path {
             cause: skipped,
         });
         Self {
-            lane: Lane {
-                transport: known(transport),
-                details,
-                privacy,
-            },
+            lanes: vec![Lane::new(known(transport), details, privacy)],
             skipped: skipped.collect(),
+        }
+    }
+
+    /// The same on other lanes, if there are any.
+    pub(crate) fn with_lanes(&self, lanes: Vec<Lane>) -> Self {
+        match lanes.is_empty() {
+            true => self.clone(),
+            false => Self {
+                lanes,
+                skipped: self.skipped.clone(),
+            },
         }
     }
 
     /// The transport that carries messages.
     pub fn transport(&self) -> Transport {
-        self.lane.transport
+        self.lanes[0].transport
     }
 
     /// Whether messages and lent bytes are encrypted. They are not on shared memory, which nobody else
     /// can see; on UCX; or where both sides [trust the network](crate::Builder::trusted_network).
     pub fn is_encrypted(&self) -> bool {
-        matches!(
-            self.lane.privacy,
-            Privacy::Encrypted | Privacy::EncryptedFabric
-        )
+        self.lanes[0].is_encrypted()
     }
 
     /// The lanes in use. There is always at least one.
     pub fn lanes(&self) -> &[Lane] {
-        std::slice::from_ref(&self.lane)
+        &self.lanes
     }
 
     /// What either side would have used, and why it could not.
@@ -65,7 +70,8 @@ impl Path {
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.lane.fmt(f)?;
+        self.lanes[0].fmt(f)?;
+        (self.lanes[1..].iter()).try_for_each(|lane| write!(f, " + {lane}"))?;
         self.skipped
             .iter()
             .try_for_each(|skipped| write!(f, "; {skipped}"))
@@ -90,6 +96,19 @@ pub struct Lane {
 }
 
 impl Lane {
+    pub(super) fn new(transport: Transport, details: Vec<String>, privacy: Privacy) -> Self {
+        Self {
+            transport,
+            details,
+            privacy,
+        }
+    }
+
+    /// As [`Path::is_encrypted`].
+    pub fn is_encrypted(&self) -> bool {
+        matches!(self.privacy, Privacy::Encrypted | Privacy::EncryptedFabric)
+    }
+
     /// The transport.
     pub fn transport(&self) -> Transport {
         self.transport
@@ -116,6 +135,24 @@ impl fmt::Display for Lane {
             Privacy::InTheClear => ", in the clear",
         })
     }
+}
+
+/// A snapshot of one of the links between which a connection shares its traffic.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rail {
+    /// Its transport, and on RDMA its port.
+    pub lane: Lane,
+    /// This side's end of its socket, or on RDMA of the socket on which it was set up.
+    pub local_addr: SocketAddr,
+    /// The peer's end of that.
+    pub peer_addr: SocketAddr,
+    /// Whether it carries traffic. Otherwise it stands by, since there are rails on a better transport.
+    pub is_active: bool,
+    /// The bytes that it has been given, with the protocol's own and without those of TLS.
+    pub bytes_sent: u64,
+    /// The same, of those that it has brought.
+    pub bytes_received: u64,
 }
 
 /// A transport that was passed over.

@@ -10,6 +10,7 @@ use rivelet_core::drive::after_unlock;
 use rivelet_proto::route::{NOT_ALLOWED, Route, Routes, SkippedTransport};
 use rivelet_proto::{Error, ErrorKind};
 
+use super::interfaces::{self, Via};
 use super::path::Path;
 use super::poller::Poller;
 use super::registry::{NO_RDMA_DEVICE, Provider, Transport, require_rdma_device};
@@ -21,6 +22,7 @@ pub(crate) struct Providers {
     all: Vec<Provider>,
     /// Best first.
     allowed: Vec<Transport>,
+    devices: Vec<String>,
     has_warned_of_fallback: AtomicBool,
 }
 
@@ -30,6 +32,8 @@ pub(crate) struct Bound {
     pub(crate) acceptors: Vec<Box<dyn Acceptor>>,
     /// That of each acceptor.
     pub(crate) protocols: Vec<DialProtocol>,
+    /// The endpoint's setting.
+    pub(crate) devices: Vec<String>,
 }
 
 /// What each allowed transport could offer when the host was looked at.
@@ -109,6 +113,7 @@ impl Providers {
             all: Transport::ALL.iter().map(make).collect(),
             poller,
             allowed: settings.transports.clone(),
+            devices: settings.devices.clone(),
             has_warned_of_fallback: false.into(),
         })
     }
@@ -163,9 +168,27 @@ impl Providers {
     ) -> Result<Box<dyn SocketLink>, Error> {
         let diallers = self.diallers();
         match diallers.iter().find(|(_, it)| it.protocol() == protocol) {
-            Some((_, provider)) => provider.connect(peer),
+            Some((_, provider)) => provider.connect(peer, None),
             None => Err(self.no_common_protocol()),
         }
+    }
+
+    /// Dials a further rail, for a connection whose control link is of that transport.
+    pub(crate) fn connect_via(
+        &self,
+        transport: Transport,
+        via: &Via,
+    ) -> Result<Box<dyn SocketLink>, Error> {
+        (self.sockets([transport])[0].1).connect(via.peer, via.interface.as_deref())
+    }
+
+    /// As [`interfaces::further_paths`], which is too slow for the lock.
+    pub(crate) fn further_paths(
+        &self,
+        ends: (IpAddr, SocketAddr),
+        of_listener: &[Vec<SocketAddr>],
+    ) -> Vec<Via> {
+        interfaces::further_paths(ends, of_listener, &self.devices)
     }
 
     /// Binds every socket link that a listener takes, all to one port.
@@ -186,6 +209,7 @@ impl Providers {
             address,
             acceptors: Vec::new(),
             protocols: Vec::new(),
+            devices: self.devices.clone(),
         };
         let others = (self.allowed.iter().copied()).filter(|&it| it != Transport::BOOTSTRAP);
         for (_, provider) in self.sockets([Transport::BOOTSTRAP].into_iter().chain(others)) {

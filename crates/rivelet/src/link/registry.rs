@@ -154,7 +154,7 @@ impl FabricProvider for Unbuilt {
         Err(format!("built without the `{}` feature", self.feature))
     }
 
-    fn open(&self, attempt: &Attempt, _: Setup) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(&self, attempt: &Attempt, _: &Setup) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let text = format!("this build has no link for {}", attempt.route.name);
         Err(Error::new(ErrorKind::NoRoute, text))
     }

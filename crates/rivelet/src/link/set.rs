@@ -1,5 +1,9 @@
-//! One connection's links: the control link, and perhaps a fabric that carries the session.
+//! A handshake's links: the control link, and perhaps a fabric. A connection that has no rails keeps them.
+//!
+//! [`Links`](super::links::Links) describes the methods that it shares with those.
 
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rivelet_core::drive::Arm;
@@ -10,11 +14,13 @@ use rivelet_proto::session::{Session, Transmit};
 use super::channel::{Channel, Polled, encrypted_profile};
 use super::path::Privacy;
 use super::poller::{Interest, OwnerKey, Poller, Token};
+use super::rail::{AnyLink, RailLink};
+use super::registry::Transport;
 use super::tls::Tls;
 use super::{Effort, Exposure, FabricLink, Independence, Link, LinkStats, SocketLink};
 
 /// How often a fabric is polled for the peer's last frames, once the peer is known to have left.
-const FINAL_POLLS: usize = 256;
+pub(super) const FINAL_POLLS: usize = 256;
 
 /// How long the control link has to tell why a fabric failed. A dying process loses its memory before
 /// its sockets, by seconds if it has much. Only between hosts may that link be cut as well.
@@ -23,13 +29,13 @@ const WAIT_FOR_CAUSE_ON_ONE_HOST: Duration = Duration::from_secs(60);
 
 /// A link whose peer keeps up never runs out of room. So after this many frames the sender stops, to
 /// read what has come and to let go of its locks.
-const FRAMES_PER_TRANSMIT: usize = 64;
+pub(super) const FRAMES_PER_TRANSMIT: usize = 64;
 
 /// Room for the frames of an idle connection.
-const KEPT: usize = 256;
+pub(super) const KEPT: usize = 256;
 
 /// The links' slots in the poller's tokens.
-pub(crate) const CONTROL: u8 = 0;
+const CONTROL: u8 = 0;
 const FABRIC: u8 = 1;
 
 pub(crate) struct LinkSet {
@@ -141,7 +147,6 @@ impl LinkSet {
         }
     }
 
-    /// Whether the last poll of a socket that carries the session left nothing unread.
     #[inline]
     pub(crate) fn is_drained(&self) -> bool {
         self.control.is_drained() && !self.control_tls.as_deref().is_some_and(Tls::is_paused)
@@ -204,11 +209,19 @@ impl LinkSet {
         !self.is_fabric_broken && self.carrier().has_room()
     }
 
+    #[inline]
+    pub(super) fn is_blocked(&self) -> bool {
+        !self.has_room()
+    }
+
+    pub(super) fn only_socket(&self) -> Option<Arc<dyn AsFd + Send + Sync>> {
+        self.control.own_socket()
+    }
+
     pub(crate) fn is_flushed(&self) -> bool {
         !self.is_fabric_broken && self.carrier().is_flushed()
     }
 
-    /// Whether polling the carrier costs a system call.
     #[inline]
     pub(crate) fn is_on_socket(&self) -> bool {
         self.fabric.is_none()
@@ -229,12 +242,10 @@ impl LinkSet {
         }
     }
 
-    /// Makes the next poll look at the control link.
-    pub(crate) fn mark_control_due(&mut self) {
+    pub(crate) fn mark_sockets_due(&mut self) {
         self.is_control_due = true;
     }
 
-    /// Gives the session what has arrived, and returns whether the links had any work.
     #[inline]
     pub(crate) fn receive(&mut self, session: &mut Session, effort: Effort) -> bool {
         if self.is_control_due {
@@ -276,7 +287,7 @@ impl LinkSet {
 
     /// Acts on an error of the carrier.
     #[cold]
-    pub(crate) fn handle_failure(&mut self, session: &mut Session, error: Error) {
+    fn handle_failure(&mut self, session: &mut Session, error: Error) {
         let Some(fabric) = &self.fabric else {
             return session.fail(error);
         };
@@ -316,7 +327,6 @@ impl LinkSet {
         true
     }
 
-    /// Sends a frame that the session has let pass its queue.
     #[inline]
     pub(crate) fn send_parts(&mut self, session: &mut Session, parts: FrameParts<'_>) {
         let (carrier, frame) = self.carrier_and_frame();
@@ -325,8 +335,6 @@ impl LinkSet {
         }
     }
 
-    /// Sends some of the session's frames, while the carrier has room and `wanted` holds. Returns
-    /// whether there were any.
     #[inline(never)]
     pub(crate) fn transmit(
         &mut self,
@@ -375,6 +383,30 @@ impl LinkSet {
         Ok(arm)
     }
 
+    pub(super) fn arm_for(&mut self, session: &mut Session) -> Arm {
+        // Beside a fabric the control link carries no heartbeats, which would show a death.
+        let is_expecting = session.expects_answer() || !self.is_on_socket();
+        self.control.set_expecting(is_expecting);
+        if session.may_transmit() && self.has_room() {
+            return Arm::Ready;
+        }
+        self.arm().unwrap_or_else(|error| {
+            self.handle_failure(session, error);
+            Arm::Ready
+        })
+    }
+
+    pub(super) fn handle_ready(&mut self, slot: usize, is_polled: bool) -> bool {
+        if slot == usize::from(CONTROL) {
+            self.is_control_due = true;
+            return true;
+        }
+        if !self.acknowledge_fabric() && is_polled {
+            self.mute_fabric();
+        }
+        !is_polled
+    }
+
     pub(crate) fn disarm(&mut self) {
         self.carrier_channel().link.disarm();
     }
@@ -387,7 +419,7 @@ impl LinkSet {
     }
 
     /// Spares the poller a fabric that is polled anyway, whose descriptor stays readable until it is armed.
-    pub(crate) fn mute_fabric(&mut self) {
+    fn mute_fabric(&mut self) {
         if let Some(fabric) = &self.fabric
             && !self.is_fabric_muted
         {
@@ -397,19 +429,33 @@ impl LinkSet {
         }
     }
 
-    /// Has the poller leave out the carrier, which callers poll for themselves. Returns false if the
-    /// control link needs a look first.
     pub(crate) fn mute_carrier(&mut self) -> bool {
         self.mute_fabric();
         !self.is_control_due && (self.fabric.is_some() || self.control.watch(None).is_ok())
     }
 
-    /// A fabric is left out until it is armed.
     pub(crate) fn unmute_carrier(&mut self) -> Result<(), Error> {
         match self.fabric {
             Some(_) => Ok(()),
             None => self.set_owner(self.owner),
         }
+    }
+
+    /// The control link and any fabric, which is of that transport, as rails.
+    pub(crate) fn into_rails(mut self, transport: &str) -> (RailLink, Option<RailLink>) {
+        let ends = (self.control.local_addr(), self.control.peer_addr());
+        let rail = |link, tls, transport| RailLink {
+            link,
+            tls,
+            transport,
+            ends,
+            is_muted: false,
+        };
+        let (tls, of_control) = (self.fabric_tls.take(), self.control.transport());
+        let transport = Transport::named(transport).expect("routes come from the registry");
+        let fabric = (self.detach()).map(|it| rail(AnyLink::Fabric(it), tls, transport));
+        let socket = AnyLink::Socket(self.control);
+        (rail(socket, self.control_tls, of_control), fabric)
     }
 
     /// Stops using both links, and sends the last notice. That goes before the fabric is destroyed,

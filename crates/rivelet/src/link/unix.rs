@@ -31,7 +31,7 @@ const READS_PER_POLL: usize = 8;
 
 pub(super) fn provider(settings: &LinkSettings, _: &Poller) -> Provider {
     Provider::Fabric(Box::new(UnixProvider {
-        fault: settings.device.clone().unwrap_or_default(),
+        fault: settings.devices.first().cloned().unwrap_or_default(),
     }))
 }
 
@@ -52,7 +52,7 @@ impl FabricProvider for UnixProvider {
         Ok(&["unix"])
     }
 
-    fn open(&self, _: &Attempt, _: Setup) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
+    fn open(&self, _: &Attempt, _: &Setup) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         if self.fault.starts_with('/') && std::fs::remove_file(&self.fault).is_ok() {
             while !Path::new(&self.fault).exists() {
                 std::thread::sleep(Duration::from_millis(1));

@@ -33,6 +33,7 @@ mod ucx_on_rdma;
 mod verbs;
 mod verbs_memory;
 mod verbs_ports;
+mod verbs_rails;
 
 use rivelet::Transport::{Ucx, Verbs};
 
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         verbs::TESTS,
         verbs_memory::TESTS,
         verbs_ports::TESTS,
+        verbs_rails::TESTS,
         raw_verbs::TESTS,
         ucx_on_rdma::TESTS,
         &both,

@@ -11,6 +11,7 @@ mod dead_peers;
 mod dialling;
 mod executor;
 mod executors;
+mod failover;
 mod fairness;
 mod fixture;
 mod forks;
@@ -46,18 +47,23 @@ fn main() -> std::process::ExitCode {
 
     // A new fabric is one more line here: whether it is built, and the tests that are its alone.
     let on_one_host = |own| shared_and(&[own, same_host::TESTS, steady::SHARED_MEMORY_TESTS]);
+    let on_tcp = [large_numbers::TESTS, failover::TESTS, failover::TCP_TESTS].concat();
     runner::run(
         &[
-            (
-                Tcp.into(),
-                true,
-                shared_and(&[large_numbers::TESTS, tampering::TESTS]),
-            ),
-            (Link::plain(Tcp), true, shared_and(&[large_numbers::TESTS])),
+            (Tcp.into(), true, shared_and(&[&on_tcp, tampering::TESTS])),
+            (Link::plain(Tcp), true, shared_and(&[&on_tcp])),
             (Shm.into(), true, on_one_host(shm::TESTS)),
             (Ucx.into(), cfg!(feature = "ucx"), on_one_host(ucx::TESTS)),
-            (Rudp.into(), true, shared_and(&[datagrams::TESTS])),
-            (Link::plain(Rudp), true, shared_and(&[datagrams::TESTS])),
+            (
+                Rudp.into(),
+                true,
+                shared_and(&[datagrams::TESTS, failover::TESTS]),
+            ),
+            (
+                Link::plain(Rudp),
+                true,
+                shared_and(&[datagrams::TESTS, failover::TESTS]),
+            ),
             #[cfg(feature = "__testing")]
             (
                 Transport::Unix.into(),

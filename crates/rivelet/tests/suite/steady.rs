@@ -46,9 +46,10 @@ fn steady_messages_allocate_nothing(link: Link) {
     // The first is held inline, and the second in recycled memory.
     // rustls allocates to make a record and to open one, and once more to gather a longer one.
     for (payload, for_each_record) in [(&[1; 8][..], 2), (&[2; 1000], 3)] {
-        // Beside the 400 messages, credit goes back in a short record for about every 16 of the longer.
+        // Beside the 400 messages, credit goes back in a short record for about every 16 of the longer,
+        // and an acknowledgement for every 26.
         let of_tls = if link.is_encrypted() {
-            for_each_record * 400 + 2 * 30
+            for_each_record * 400 + 2 * (30 + 16)
         } else {
             0
         };

@@ -12,7 +12,7 @@ use rivelet_proto::session::Session;
 use rivelet_proto::{Error, Message};
 
 use super::{Dispatch, WaitId};
-use crate::link::set::LinkSet;
+use crate::link::links::Links;
 use crate::link::{Effort, Independence};
 
 /// A sender polls its link after this many messages, for credit and for room.
@@ -54,7 +54,7 @@ pub(crate) struct Datapath {
 pub(super) struct State {
     pub(super) session: Session,
     /// Gone once the session has ended.
-    pub(super) links: Option<LinkSet>,
+    pub(super) links: Option<Links>,
     /// Whether the engine trusts the poller to report the links.
     pub(super) is_armed: bool,
     /// Whether anyone may be waiting in the engine, for a message or for credit. Direct calls never
@@ -114,14 +114,14 @@ impl State {
     /// Moves both directions on, and returns whether there was any work.
     #[inline(always)]
     pub(super) fn poll(&mut self, effort: Effort) -> bool {
-        self.poll_with(effort, LinkSet::receive)
+        self.poll_with(effort, Links::receive)
     }
 
     #[inline(always)]
     fn poll_with(
         &mut self,
         mut effort: Effort,
-        receive: impl FnOnce(&mut LinkSet, &mut Session, Effort) -> bool,
+        receive: impl FnOnce(&mut Links, &mut Session, Effort) -> bool,
     ) -> bool {
         self.sends_since_poll = 0;
         let (Some(links), session) = (&mut self.links, &mut self.session) else {
@@ -164,12 +164,12 @@ impl State {
         self.session.take_changes();
         // The engine looks at any other connection within a tick or two.
         (self.is_armed || self.watch.is_some() || self.session.is_transferring())
-            && (self.session.may_transmit() || !self.links.as_ref().is_some_and(LinkSet::has_room))
+            && (self.session.may_transmit() || self.links.as_ref().is_none_or(Links::is_blocked))
     }
 }
 
 impl Datapath {
-    pub(super) fn new(session: Session, links: LinkSet) -> Self {
+    pub(super) fn new(session: Session, links: Links) -> Self {
         Self {
             state: Mutex::new(State {
                 session,
@@ -239,7 +239,7 @@ impl Datapath {
         {
             self.is_self_polled.store(true, Relaxed);
         }
-        state.poll_with(effort, LinkSet::poll_carrier)
+        state.poll_with(effort, Links::poll_carrier)
     }
 
     /// Succeeds if a direct send would find credit.
@@ -338,7 +338,7 @@ impl Datapath {
 
     #[inline(always)]
     fn await_message(&self, state: &mut MutexGuard<'_, State>, patience: Patience) {
-        let is_on_socket = state.links.as_ref().is_none_or(LinkSet::is_on_socket);
+        let is_on_socket = state.links.as_ref().is_none_or(Links::is_on_socket);
         // A task seldom finds anything on a socket that it has just drained, unless the peer streams.
         if is_on_socket && !patience.is_thread {
             if state.backoff.is_worth_trying() && self.poll_directly(state, Effort::Once) {
@@ -356,7 +356,7 @@ impl Datapath {
         let mut since = None;
         loop {
             for _ in 0..polls {
-                if state.poll_with(Effort::Spin, LinkSet::poll_carrier) {
+                if state.poll_with(Effort::Spin, Links::poll_carrier) {
                     if state.session.has_message() {
                         state.hits = state.hits.saturating_add(1);
                         return state.backoff.handle_hit();

@@ -13,6 +13,7 @@ pub(super) struct Meter {
     stalled_since: Option<Instant>,
     resent_bytes: u64,
     copied_bytes: u64,
+    failovers: u64,
     rtt: Option<Duration>,
 }
 
@@ -36,6 +37,10 @@ impl Meter {
         self.rtt = Some(rtt);
     }
 
+    pub(super) fn note_failover(&mut self) {
+        self.failovers += 1;
+    }
+
     pub(super) fn note_link(&mut self, stats: LinkStats) {
         self.resent_bytes = stats.resent_bytes;
         self.copied_bytes = stats.copied_bytes;
@@ -52,6 +57,7 @@ impl Meter {
         traffic.stalled = self.stalled + present_wait.unwrap_or_default();
         traffic.resent_bytes = self.resent_bytes;
         traffic.copied_bytes = self.copied_bytes;
+        traffic.failovers = self.failovers;
         traffic
     }
 }

@@ -6,6 +6,7 @@
 mod datapath;
 mod meter;
 mod polling;
+mod rails;
 mod transfers;
 mod watched;
 
@@ -32,7 +33,7 @@ use super::shared::Shared;
 use super::stats::{ConnectionStats, ConnectionSummary};
 use super::table::Id;
 use crate::link::Effort;
-use crate::link::path::Path;
+use crate::link::path::{Path, Rail};
 
 pub(crate) type ConnectionId = Id<Entry>;
 
@@ -95,6 +96,10 @@ struct Control {
     listing: Listing,
     /// Whether the application, or a queue on its behalf, still has it.
     is_held: bool,
+    /// How many of its rails' fabrics are being destroyed.
+    unfenced: u8,
+    /// Its rails when it ended.
+    last_rails: Vec<Rail>,
     is_link_destroyed: bool,
     meter: Meter,
     info: Arc<ConnectionInfo>,
@@ -305,12 +310,12 @@ impl OpenConnection<'_> {
     /// Nothing, once it has ended.
     pub(super) fn summary(&mut self) -> Option<ConnectionSummary> {
         self.path.links.as_ref()?;
-        let (stats, info) = (self.stats(), &self.control.info);
+        let (stats, path, info) = (self.stats(), self.live_path(), &self.control.info);
         Some(ConnectionSummary {
             peer_id: info.peer,
             peer_addr: info.peer_addr,
             local_addr: info.local_addr,
-            path: info.path.clone(),
+            path,
             stats,
         })
     }

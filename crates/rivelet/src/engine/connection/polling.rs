@@ -13,7 +13,8 @@ use crate::engine::active::{Activity, PollCost};
 use crate::engine::draining::Destroyed;
 use crate::engine::shared::Shared;
 use crate::link::Effort;
-use crate::link::set::{CONTROL, ClosedLinks, LinkSet};
+use crate::link::links::Links;
+use crate::link::set::ClosedLinks;
 
 /// With this many busy sockets, each is left to its task once that has received so many messages.
 const CROWD: usize = 3;
@@ -22,10 +23,10 @@ const RECEIVES_BEFORE_WATCH: u32 = 16;
 const WATCH_PATIENCE: Duration = Duration::from_millis(32);
 
 impl Entry {
-    /// `describe` is given the connection's datapath.
+    /// `describe` is given the connection's datapath. `links` come with whether they [are reported again](Self::is_reported_again).
     pub(in crate::engine) fn new(
         session: Session,
-        links: LinkSet,
+        (links, is_level_triggered): (Links, bool),
         describe: impl FnOnce(Arc<Datapath>) -> ConnectionInfo,
         shared: &mut Shared,
     ) -> Self {
@@ -34,7 +35,6 @@ impl Entry {
         } else {
             PollCost::MemoryRead
         };
-        let is_level_triggered = links.control().own_socket().is_some();
         let (timeout, datapath) = (
             session.poll_timeout(),
             Arc::new(Datapath::new(session, links)),
@@ -55,6 +55,8 @@ impl Entry {
             membership: None,
             listing: shared.directory.handle_opened(info.peer, info.id),
             is_held: true,
+            unfenced: 0,
+            last_rails: Vec::new(),
             is_link_destroyed: false,
             meter: Meter::default(),
             info,
@@ -188,7 +190,7 @@ impl OpenConnection<'_> {
             self.datapath.end_watch(path, &mut self.control.readable);
         }
         if self.control.activity.is_self_polled()
-            && let Some(Err(error)) = path.links.as_mut().map(LinkSet::unmute_carrier)
+            && let Some(Err(error)) = path.links.as_mut().map(Links::unmute_carrier)
         {
             path.session.fail(error);
         }
@@ -199,7 +201,7 @@ impl OpenConnection<'_> {
     fn leave_to_callers(&mut self, shared: &mut Shared) -> bool {
         let path = &mut *self.path;
         let is_left = !(path.has_readers || path.has_writers || path.session.has_changes())
-            && path.links.as_mut().is_some_and(LinkSet::mute_carrier);
+            && path.links.as_mut().is_some_and(Links::mute_carrier);
         if is_left {
             (shared.active).leave_to_callers(self.control.id, &mut self.control.activity);
         }
@@ -219,7 +221,7 @@ impl OpenConnection<'_> {
         let is_busy_stream = self.datapath.is_byte_stream() && shared.active.is_pipelined();
         if (shared.active.busy_sockets() >= CROWD || is_busy_stream)
             && !self.path.session.may_transmit()
-            && let Some(socket) = links.and_then(|links| links.control().own_socket())
+            && let Some(socket) = links.and_then(Links::only_socket)
         {
             self.activate(shared);
             if let Some(watch) = Watch::new(socket)
@@ -266,7 +268,7 @@ impl OpenConnection<'_> {
         progress && !(is_heartbeat && matches!(self.arm(shared), Arm::Sleep(_)))
     }
 
-    fn idle_snapshot(&self) -> Option<(u32, u64)> {
+    pub(super) fn idle_snapshot(&self) -> Option<(u32, u64)> {
         self.path
             .links
             .as_ref()
@@ -284,17 +286,9 @@ impl OpenConnection<'_> {
         let Some(links) = &mut self.path.links else {
             return;
         };
-        if slot == CONTROL {
-            links.mark_control_due();
-        } else {
-            let is_quiet = links.acknowledge_fabric();
-            // Counting this as work would keep it active for as long as any other is busy.
-            if self.control.activity.is_active() {
-                if !is_quiet {
-                    links.mute_fabric();
-                }
-                return;
-            }
+        // Counting an active fabric's report as work would keep it active for as long as any other is busy.
+        if !links.handle_ready(slot.into(), self.control.activity.is_active()) {
+            return;
         }
         self.take_back();
         (shared.active).insert_tentative(
@@ -309,20 +303,9 @@ impl OpenConnection<'_> {
         let mut arm = Arm::Sleep(None);
         let path = &mut *self.path;
         if let Some(links) = &mut path.links {
-            // Beside a fabric the control link carries no heartbeats, which would show a death.
-            let is_expecting = path.session.expects_answer() || !links.is_on_socket();
-            links.control_mut().set_expecting(is_expecting);
-            arm = if path.session.may_transmit() && links.has_room() {
-                Arm::Ready
-            } else {
-                // The next poll acts on a failure.
-                links.arm().unwrap_or_else(|error| {
-                    links.handle_failure(&mut path.session, error);
-                    Arm::Ready
-                })
-            };
+            arm = links.arm_for(&mut path.session);
             if !matches!(arm, Arm::Sleep(_)) {
-                links.mark_control_due();
+                links.mark_sockets_due();
             }
         }
         if let Arm::Sleep(deadline) = arm {
@@ -372,7 +355,7 @@ impl OpenConnection<'_> {
         let before = received(self).filter(|_| self.path.is_armed);
         self.activate(shared);
         if let Some(links) = &mut self.path.links {
-            links.mark_control_due();
+            links.mark_sockets_due();
         }
         // What has arrived counts before the silence does: this process may have been stopped.
         self.poll_out_of_line(shared, Effort::Reported);
@@ -383,7 +366,12 @@ impl OpenConnection<'_> {
         if let Some(links) = &mut self.path.links {
             links.shrink();
         }
-        self.path.session.handle_timeout(now);
+        let path = &mut *self.path;
+        if path.session.handle_timeout(now)
+            && let Some(rails) = path.links.as_mut().and_then(Links::rails)
+        {
+            rails.bond().handle_heartbeat(&mut path.session);
+        }
         shared
             .timers
             .set(self.control.id, self.path.session.poll_timeout());
@@ -442,6 +430,7 @@ impl OpenConnection<'_> {
         {
             self.teardown(shared, links, &end);
         }
+        self.attend_to_rails(shared);
         self.control.progressed.notify();
         self.wake_finished_transfers();
     }
@@ -453,7 +442,7 @@ impl OpenConnection<'_> {
     }
 
     /// Takes down the links of a session that has ended.
-    fn teardown(&mut self, shared: &mut Shared, links: LinkSet, end: &Result<(), Error>) {
+    fn teardown(&mut self, shared: &mut Shared, links: Links, end: &Result<(), Error>) {
         if let Err(error) = end {
             let peer = self.control.info.peer_addr;
             rivelet_core::log!(DEBUG, "connection with {peer} failed: {error}");
@@ -472,17 +461,23 @@ impl OpenConnection<'_> {
         shared.directory.handle_ended(self.control.listing);
         (shared.leases.borrowers).handle_disconnected(self.control.info.peer);
 
-        let ClosedLinks { control, fabric } = links.close(Some(&notice));
-        match fabric {
-            Some(fabric) => shared.draining.destroy(self.control.id, control, fabric),
-            None => {
-                let destroyed = Destroyed {
-                    connection: self.control.id,
+        match links {
+            Links::Fixed(links) => match links.close(Some(&notice)) {
+                ClosedLinks {
                     control,
-                    parked: None,
-                };
-                self.handle_link_destroyed(shared, destroyed);
+                    fabric: Some(fabric),
+                } => return shared.draining.destroy(self.control.id, control, fabric),
+                ClosedLinks { control, .. } => shared.draining.linger(control, &mut shared.leases),
+            },
+            Links::Rails(rails) => {
+                self.control.last_rails = rails.describe();
+                shared.rail_news.push(self.control.id);
+                shared.rail_timers.set(self.control.id, None);
+                self.dispose_of(shared, rails.close(&notice));
             }
+        }
+        if self.control.unfenced == 0 {
+            self.handle_link_destroyed(shared, None);
         }
     }
 
@@ -490,11 +485,14 @@ impl OpenConnection<'_> {
     pub(in crate::engine) fn handle_link_destroyed(
         &mut self,
         shared: &mut Shared,
-        destroyed: Destroyed,
+        destroyed: Option<Destroyed>,
     ) {
         self.control.is_link_destroyed = true;
         let accesses = self.path.session.handle_link_destroyed();
-        (shared.draining).add_ended(destroyed, accesses, &mut shared.leases);
+        match destroyed {
+            Some(destroyed) => (shared.draining).add_ended(destroyed, accesses, &mut shared.leases),
+            None => shared.leases.end_accesses(accesses),
+        }
         self.wake_finished_transfers();
         self.report_if_unused(shared);
         shared.finish_shutdown_if_drained();

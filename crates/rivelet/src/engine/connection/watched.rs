@@ -11,6 +11,7 @@ use rivelet_proto::Message;
 
 use super::datapath::{Datapath, Outcome, State};
 use crate::link::Effort;
+use crate::link::links::Links;
 
 /// A task that has read its socket this often, and still has no message, turns to the engine.
 const READS_PER_WAKE_UP: u32 = 16;
@@ -73,6 +74,9 @@ impl Datapath {
         // In a crowd it has left the cache since the last message, and misses are cheaper together.
         rivelet_core::prefetch(self);
         let state = &mut *self.lock();
+        if let Some(Links::Rails(rails)) = &state.links {
+            rails.prefetch();
+        }
         let Some(watch) = &mut state.watch else {
             return Outcome::DECLINED;
         };

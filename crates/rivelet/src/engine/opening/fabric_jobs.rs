@@ -42,7 +42,7 @@ impl FabricOutcome {
 }
 
 impl FabricJob {
-    pub(super) fn run(self, providers: &Providers, setup: Setup, attempt: u32) -> FabricOutcome {
+    pub(super) fn run(self, providers: &Providers, setup: &Setup, attempt: u32) -> FabricOutcome {
         let ports = |route| {
             providers
                 .fabric(route)

@@ -1,7 +1,7 @@
 //! Runs one handshake on real links.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rivelet_core::drive::Arm;
 use rivelet_proto::handshake::Handshake;
@@ -13,7 +13,9 @@ use super::OpeningEvent;
 use super::dials::DialId;
 use super::fabric_jobs::{FabricJob, FabricOutcome, Report};
 use super::listeners::ListenerId;
+use super::rail_plan::Goal;
 use super::securing::{ExchangeOutcome, Securing};
+use crate::engine::connection::ConnectionId;
 use crate::engine::offload::{Completion, Offload};
 use crate::engine::table::Id;
 use crate::link::channel::Polled;
@@ -28,12 +30,14 @@ pub(in crate::engine) type HandshakeId = Id<Handshaking>;
 pub(super) enum Origin {
     Dialled(DialId),
     Accepted(ListenerId),
+    /// It is dialled to add a rail.
+    Joining(ConnectionId, Goal),
 }
 
 impl Origin {
-    fn role(self) -> Role {
+    pub(super) fn role(self) -> Role {
         match self {
-            Self::Dialled(_) => Role::Dialler,
+            Self::Dialled(_) | Self::Joining(..) => Role::Dialler,
             Self::Accepted(_) => Role::Listener,
         }
     }
@@ -63,6 +67,29 @@ pub(in crate::engine) struct Handshaking {
     /// How many halves it has given up.
     attempt: u32,
     is_decision_requested: bool,
+    /// The connection that an accepted one wants to join.
+    joins: Option<ConnectionId>,
+    busy_ports: Vec<String>,
+    /// When to give up a control link that has not connected.
+    connect_by: Option<Instant>,
+}
+
+/// What a handshake that has succeeded leaves.
+pub(super) struct Finished {
+    /// They are still encrypted.
+    pub(super) links: LinkSet,
+    pub(super) peer: Peer,
+    pub(super) setup_time: Duration,
+    is_trusted: bool,
+}
+
+impl Finished {
+    /// Has the carrier go in the clear, if both sides trust the network.
+    pub(super) fn use_trust(&mut self) {
+        if self.is_trusted {
+            self.links.set_carrier_tls(None);
+        }
+    }
 }
 
 impl Handshaking {
@@ -84,6 +111,9 @@ impl Handshaking {
             unjoined: None,
             attempt: 0,
             is_decision_requested: false,
+            joins: None,
+            busy_ports: Vec::new(),
+            connect_by: None,
         }
     }
 
@@ -109,6 +139,26 @@ impl Handshaking {
 
     pub(super) fn peer_certificates(&self) -> &[CertificateDer<'static>] {
         self.peer.as_ref().map_or(&[], |peer| &peer.certificates)
+    }
+
+    pub(super) fn joins(&self) -> Option<ConnectionId> {
+        self.joins
+    }
+
+    /// Makes an accepted one a join. Its key exchange must not have had its permit.
+    pub(super) fn make_join(&mut self, connection: ConnectionId, exchange: KeyExchange) {
+        self.joins = Some(connection);
+        if let Some(securing) = &mut self.securing {
+            securing.replace(exchange);
+        }
+    }
+
+    pub(super) fn connect_within(&mut self, time: Duration) {
+        self.connect_by = Some(self.started + time);
+    }
+
+    pub(super) fn avoid_ports(&mut self, ports: Vec<String>) {
+        self.busy_ports = ports;
     }
 
     pub(super) fn awaits_permit(&self) -> bool {
@@ -154,7 +204,12 @@ impl Handshaking {
         {
             securing.start(self.id, self.attempt, fabrics.offload);
         }
-        let now = Instant::now();
+        let (now, control) = (Instant::now(), self.links.control());
+        if self.connect_by.take_if(|at| *at <= now).is_some()
+            && !(control.has_room() || control.has_heard())
+        {
+            (self.protocol).fail(Error::new(ErrorKind::TimedOut, "nothing answered"));
+        }
         if !self.protocol.is_over() && now >= self.protocol.poll_timeout() {
             self.protocol.handle_timeout(now);
             progress = true;
@@ -293,10 +348,11 @@ impl Handshaking {
             local: self.links.control().local_addr().ip(),
             peer: self.links.control().peer_addr().ip(),
             is_trusted: self.protocol.is_trusted(),
+            busy_ports: self.busy_ports.clone(),
         };
         let (providers, handshake, attempt) = (fabrics.providers.clone(), self.id, self.attempt);
         fabrics.offload.run_fabric_job(move || {
-            let outcome = job.run(&providers, setup, attempt);
+            let outcome = job.run(&providers, &setup, attempt);
             Completion::Opening(OpeningEvent::Fabric { handshake, outcome })
         });
         Ok(())
@@ -352,7 +408,8 @@ impl Handshaking {
             self.links.arm_control()
         };
         match armed {
-            Ok(arm) => arm.and(Arm::Sleep(Some(self.protocol.poll_timeout()))),
+            Ok(arm) => (arm.and(Arm::Sleep(self.connect_by)))
+                .and(Arm::Sleep(Some(self.protocol.poll_timeout()))),
             // If it was the control link, that fails again when it is armed alone.
             Err(error) if self.reads_fabric() => {
                 self.protocol.handle_fabric_failure(&error.to_string());
@@ -365,13 +422,14 @@ impl Handshaking {
         }
     }
 
-    /// The links of a handshake that has succeeded, and the peer's certificates.
-    pub(super) fn finish(mut self) -> (LinkSet, Vec<CertificateDer<'static>>) {
-        if self.protocol.is_trusted() {
-            self.links.set_carrier_tls(None);
+    /// It must have succeeded.
+    pub(super) fn finish(self) -> Finished {
+        Finished {
+            links: self.links,
+            peer: self.peer.expect("it has been secured"),
+            setup_time: self.started.elapsed(),
+            is_trusted: self.protocol.is_trusted(),
         }
-        let certificates = self.peer.map(|peer| peer.certificates);
-        (self.links, certificates.unwrap_or_default())
     }
 
     /// The links of a handshake that has failed, which have no fabric any more.

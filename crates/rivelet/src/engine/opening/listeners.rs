@@ -90,6 +90,8 @@ pub(crate) struct ListenerParams {
     pub(crate) hello: Vec<u8>,
     /// The addresses at which it is bound.
     pub(crate) addresses: Vec<SocketAddr>,
+    /// Those at which it takes further rails, by interface.
+    pub(crate) interfaces: Vec<Vec<SocketAddr>>,
     pub(crate) filter: Option<Filter>,
 }
 

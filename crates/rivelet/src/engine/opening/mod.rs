@@ -6,9 +6,11 @@ mod dials;
 mod fabric_jobs;
 mod handshake;
 mod handshakes;
+mod joins;
 mod listeners;
 mod local;
 mod lookup;
+mod rail_plan;
 mod securing;
 mod warnings;
 
@@ -19,6 +21,7 @@ use std::time::Instant;
 use rivelet_core::drive::after_unlock;
 use rivelet_proto::handshake::Agreement;
 use rivelet_proto::route::Routes;
+use rivelet_proto::session::Session;
 use rivelet_proto::{Error, ErrorKind, Reason};
 
 use self::dials::{Destination, Dials};
@@ -27,6 +30,8 @@ use self::fabric_jobs::FabricOutcome;
 pub(super) use self::handshake::HandshakeId;
 use self::handshake::{Fabrics, Handshaking, Origin};
 use self::handshakes::Handshakes;
+use self::joins::Joins;
+pub(super) use self::joins::{control_tier, rail_id};
 pub use self::listeners::Hello;
 use self::listeners::Listeners;
 pub(crate) use self::listeners::{Filter, ListenerId, ListenerParams};
@@ -34,16 +39,19 @@ use self::local::Local;
 use self::securing::ExchangeOutcome;
 use self::warnings::Warnings;
 use super::config::Config;
+use super::connection::ConnectionId;
 use super::connections::Connections;
 use super::offload::{Completion, Offload};
 use super::shared::Shared;
 use super::shutdown::Shutdown;
 use super::stats::RefusedHandshakes;
 use super::timers::earliest;
+use crate::link::interfaces::Via;
 use crate::link::os::{io_error, is_out_of_descriptors};
 use crate::link::providers::{Dialled, Providers};
+use crate::link::rails::{RailState, Rails};
 use crate::link::tls::Security;
-use crate::link::{Acceptor, SocketLink};
+use crate::link::{Acceptor, Exposure, SocketLink};
 
 /// A handshake that still has work after this many steps lets the others have a turn.
 const STEPS_PER_POLL: usize = 8;
@@ -68,6 +76,11 @@ pub(super) enum OpeningEvent {
         handshake: HandshakeId,
         outcome: Box<ExchangeOutcome>,
     },
+    /// The further ways to the listener of a connection.
+    Paths {
+        connection: ConnectionId,
+        paths: Vec<Via>,
+    },
 }
 
 /// The rest of the engine, to which connections and the links of failed handshakes are handed on.
@@ -83,6 +96,22 @@ impl<'a> Context<'a> {
             shared,
         }
     }
+
+    /// Nothing, once the connection has ended.
+    fn with_rails<T>(
+        &mut self,
+        id: ConnectionId,
+        change: impl FnOnce(&mut Rails, &mut Session) -> T,
+    ) -> Option<T> {
+        self.connections.find(id)?.with_rails(self.shared, change)
+    }
+
+    /// Those of a connection that has not ended, and whether it carries bulk.
+    fn rail_states(&mut self, id: ConnectionId) -> Option<(Vec<RailState>, bool)> {
+        let mut connection = self.connections.find(id)?;
+        let rails = connection.rails()?;
+        Some((rails.states(), rails.bond().is_bulk()))
+    }
 }
 
 pub(crate) struct Opening {
@@ -91,6 +120,7 @@ pub(crate) struct Opening {
     dials: Dials,
     listeners: Listeners,
     handshakes: Handshakes,
+    joins: Joins,
     warnings: Warnings,
     refused: RefusedHandshakes,
 }
@@ -240,7 +270,18 @@ impl Opening {
     }
 
     /// Decides on a hello. The filter and the survey of the host both run without the lock.
-    fn request_decision(&mut self, cx: &Context<'_>, listener: ListenerId, id: HandshakeId) {
+    fn request_decision(&mut self, cx: &mut Context<'_>, listener: ListenerId, id: HandshakeId) {
+        if let Some(connection) = self.handshakes.get(id).joins() {
+            let handshake = self.handshakes.wake(id).expect("it has just been polled");
+            let decision = self
+                .joins
+                .admit(cx, connection)
+                .map(|(routes, busy_ports)| {
+                    handshake.avoid_ports(busy_ports);
+                    routes
+                });
+            return handshake.protocol_mut().handle_decision(decision);
+        }
         if let Err(error) = self.check_room(cx, listener) {
             return self.handshakes.refuse(id, error);
         }
@@ -288,6 +329,7 @@ impl Opening {
             dials: Dials::default(),
             listeners: Listeners::default(),
             handshakes: Handshakes::default(),
+            joins: Joins::default(),
             warnings: Warnings::default(),
             refused: RefusedHandshakes::default(),
         }
@@ -302,8 +344,11 @@ impl Opening {
         self.handshakes.wake(id);
     }
 
-    pub(super) fn handle_event(&mut self, event: OpeningEvent) {
+    pub(super) fn handle_event(&mut self, cx: &mut Context<'_>, event: OpeningEvent) {
         match event {
+            OpeningEvent::Paths { connection, paths } => {
+                self.joins.handle_paths(cx, connection, paths)
+            }
             OpeningEvent::Lookup { dial, name, found } => {
                 self.dials.handle_lookup(dial, &name, found);
                 self.advance_dial(dial);
@@ -329,13 +374,16 @@ impl Opening {
     }
 
     #[inline]
-    pub(super) fn has_work(&self) -> bool {
-        self.handshakes.has_work()
+    pub(super) fn has_work(&self, shared: &Shared) -> bool {
+        self.handshakes.has_work() || !shared.rail_news.is_empty()
     }
 
     /// Polls the handshakes that have work, and returns whether any moved on.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> bool {
         let (mut progress, mut unfinished) = (false, Vec::new());
+        for id in std::mem::take(&mut cx.shared.rail_news) {
+            (self.joins).advance(cx, id, &self.local, &mut self.handshakes);
+        }
         while let Some((id, handshake)) = self.handshakes.next_to_poll() {
             let fabrics = Fabrics {
                 providers: self.local.providers(),
@@ -363,10 +411,17 @@ impl Opening {
         progress
     }
 
-    fn handle_progress(&mut self, cx: &Context<'_>, id: HandshakeId) {
+    fn handle_progress(&mut self, cx: &mut Context<'_>, id: HandshakeId) {
         let handshake = self.handshakes.get_mut(id);
         match handshake.origin() {
+            Origin::Joining(..) => {}
             Origin::Accepted(listener) => {
+                if let Some(tag) = handshake.protocol_mut().take_join() {
+                    match self.joins.look_up(&tag) {
+                        Ok((connection, exchange)) => handshake.make_join(connection, exchange),
+                        Err(error) => return self.handshakes.refuse(id, error),
+                    }
+                }
                 if handshake.needs_decision() {
                     self.request_decision(cx, listener, id);
                 } else if handshake.awaits_permit() {
@@ -393,18 +448,44 @@ impl Opening {
         outcome: Result<Agreement, Error>,
     ) {
         let handshake = self.handshakes.remove(id);
-        let (origin, agreement) = match outcome {
+        let (origin, mut agreement) = match outcome {
             Ok(agreement) => (handshake.origin(), agreement),
             Err(error) => return self.handle_failure(cx, (id, handshake), error),
         };
-        let (links, certificates) = handshake.finish();
-        let opened = (cx.connections).open(cx.shared, links, agreement, certificates);
-        match origin {
-            Origin::Accepted(listener) => {
+        let joins = match origin {
+            Origin::Joining(connection, goal) => Some((connection, Some(goal))),
+            Origin::Accepted(_) => {
                 self.handshakes.refund_permit();
-                self.listeners.push(listener, opened);
+                handshake.joins().map(|connection| (connection, None))
             }
+            Origin::Dialled(_) => None,
+        };
+        let mut finished = handshake.finish();
+        if let Some(joins) = joins {
+            return (self.joins).handle_joined(cx, joins, (finished, agreement), &self.offload);
+        }
+        finished.use_trust();
+        let (links, mut peer, setup_time) = (finished.links, finished.peer, finished.setup_time);
+        // Only a link that leaves the host can be cut, and only one that shuts its peer out can be fenced.
+        (agreement.rails).take_if(|_| links.exposure() != Exposure::Encryptable);
+        let (rails, transport) = (agreement.rails.clone(), links.control().transport());
+        let port = links.control().hold_port();
+        let (role, certificates) = (origin.role(), std::mem::take(&mut peer.certificates));
+        let links = (links, role, setup_time);
+        let opened = (cx.connections).open(cx.shared, links, agreement, certificates);
+        if let Some(rails) = rails {
+            let tools = (&self.local, &self.offload);
+            (self.joins).register(
+                (&opened, transport, port),
+                (role, peer, setup_time),
+                rails,
+                tools,
+            );
+        }
+        match origin {
+            Origin::Accepted(listener) => self.listeners.push(listener, opened),
             Origin::Dialled(dial) => self.dials.finish(dial, Ok(opened), &mut self.handshakes),
+            Origin::Joining(..) => {}
         }
     }
 
@@ -416,8 +497,15 @@ impl Opening {
     ) {
         let (protocol, control) = (handshake.protocol(), handshake.links().control());
         let (origin, is_final) = (handshake.origin(), protocol.is_restart_certain());
-        // A connection that says nothing is a health probe, and no news.
-        if matches!(origin, Origin::Accepted(_)) && control.has_heard() && !protocol.is_withdrawn()
+        // A connection that says nothing is a health probe, and no news. Nor is a join on a path that fails.
+        let is_forged = matches!(
+            error.kind(),
+            ErrorKind::Unauthenticated | ErrorKind::Protocol
+        );
+        if matches!(origin, Origin::Accepted(_))
+            && control.has_heard()
+            && !protocol.is_withdrawn()
+            && (handshake.joins().is_none() || is_forged)
         {
             self.refused.count(error.kind());
             let dialler = control.peer_addr();
@@ -425,9 +513,15 @@ impl Opening {
         }
         let control = handshake.abandon(&self.offload).close(None).control;
         (cx.shared.draining).add_refused(control, &mut cx.shared.leases);
-        if let Origin::Dialled(dial) = origin {
-            (self.dials).handle_failure(dial, id, (error, is_final), &mut self.handshakes);
-            self.advance_dial(dial);
+        match origin {
+            Origin::Dialled(dial) => {
+                (self.dials).handle_failure(dial, id, (error, is_final), &mut self.handshakes);
+                self.advance_dial(dial);
+            }
+            Origin::Joining(connection, goal) => {
+                self.joins.handle_failed(cx, (connection, goal), &error)
+            }
+            Origin::Accepted(_) => {}
         }
     }
 
@@ -451,11 +545,13 @@ impl Opening {
             self.dials.poll_timeout(),
             self.listeners.poll_timeout(),
             self.handshakes.poll_timeout(),
+            self.joins.poll_timeout(),
         ])
     }
 
     /// Returns whether any dial was due. Follow it with [`Self::poll`].
-    pub(super) fn handle_timeout(&mut self, now: Instant) -> bool {
+    pub(super) fn handle_timeout(&mut self, shared: &mut Shared, now: Instant) -> bool {
+        (shared.rail_news).extend(std::iter::from_fn(|| self.joins.pop_due(now)));
         self.listeners.handle_timeout(now);
         self.handshakes.handle_timeout(now);
         let mut any = false;

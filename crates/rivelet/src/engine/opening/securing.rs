@@ -44,6 +44,14 @@ impl Securing {
         matches!(self, Self::Due(..))
     }
 
+    /// Puts another exchange in place of one that has not begun.
+    pub(super) fn replace(&mut self, other: KeyExchange) {
+        match self {
+            Self::Listening(exchange) | Self::Due(exchange, _) => **exchange = other,
+            Self::Running => unreachable!("a listener's exchange begins only with a permit"),
+        }
+    }
+
     pub(super) fn handle_records(&mut self, records: Vec<u8>) {
         *self = match std::mem::replace(self, Self::Running) {
             Self::Listening(exchange) => Self::Due(exchange, records),

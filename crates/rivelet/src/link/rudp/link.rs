@@ -16,7 +16,7 @@ use super::demux::SharedSocket;
 use crate::link::os::canonical;
 use crate::link::poller::{Poller, Token};
 use crate::link::registry::Transport;
-use crate::link::{Effort, Independence, Link, LinkStats, SocketLink, inline_body};
+use crate::link::{Effort, HeldPort, Independence, Link, LinkStats, SocketLink, inline_body};
 
 /// With its frame and its headers, a body of this size is one batch of segmentation offload.
 const MAX_BODY: usize = 60 << 10;
@@ -302,6 +302,10 @@ impl SocketLink for RudpLink {
     fn watch(&mut self, token: Option<Token>) -> Result<(), Error> {
         self.state.lock().token = token;
         Ok(())
+    }
+
+    fn hold_port(&self) -> Option<HeldPort> {
+        Some(self.shared.clone())
     }
 
     fn local_addr(&self) -> SocketAddr {

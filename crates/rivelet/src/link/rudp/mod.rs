@@ -54,7 +54,7 @@ impl SocketProvider for RudpProvider {
     }
 
     /// Dials from a socket that is already on the right address, a listener's included.
-    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn SocketLink>, Error> {
+    fn connect(&self, peer: SocketAddr, _: Option<&str>) -> Result<Box<dyn SocketLink>, Error> {
         let source = UdpSocket::source_for(peer).map_err(|error| unreachable_error(&error))?;
         let is_suitable = |shared: &SharedSocket| {
             let local = shared.socket().local_addr().ip();

@@ -96,7 +96,7 @@ impl FabricProvider for ShmProvider {
     fn open(
         &self,
         _: &Attempt,
-        Setup { role, .. }: Setup,
+        Setup { role, .. }: &Setup,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let (half, params) = match role {
             Role::Dialler => {

@@ -49,8 +49,19 @@ impl SocketProvider for TcpProvider {
         DialProtocol::Tcp
     }
 
-    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn SocketLink>, Error> {
-        let link = stream_socket(peer).and_then(|socket| match socket.connect(&peer.into()) {
+    fn connect(
+        &self,
+        peer: SocketAddr,
+        interface: Option<&str>,
+    ) -> Result<Box<dyn SocketLink>, Error> {
+        let bound = stream_socket(peer).and_then(|socket| {
+            match interface.map(|name| socket.bind_device(Some(name.as_bytes()))) {
+                // Before Linux 5.7 that takes a privilege, and the kernel's route has to do.
+                Some(Err(error)) if error.kind() != io::ErrorKind::PermissionDenied => Err(error),
+                _ => Ok(socket),
+            }
+        });
+        let link = bound.and_then(|socket| match socket.connect(&peer.into()) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
             _ => TcpLink::new(socket, &self.0, peer),
         });
@@ -225,6 +236,7 @@ impl Link for TcpLink {
     }
 
     fn shrink(&mut self) {
+        self.reader.shrink();
         self.writer.shrink();
     }
 

@@ -20,8 +20,8 @@ const SHORT_BODY: usize = 32 << 10;
 const LARGE_BUFFER: usize = 256 << 10;
 
 thread_local! {
-    /// Lent to a reader for one poll, so that no connection needs a large buffer of its own.
-    static SPARE: Cell<Box<[u8]>> = Cell::default();
+    /// A buffer of each size, lent to a reader for one poll. So a connection keeps only what it could not use.
+    static SPARE: [Cell<Vec<u8>>; 2] = Default::default();
 }
 
 /// Why a stream cannot be read.
@@ -40,9 +40,9 @@ impl From<Error> for ReadError {
 }
 
 /// The receiving half of the link.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Reader {
-    buffer: Box<[u8]>,
+    buffer: Vec<u8>,
     /// The bytes of `buffer` that are read and not yet used.
     start: usize,
     end: usize,
@@ -53,21 +53,6 @@ pub struct Reader {
     has_read: bool,
     /// Whether the last read got less than it asked for.
     was_short: bool,
-}
-
-impl Default for Reader {
-    fn default() -> Self {
-        Self {
-            buffer: vec![0; BUFFER].into(),
-            start: 0,
-            end: 0,
-            deframer: Deframer::default(),
-            wants_large_buffer: false,
-            seen_preamble: false,
-            has_read: false,
-            was_short: false,
-        }
-    }
 }
 
 impl Reader {
@@ -108,27 +93,33 @@ impl Reader {
             self.use_buffer(inbound)?;
             return Ok(true);
         }
-        if !self.wants_large_buffer || self.buffer.len() == LARGE_BUFFER {
-            return self.read_rounds(socket, inbound, READS_PER_POLL);
-        }
-        let large = (SPARE.try_with(Cell::take).ok().filter(|it| !it.is_empty()))
-            .unwrap_or_else(|| vec![0; LARGE_BUFFER].into());
-        let own = self.move_to(large);
-        let result = self.read_rounds(socket, inbound, 2);
         // Only a session that has ended leaves more than part of a frame.
-        if self.end - self.start <= own.len() {
-            let large = self.move_to(own);
-            let _ = SPARE.try_with(|spare| spare.set(large));
-        }
+        let is_large = self.wants_large_buffer || self.end - self.start >= BUFFER;
+        let (size, rounds) = match is_large {
+            true => (LARGE_BUFFER, 2),
+            false => (BUFFER, READS_PER_POLL),
+        };
+        let spare = SPARE.try_with(|it| it[usize::from(is_large)].take());
+        let mut spare = (spare.ok().filter(|it| !it.is_empty())).unwrap_or_else(|| vec![0; size]);
+        let len = self.end - self.start;
+        spare[..len].copy_from_slice(&self.buffer[self.start..self.end]);
+        let mut own = std::mem::replace(&mut self.buffer, spare);
+        (self.start, self.end) = (0, len);
+
+        let result = self.read_rounds(socket, inbound, rounds);
+
+        own.clear();
+        own.extend_from_slice(&self.buffer[self.start..self.end]);
+        (self.start, self.end) = (0, own.len());
+        let spare = std::mem::replace(&mut self.buffer, own);
+        let _ = SPARE.try_with(|it| it[usize::from(is_large)].set(spare));
         result
     }
 
-    /// Returns the old buffer.
-    fn move_to(&mut self, mut buffer: Box<[u8]>) -> Box<[u8]> {
-        let len = self.end - self.start;
-        buffer[..len].copy_from_slice(&self.buffer[self.start..self.end]);
-        (self.start, self.end) = (0, len);
-        std::mem::replace(&mut self.buffer, buffer)
+    pub(super) fn shrink(&mut self) {
+        self.buffer.drain(..self.start);
+        self.buffer.shrink_to_fit();
+        (self.start, self.end) = (0, self.buffer.len());
     }
 
     fn read_rounds(

@@ -9,6 +9,8 @@ use crate::link::deframer::{Deframer, prefix};
 
 /// A short frame is put together on the stack, since rustls allocates to gather one.
 const MAX_JOINED: usize = 256;
+/// So many records are well within a body's size, which is what a link takes.
+const RECORDS_AT_ONCE: usize = 32;
 
 /// Its plaintext is a stream of frames.
 #[derive(Debug)]
@@ -204,7 +206,7 @@ fn parse_held(
     Ok(())
 }
 
-/// Takes all that it is given, and keeps the error of sending it.
+/// Keeps the error of sending what it takes.
 struct Sink<F>(F, Result<(), Error>);
 
 impl<F: FnMut(&[IoSlice<'_>]) -> Result<(), Error>> Write for Sink<F> {
@@ -213,6 +215,7 @@ impl<F: FnMut(&[IoSlice<'_>]) -> Result<(), Error>> Write for Sink<F> {
     }
 
     fn write_vectored(&mut self, records: &[IoSlice<'_>]) -> io::Result<usize> {
+        let records = &records[..records.len().min(RECORDS_AT_ONCE)];
         self.1 = (self.0)(records);
         Ok(records.iter().map(|record| record.len()).sum())
     }

@@ -86,7 +86,7 @@ impl UcxProvider {
     fn context_key(&self, reach: Reach, local: IpAddr) -> Result<ContextKey, Error> {
         // UCX's TCP transport would listen on every interface, and the environment can switch it on.
         let may_use_tcp = reach == Reach::Tcp || std::env::var_os("UCX_TLS").is_some();
-        let is_device_named = self.settings.device.is_some() && reach != Reach::SharedMemory;
+        let is_device_named = !self.settings.devices.is_empty() && reach != Reach::SharedMemory;
         let interface = if may_use_tcp && !is_device_named {
             Some(interface_of(local)?)
         } else {
@@ -102,7 +102,8 @@ impl UcxProvider {
     fn make_context(&self, key: &ContextKey) -> Result<Context, Error> {
         let (settings, interface) = (&self.settings, key.interface.as_deref());
         let mut builder = Context::builder().small_queues();
-        match (key.reach, settings.device.as_deref().or(interface)) {
+        let named = Some(settings.devices.join(",")).filter(|it| !it.is_empty());
+        match (key.reach, named.as_deref().or(interface)) {
             (Reach::SharedMemory, _) => {
                 builder = builder.shared_memory();
                 if let Some(interface) = interface {
@@ -113,11 +114,13 @@ impl UcxProvider {
             (Reach::SharedMemoryOrRdma, Some(name)) => {
                 // Naming any device hides the RDMA ports that are not named with it.
                 let mut devices = RdmaDevice::all();
-                devices.retain(|device| interface.is_some() || device.name() == name);
+                let wanted = Vec::from_iter(name.split(','));
+                devices.retain(|device| interface.is_some() || wanted.contains(&device.name()));
                 let mut names = Vec::from_iter(devices.iter().flat_map(RdmaDevice::ports));
-                if interface.is_some() || names.is_empty() {
-                    names.push(name.to_owned());
-                }
+                let others = wanted
+                    .iter()
+                    .filter(|&&name| devices.iter().all(|it| it.name() != name));
+                names.extend(others.map(|&name| name.to_owned()));
                 builder = builder.devices(&names.join(","));
             }
             (_, None) => {}
@@ -152,7 +155,7 @@ impl FabricProvider for UcxProvider {
     fn open(
         &self,
         attempt: &Attempt,
-        Setup { local, .. }: Setup,
+        &Setup { local, .. }: &Setup,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
         let reach = self.reach(attempt.route.name);
         let (worker, rdma_failure) = match self.make_worker(reach, local) {

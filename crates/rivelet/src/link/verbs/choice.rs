@@ -74,6 +74,13 @@ fn shared_bits(port: &Port, path: &Path) -> u32 {
     }
 }
 
+/// Those that no other rail of the connection has, of which there is at least one.
+fn free<'a>(ports: &'a [LocalPort], setup: &Setup) -> Result<Vec<&'a LocalPort>, Error> {
+    let is_free = |it: &&LocalPort| !setup.busy_ports.contains(&it.port.name());
+    let free = Some(Vec::from_iter(ports.iter().filter(is_free))).filter(|it| !it.is_empty());
+    free.ok_or_else(|| Error::new(ErrorKind::NoRoute, "each port already has a rail"))
+}
+
 pub(super) struct Choice {
     inventory: Inventory,
     gid_index: Option<u32>,
@@ -83,18 +90,18 @@ pub(super) struct Choice {
 impl Choice {
     pub(super) fn new(settings: &LinkSettings) -> Self {
         Self {
-            inventory: Inventory::new(settings.device.clone()),
+            inventory: Inventory::new(settings.devices.clone()),
             gid_index: settings.gid_index.map(u32::from),
             stand_ins: Mutex::default(),
         }
     }
 
-    /// This side's port of the attempt, and its GID if that is settled.
+    /// This side's port of the attempt, and its GID if that is settled, and how many ports there are.
     pub(super) fn resolve(
         &self,
         attempt: &Attempt,
-        setup: Setup,
-    ) -> Result<(Port, Option<u32>), Error> {
+        setup: &Setup,
+    ) -> Result<(Port, Option<u32>, usize), Error> {
         let pair: Pair = decode(&attempt.pair)?;
         let name = match setup.role {
             Role::Dialler => &pair.dialler,
@@ -117,6 +124,7 @@ impl Choice {
         Ok((
             port.clone(),
             self.gid_index.or(dialled.map(GidEntry::index)),
+            ports.len(),
         ))
     }
 
@@ -128,7 +136,7 @@ impl Choice {
         }
     }
 
-    fn describe(&self, ports: &[LocalPort], local: IpAddr) -> Result<Vec<Listed>, Error> {
+    fn describe(&self, ports: &[&LocalPort], local: IpAddr) -> Result<Vec<Listed>, Error> {
         let all = if_addrs::get_if_addrs().unwrap_or_default();
         let interface = all.iter().find(|it| it.ip() == local).map(|it| &it.name);
         let describe = |LocalPort {
@@ -158,17 +166,18 @@ impl Choice {
                     .to_bytes(),
             })
         };
-        ports.iter().map(describe).collect()
+        ports.iter().copied().map(describe).collect()
     }
 }
 
 impl PortChooser for Choice {
-    fn list(&self, setup: Setup) -> Result<Vec<u8>, Error> {
-        let ports = self.inventory.ports()?;
+    fn list(&self, setup: &Setup) -> Result<Vec<u8>, Error> {
+        let all = self.inventory.ports()?;
+        let ports = free(&all, setup)?;
         // A port that lacks the GID that is set cannot reach even itself.
         let has_gid = |it: &LocalPort| it.port.path_to(&it.port.summary(), self.gid_index);
         if ports.iter().all(|it| has_gid(it).is_err()) {
-            has_gid(&ports[0]).map_err(link_error)?;
+            has_gid(ports[0]).map_err(link_error)?;
         }
         let mut listed = self.describe(&ports, setup.local)?;
         listed.sort_by_key(|it| Reverse((it.is_dialled, it.megabits)));
@@ -176,19 +185,22 @@ impl PortChooser for Choice {
         Ok(encode(&listed))
     }
 
-    fn pair(&self, ports: &[u8], setup: Setup) -> Result<Vec<Vec<u8>>, Error> {
+    fn pair(&self, ports: &[u8], setup: &Setup) -> Result<Vec<Vec<u8>>, Error> {
         let theirs: Vec<Listed> = decode(ports)?;
         if !(1..=MAX_PORTS).contains(&theirs.len())
             || theirs.iter().any(|it| it.name.len() > MAX_NAME)
         {
             return Err(Error::violation("it listed too many ports, or none"));
         }
-        let ports = self.inventory.ports()?;
+        let all = self.inventory.ports()?;
+        let ports = free(&all, setup)?;
         let ours = self.describe(&ports, setup.local)?;
         let (mut candidates, mut mismatch) = (Vec::new(), None);
         for (dialler, far) in theirs.iter().enumerate() {
             let address = PairAddress::from_bytes(&far.address).map_err(link_error)?;
-            for (listener, (near, LocalPort { port, .. })) in ours.iter().zip(&*ports).enumerate() {
+            for (listener, (near, LocalPort { port, .. })) in
+                ours.iter().zip(ports.iter().copied()).enumerate()
+            {
                 match port.path_to(address.port(), self.gid_index) {
                     Ok(path) => candidates.push(Candidate {
                         ports: [dialler, listener],

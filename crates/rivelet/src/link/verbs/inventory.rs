@@ -30,15 +30,15 @@ struct Snapshot {
 }
 
 pub(super) struct Inventory {
-    /// That of the only device, port or network interface to use.
-    name: Option<String>,
+    /// Those of the only devices, ports or network interfaces to use, unless it is empty.
+    wanted: Vec<String>,
     last: Mutex<Option<Snapshot>>,
 }
 
 impl Inventory {
-    pub(super) fn new(name: Option<String>) -> Self {
+    pub(super) fn new(wanted: Vec<String>) -> Self {
         Self {
-            name,
+            wanted,
             last: Mutex::new(None),
         }
     }
@@ -55,11 +55,13 @@ impl Inventory {
 
     fn look(&self) -> Result<Snapshot, Error> {
         let names = Device::names().map_err(link_error)?;
-        let wanted = self.name.as_deref();
-        let named_device = wanted.and_then(|name| name.split(':').next());
-        let named_device = named_device.filter(|name| names.iter().any(|it| it == name));
+        let wanted = &self.wanted;
+        let device_of = |name: &String| name.split(':').next().unwrap_or_default().to_owned();
+        let devices = Vec::from_iter(wanted.iter().map(device_of));
+        // Only an interface's name makes it necessary to open the others.
+        let is_any = devices.is_empty() || devices.iter().any(|it| !names.contains(it));
         let (mut working, mut cards, mut faults) = (Vec::new(), Vec::new(), Vec::new());
-        for name in (names.iter()).filter(|it| named_device.is_none_or(|name| name == *it)) {
+        for name in names.iter().filter(|it| is_any || devices.contains(it)) {
             let (domain, ports) = match ports_of(name) {
                 Ok(found) => found,
                 Err(error) => {
@@ -68,8 +70,8 @@ impl Inventory {
                 }
             };
             let before = working.len();
-            for local in
-                (ports.into_iter()).filter(|it| wanted.is_none_or(|name| it.is_named(name)))
+            for local in (ports.into_iter())
+                .filter(|it| wanted.is_empty() || wanted.iter().any(|name| it.is_named(name)))
             {
                 match domain.device().check_connectable().and(local.port.check()) {
                     Ok(()) => working.push(local),
@@ -82,7 +84,7 @@ impl Inventory {
             }
         }
         if working.is_empty() {
-            let (name, present) = (wanted.unwrap_or_default(), names.join(", "));
+            let (name, present) = (wanted.join(","), names.join(", "));
             let text = format!(
                 "no RDMA device, port or interface is called {name:?}; this machine has {present}"
             );

@@ -36,14 +36,14 @@ use rivelet_verbs::{Completion, Fault, Kind, Mtu, PairAddress, Registered};
 use self::direct::Direct;
 use self::incoming::{INCOMING, Incoming};
 use self::outgoing::Outgoing;
-use self::packet::Packet;
+use self::packet::{Packet, Way};
 use self::pinning::{Source, pin_push, pin_source};
 use self::provider::Params;
 pub(super) use self::provider::provider;
 use self::requests::finished_body;
 use self::rings::Rings;
 use self::unlocked::Unlocked;
-use super::{Effort, Exposure, FabricLink, Link, LinkStats, Parked};
+use super::{Effort, Exposure, FabricLink, FabricPort, Link, LinkStats, Parked};
 
 const COMPLETIONS_PER_POLL: usize = 64;
 
@@ -78,11 +78,12 @@ struct VerbsLink {
     is_chunks_turn: bool,
     /// The path's MTU, from joining until the first packet.
     untried_mtu: Option<Mtu>,
+    port: FabricPort,
     details: Vec<String>,
 }
 
 impl VerbsLink {
-    fn new(rings: Rings, direct: Option<Direct>, port: String, is_trusted: bool) -> Self {
+    fn new(rings: Rings, direct: Option<Direct>, port: FabricPort, is_trusted: bool) -> Self {
         Self {
             rings,
             direct,
@@ -92,7 +93,8 @@ impl VerbsLink {
             backlog: VecDeque::new(),
             is_chunks_turn: false,
             untried_mtu: None,
-            details: vec![port],
+            details: vec![port.name.clone()],
+            port,
         }
     }
 
@@ -248,9 +250,10 @@ impl VerbsLink {
             Packet::Offer { body, len, way } => {
                 wants_more = inbound.frame(rest, Some(self.incoming.handle_offer(body, len, way)?));
                 // Its chunks may be the very next packets.
-                while let Some(placement) = inbound.next_placement() {
-                    (self.incoming).place(placement, &mut self.rings, self.direct)?;
+                if way == Way::Chunks {
+                    inbound.place_now();
                 }
+                self.place_bodies(inbound)?;
             }
             Packet::Records => wants_more = inbound.records(rest)?,
             Packet::Credit | Packet::Drain => {}
@@ -270,6 +273,16 @@ impl VerbsLink {
             .rings
             .handle_received((buffer, token), (packet, len), granted))
         .map(|()| wants_more)
+    }
+
+    /// Returns whether there were any.
+    fn place_bodies(&mut self, inbound: &mut dyn Inbound) -> Result<bool, Error> {
+        let mut any = false;
+        while let Some(placement) = inbound.next_placement() {
+            (self.incoming).place(placement, &mut self.rings, self.direct)?;
+            any = true;
+        }
+        Ok(any)
     }
 
     /// Stages all that bodies need, as far as there is room.
@@ -353,8 +366,9 @@ impl Link for VerbsLink {
     }
 
     fn poll(&mut self, inbound: &mut dyn Inbound, effort: Effort) -> Result<bool, Error> {
+        let has_placed = !self.incoming.is_idle() && self.place_bodies(inbound)?;
         let mut next = (0..effort.tries()).find_map(|_| self.rings.queue.poll());
-        if next.is_none() && self.jobs() != Some(true) {
+        if next.is_none() && !has_placed && self.jobs() != Some(true) {
             return Ok(false);
         }
         let mut count = 1;
@@ -428,6 +442,10 @@ impl FabricLink for VerbsLink {
         Exposure::Encryptable
     }
 
+    fn port(&self) -> Option<FabricPort> {
+        Some(self.port.clone())
+    }
+
     fn details(&self) -> Vec<String> {
         self.details.clone()
     }
@@ -435,12 +453,16 @@ impl FabricLink for VerbsLink {
     /// Destroying the queue pairs ends every key, so the peer can touch nothing. A job that is under way
     /// has views of memory that its owner is about to get back.
     fn destroy(self: Box<Self>) -> Option<Parked> {
+        let domain = self.rings.queue.domain().clone();
         drop(self.rings);
         for (_, source) in self.backlog.into_iter().filter_map(|unsent| unsent.body) {
             source.wait();
         }
         self.incoming.finish_jobs();
         self.outgoing.finish_jobs();
+        if domain.device().is_removed() {
+            domain.clear_cache();
+        }
         None
     }
 }

@@ -13,7 +13,9 @@ use super::rings::Rings;
 use super::{VerbsLink, link_error};
 use crate::link::poller::Poller;
 use crate::link::registry::{Provider, require_rdma_device};
-use crate::link::{FabricLink, FabricProvider, LinkSettings, PortChooser, ProviderCounters, Setup};
+use crate::link::{
+    FabricLink, FabricPort, FabricProvider, LinkSettings, PortChooser, ProviderCounters, Setup,
+};
 
 /// Enough for every body that is out, and for a window of pushes into small blocks.
 const MAX_WINDOWS: u32 = 256;
@@ -63,9 +65,9 @@ impl FabricProvider for VerbsProvider {
     fn open(
         &self,
         attempt: &Attempt,
-        setup: Setup,
+        setup: &Setup,
     ) -> Result<(Box<dyn FabricLink>, Vec<u8>), Error> {
-        let (port, gid_index) = self.choice.resolve(attempt, setup)?;
+        let (port, gid_index, of) = self.choice.resolve(attempt, setup)?;
         let options =
             (gid_index.into_iter()).fold(self.options.port(port.number()), PairOptions::gid_index);
         let domain = Domain::shared_on(port.device_name()).map_err(link_error)?;
@@ -77,7 +79,8 @@ impl FabricProvider for VerbsProvider {
             address: rings.pair().address().map_err(link_error)?.to_bytes(),
             direct: numbers,
         };
-        let link = VerbsLink::new(rings, direct, port.name(), setup.is_trusted);
+        let name = port.name();
+        let link = VerbsLink::new(rings, direct, FabricPort { name, of }, setup.is_trusted);
         Ok((Box::new(link), encode(&params)))
     }
 
