@@ -24,8 +24,8 @@ for set in "$@"; do
             ;;
         semver) cargo_tools+=(semver-checks@0.51.0) ;;
         valgrind) packages+=(valgrind) ;;
-        faults) packages+=(mount iproute2 nftables) ;;
-        bench) packages+=(iproute2 iperf3 mount perftest python3-venv) ;;
+        faults) packages+=(mount iproute2 nftables util-linux) ;;
+        bench) packages+=(iproute2 iperf3 mount nftables perftest python3-venv util-linux) ;;
         lab)
             read -ra for_vm < <("$(dirname "$0")/rdma-vm" --packages)
             read -ra for_nfs < <("$(dirname "$0")/nfs-rdma-up" --packages)

@@ -12,6 +12,9 @@ use crate::process::{self, step};
 /// The lab's processor is emulated, so it gets fewer faults, and more time for each.
 const IN_LAB: &str = "--faults 100 --nodes 3 --pace 1s --liveness 20s";
 
+/// Without any of these flags, the faults on processes are followed by those on rails.
+const ONE_RUN: [&str; 5] = ["--rails", "--nodes", "--device", "--help", "-h"];
+
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Args {
@@ -31,7 +34,11 @@ pub(crate) fn chaos(args: &Args) -> Result<()> {
         // The program bounds its own time.
         (chaos.env("RDMA_VM_TIMEOUT", "0").arg(program)).args(IN_LAB.split(' '));
     }
-    process::run(chaos.args(&args.arguments))
+    process::run(chaos.args(&args.arguments))?;
+    if !(words.split('=')).any(|word| ONE_RUN.contains(&word)) {
+        process::run(chaos.arg("--rails"))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn soak(args: &Args) -> Result<()> {
@@ -40,10 +47,14 @@ pub(crate) fn soak(args: &Args) -> Result<()> {
 
 /// Short runs, whose bounds allow for a machine that is busy with other work.
 pub(crate) fn briefly() -> Result<()> {
-    step(&mut process::command(
-        build("chaos")?,
-        "--seed 1 --faults 40 --nodes 9 --pace 500ms --liveness 4s --slack 2s",
-    ))?;
+    let chaos = build("chaos")?;
+    for faults in [
+        "--faults 40 --nodes 9 --pace 500ms",
+        "--faults 40 --rails --spare",
+    ] {
+        let arguments = format!("--seed 1 {faults} --liveness 4s --slack 2s");
+        step(&mut process::command(&chaos, &arguments))?;
+    }
     step(&mut process::command(build("soak")?, "--short"))
 }
 

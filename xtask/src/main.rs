@@ -46,7 +46,7 @@ enum Task {
     },
     /// Try rivelet with UCX 1.22, velo and a C program, and its UCX binding under Valgrind
     Interop(interop::Args),
-    /// Kill, stop, restart and cut off processes under checked traffic
+    /// Kill, stop, restart and cut off processes under checked traffic, then cut and restore single rails
     Chaos(faults::Args),
     /// Check for leaks, the cost of many peers, back-pressure and lost wake-ups
     Soak(faults::Args),

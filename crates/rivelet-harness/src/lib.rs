@@ -1,6 +1,8 @@
 //! What the harness's programs share.
 #![expect(clippy::missing_errors_doc, reason = "it is not published")]
 
+pub mod clock;
+pub mod network;
 pub mod noise;
 pub mod sandbox;
 
@@ -8,6 +10,7 @@ pub mod sandbox;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/getting-started.md")]
+#[doc = include_str!("../../../docs/rails.md")]
 #[doc = include_str!("../../../docs/security.md")]
 #[doc = include_str!("../../../docs/transfers.md")]
 #[doc = include_str!("../../../docs/frameworks.md")]

@@ -14,6 +14,10 @@ const OUTSIDE: &str = "RIVELET_SANDBOX_OUTSIDE";
 #[derive(Debug)]
 pub struct Sandbox(());
 
+/// Proof that the network namespaces which this process names are its own, and end with it.
+#[derive(Debug)]
+pub struct Hosts(());
+
 /// Starts this program again in new namespaces. It returns only there, or with an error.
 pub fn enter() -> Result<Sandbox> {
     let network = fs::read_link("/proc/self/ns/net")?;
@@ -40,6 +44,12 @@ pub fn enter() -> Result<Sandbox> {
 }
 
 impl Sandbox {
+    /// Lets `ip netns` name further namespaces, in a `/run` that only this sandbox sees.
+    pub fn allow_hosts(self) -> Result<Hosts> {
+        run("mount", &["-t", "tmpfs", "tmpfs", "/run"])?;
+        Ok(Hosts(()))
+    }
+
     /// Gives nftables a script.
     pub fn nft(&self, script: &str) -> Result<()> {
         run("nft", &[script])
@@ -60,12 +70,17 @@ pub fn abort_on_panic() {
     }));
 }
 
-fn run(program: &str, arguments: &[&str]) -> Result<()> {
+pub(crate) fn tool(program: &str) -> Command {
     // An ordinary user's path leaves out the folders that hold `nft`.
     let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
-    let status = Command::new(program)
+    let mut command = Command::new(program);
+    command.env("PATH", path);
+    command
+}
+
+fn run(program: &str, arguments: &[&str]) -> Result<()> {
+    let status = tool(program)
         .args(arguments)
-        .env("PATH", path)
         .status()
         .with_context(|| format!("cannot run `{program}`"))?;
     ensure!(

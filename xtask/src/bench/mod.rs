@@ -105,20 +105,28 @@ fn run_row(args: &Args, bench: &mut Bench<'_>, row: &Row) -> Result<Value> {
     let [_, peer, _] = spread(pairs.iter().map(|pair| pair.1));
     let [least, ratio, most] = spread(pairs.iter().map(|pair| pair.0 / pair.1));
     let met = row.target.is_met(ours, ratio);
+    let lack = bench.take_lack();
     if !args.json {
         let digits = if ours < 100.0 { 3 } else { 0 };
+        let (peer, comparison) = match &lack {
+            Some(lack) => ("none".to_owned(), format!("{lack} ")),
+            None => (
+                format!("{peer:.digits$}"),
+                format!("{ratio:.2} ({least:.2} to {most:.2})"),
+            ),
+        };
         println!(
-            "{:<24}{ours:>12.digits$}{peer:>12.digits$}  {:<13}{:<28}{:<7}{}{}",
+            "{:<24}{ours:>12.digits$}{peer:>12}  {:<13}{:<28}{:<7}{}{}",
             row.name,
             row.unit,
-            format!("{ratio:.2} ({least:.2} to {most:.2})"),
+            comparison,
             p99_ratio.map_or(String::new(), |ratio| format!("{ratio:.2}")),
             row.target,
             if met { "" } else { ": MISSED" }
         );
     }
     Ok(
-        json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio, "least": least, "most": most, "p99_ratio": p99_ratio, "met": met}),
+        json!({"ours": ours, "peer": peer, "unit": row.unit, "ratio": ratio, "least": least, "most": most, "p99_ratio": p99_ratio, "met": met, "lack": lack}),
     )
 }
 
@@ -128,7 +136,7 @@ fn remark(args: &Args) -> &'static str {
             "docs/performance.md names each peer.\n\
              The column p99 is the ratio of the calls' 99th percentiles.\n\
              In shm-rate and shm-rate-fed rivelet packs messages into frames, and ucx_perftest does not. \
-             The tcp rows are in the clear; the tls and rudp rows are encrypted."
+             The tcp rows are in the clear; the tls, rudp and rails rows are encrypted, and MPTCP is not."
         }
         Some(device) if device.starts_with("rxe") => {
             "The peers are ib_send_lat and ib_read_bw. This is emulated RDMA, and says nothing of a card."

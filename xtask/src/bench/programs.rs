@@ -21,6 +21,8 @@ pub(super) enum Program {
     RiveletWithSwitches,
     Compare,
     ComparePlain,
+    /// The harness's `rails`.
+    Rails,
     Velo,
     /// A Python that has it.
     Nixl,
@@ -57,6 +59,10 @@ impl Programs {
                     "--no-default-features",
                     "compare-plain",
                 )?,
+                (Program::Rails, _) => {
+                    let build = "build --release --locked --package rivelet-harness --bin rails";
+                    process::executables(build, "rails")?.remove(0)
+                }
                 (Program::Velo, _) => build("peers/velo-0.21", "velo-latency", "", "velo-latency")?,
                 (Program::Nixl, _) => process::python_with("nixl", NIXL)?.join("python"),
                 (Program::UcxPerftest, Some(given)) => given.to_owned(),

@@ -82,6 +82,7 @@ fn facade(arguments: &str, link: Link) -> Side {
 pub(super) fn on_one_host() -> Vec<Row> {
     let mut rows = shared_memory();
     rows.extend(other_links());
+    rows.extend(on_rails());
     rows.extend(under_tokio_main());
     rows.extend(on_one_thread());
     rows.extend(disturbances());
@@ -134,6 +135,32 @@ fn other_links() -> Vec<Row> {
         row("file-long-path", "MiB/s", Side::FileOnLongPath, Side::IperfOnLongPath, AtLeast(0.8)),
         row("rudp-latency", "µs", Side::latency(Rudp, 8), plain("quic-latency", "quic"), AtMost(0.4)),
         row("rudp-bandwidth", "MiB/s", Side::pushes(Rudp, MIB), plain("quic-bandwidth", "quic"), AtLeast(2.0)),
+    ]
+}
+
+/// On veth pairs, whose rates in Mbit/s are low enough that two cores can fill four.
+#[rustfmt::skip]
+fn on_rails() -> Vec<Row> {
+    use Target::{AtLeast, Under};
+
+    let side = |link, work, rates, figure| Side::Rails {
+        link,
+        arguments: format!("{work} --rates {rates}"),
+        figure,
+    };
+    let bulk = |name, rates, least| {
+        let [ours, peer] = [rates, "400"].map(|rates| side(Some(Link::Tcp), "bulk", rates, "/mib_per_s"));
+        row(name, "MiB/s", ours, peer, AtLeast(least))
+    };
+    let stall = |name, figure, target| {
+        row(name, "ms", side(Some(Link::Tcp), "stall", "400,400", figure), side(None, "mptcp-stall", "400,400", figure), target)
+    };
+    vec![
+        bulk("rails-2", "400,400", 1.8),
+        bulk("rails-4", "400,400,400,400", 3.5),
+        bulk("rails-unequal", "400,40", 1.0),
+        stall("rails-stall", "/lost_ms", Under(200.0)),
+        stall("rails-stall-longest", "/longest_ms", Target::None),
     ]
 }
 

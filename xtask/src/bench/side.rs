@@ -126,6 +126,12 @@ pub(super) enum Side {
     /// `rivelet send` to `rivelet recv`, at a round trip of 50 ms.
     FileOnLongPath,
     IperfOnLongPath,
+    /// The harness's `rails`, on MPTCP if there is no link, and where in its JSON the figure is.
+    Rails {
+        link: Option<Link>,
+        arguments: String,
+        figure: &'static str,
+    },
     IbSendLatency,
     IbReadBandwidth,
 }
@@ -163,6 +169,7 @@ impl Side {
                 ..
             } => Program::ComparePlain,
             Self::UcxLatency(_) | Self::UcxRate | Self::UcxBandwidth(_) => Program::UcxPerftest,
+            Self::Rails { .. } => Program::Rails,
             Self::Velo => Program::Velo,
             Self::Nixl(_) => Program::Nixl,
             Self::Iperf | Self::IperfOnLongPath => Program::Iperf,
@@ -179,6 +186,7 @@ pub(super) struct Bench<'a> {
     /// A port that a server has just left cannot be bound again, so each takes the next.
     port: u16,
     last_p99: Option<f64>,
+    lack: Option<String>,
 }
 
 impl<'a> Bench<'a> {
@@ -188,7 +196,13 @@ impl<'a> Bench<'a> {
             device,
             port: 0,
             last_p99: None,
+            lack: None,
         }
+    }
+
+    /// Why a peer could not run on this machine, if one could not. Its figure was then NaN.
+    pub(super) fn take_lack(&mut self) -> Option<String> {
+        self.lack.take()
     }
 
     /// The figure, and where `compare` timed each call, their 99th percentile in microseconds.
@@ -245,6 +259,11 @@ impl<'a> Bench<'a> {
                 let _path = LongPath::new()?;
                 self.iperf(program, &format!("--bytes {LONG_PATH_BYTES}"), [NEAR, FAR])
             }
+            Side::Rails {
+                link,
+                arguments,
+                figure,
+            } => self.rails(program, *link, arguments, figure),
             // Bytes, iterations; least, most, typical and mean latency; deviation and two percentiles.
             Side::IbSendLatency => Ok(self.verbs(program, "-s 8 -n 10000", 9, 5)? * 2.0),
             // Bytes, iterations; peak and mean bandwidth; message rate. A push is read by its receiver.
@@ -334,6 +353,23 @@ impl<'a> Bench<'a> {
         let seconds = checked(&process::json(&mut client)?, Link::Tcp.path(), "/seconds")?;
         server.finish()?;
         Ok(LONG_PATH_BYTES as f64 / f64::from(1 << 20) / seconds)
+    }
+
+    /// rivelet is given a secret and no other setting, so it finds `link` by itself.
+    fn rails(
+        &mut self,
+        program: &Path,
+        link: Option<Link>,
+        arguments: &str,
+        figure: &str,
+    ) -> Result<f64> {
+        let [mut both, _] = Cores::Any.pin(program);
+        let result = process::json(both.args(arguments.split(' ')).envs([process::SECRET]))?;
+        if let Some(lack) = result["lack"].as_str() {
+            self.lack = Some(lack.to_owned());
+            return Ok(f64::NAN);
+        }
+        checked(&result, link.map_or("mptcp", Link::path), figure)
     }
 
     fn iperf(&mut self, program: &Path, amount: &str, [bound, dialled]: [&str; 2]) -> Result<f64> {

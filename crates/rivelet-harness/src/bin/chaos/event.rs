@@ -2,21 +2,11 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
 
 use anyhow::Context;
 use rivelet::Incarnation;
-use rustix::time::{ClockId, clock_gettime};
+pub(crate) use rivelet_harness::clock::{Time, now};
 use serde::{Deserialize, Serialize};
-
-/// A reading of the clock that all processes share.
-pub(crate) type Time = Duration;
-
-pub(crate) fn now() -> Time {
-    clock_gettime(ClockId::Monotonic)
-        .try_into()
-        .expect("the monotonic clock is not negative")
-}
 
 /// One life of one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -76,6 +66,10 @@ pub(crate) enum Order {
     },
     /// Send flat out for a moment, so that the coming fault finds bytes on their way.
     Surge,
+    /// Send a message whose arrival the peer reports.
+    Mark,
+    /// Close each connection that this node dialled, and dial again.
+    Redial,
     /// Close each connection once it has carried traffic both ways.
     Drain,
 }
@@ -101,6 +95,8 @@ pub(crate) enum Event {
     },
     /// Dialling the address of a node's earlier life said that it has restarted.
     ToldOfRestart,
+    /// The message that the peer was ordered to mark has arrived.
+    Marked,
     /// The machine did not run this process.
     Starved {
         since: Time,

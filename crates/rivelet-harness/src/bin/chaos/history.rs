@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::event::{Event, Process, Time};
 use crate::plan::Edge;
+use crate::rails::{Damage, Pair};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Harm {
@@ -11,6 +12,8 @@ pub(crate) enum Harm {
     Restart(Process),
     Stop(Process),
     Cut(Edge),
+    /// Another rail is whole, so it excuses nothing.
+    Rail(Pair, u8, Damage),
 }
 
 /// It took hold between `from` and `felt`, and was lifted between `lifting` and `until`.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::event::{Call, End, Event, Process, Time};
 use crate::history::{Fault, Harm, History};
+use crate::rails::Damage;
 
 /// How soon the death of a process must be noticed.
 const DEATH_BOUND: Duration = Duration::from_secs(1);
@@ -64,6 +65,10 @@ pub(crate) fn judge(history: &History, liveness: Duration, slack: Duration) -> V
             Harm::Kill(_) => "kills",
             Harm::Restart(_) => "restarts",
             Harm::Cut(_) => "cuts",
+            Harm::Rail(_, _, Damage::Cut) => "rails cut",
+            Harm::Rail(_, _, Damage::CutTowards(_)) => "rails cut one way",
+            Harm::Rail(_, _, Damage::Down(_)) => "rails set down",
+            Harm::Rail(_, _, Damage::Reset(_)) => "rails reset",
             Harm::Stop(process) => {
                 (judge.pauses.entry(process).or_default()).push(fault.from..fault.until);
                 "stops"
@@ -88,7 +93,7 @@ pub(crate) fn judge(history: &History, liveness: Duration, slack: Duration) -> V
             Event::Starved { since } => judge.pauses.entry(process).or_default().push(*since..at),
             Event::ToldOfRestart => judge.verdict.told_of_restart += 1,
             Event::Wrong(text) => judge.object(at, format!("in {process}: {text}")),
-            Event::Listening { .. } | Event::Drained => {}
+            Event::Listening { .. } | Event::Marked | Event::Drained => {}
         }
     }
     for (call, during, error) in mishaps {
@@ -210,6 +215,7 @@ impl Judge<'_> {
             Harm::Cut(edge) => {
                 edge == (call.dialler.node, call.listener.node) && !is_fabric(side.link)
             }
+            Harm::Rail(..) => false,
         }
     }
 
@@ -280,7 +286,7 @@ impl Verdict {
 }
 
 /// How many there were, their median and their worst.
-fn spread(times: &[Duration]) -> String {
+pub(crate) fn spread(times: &[Duration]) -> String {
     let mut times = times.to_vec();
     times.sort();
     match times.last() {
@@ -328,6 +334,7 @@ impl fmt::Display for Verdict {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rails::Pair;
 
     const A: Process = Process { node: 0, life: 0 };
     const B: Process = Process { node: 1, life: 0 };
@@ -388,6 +395,13 @@ mod tests {
         assert!(says(objection(Some((Harm::Stop(B), 3.0)), &late), "took"));
         assert!(says(objection(cut(0.2), &ends(1.9)), "no cause"));
         assert!(says(objection(None, &ends(1.9)), "no cause"));
+    }
+
+    #[test]
+    fn fault_on_one_rail_is_no_cause_to_fail() {
+        let cut = Some((Harm::Rail(Pair::of(0), 0, Damage::Cut), 3.0));
+        let ends = [(A, 1.9, failed()), (B, 1.9, failed())];
+        assert!(says(objection(cut, &ends), "no cause"));
     }
 
     #[test]

@@ -1,16 +1,19 @@
 //! Real processes under checked traffic, which are killed, stopped, restarted and cut off.
 //!
-//! `plan` turns a seed into faults and `cluster` inflicts them. Each process is a `node`, which
+//! `plan` turns a seed into faults to `inflict` on a `cluster`. Each process is a `node`, which
 //! checks its own `traffic` and reports `event`s. Afterwards `judge` holds those against the faults.
+//! `rails` has other faults for the same nodes and judge.
 #![expect(clippy::print_stdout, reason = "it is a command")]
 
 mod cluster;
 mod event;
 mod history;
+mod inflict;
 mod judge;
 mod loans;
 mod node;
 mod plan;
+mod rails;
 mod traffic;
 
 use std::time::Duration;
@@ -18,7 +21,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use humantime::parse_duration;
+use rivelet::Transport;
 use rivelet_harness::sandbox;
+
+use crate::rails::Pair;
 
 /// Inflicts faults on processes under checked traffic, and judges what they saw.
 #[derive(Parser)]
@@ -45,6 +51,15 @@ struct Args {
     /// Use verbs on this RDMA device, and only kill and restart. Where there is no rxe0, that name is the lab's
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
+    /// Only cut, set down, reset and restore single rails, between pairs of processes
+    #[arg(long, conflicts_with_all = ["device", "nodes"])]
+    rails: bool,
+    /// How many such pairs run at once. Four have TCP and RUDP on two rails and on three
+    #[arg(long, default_value_t = 4, requires = "rails", value_parser = clap::value_parser!(u8).range(1..128))]
+    pairs: u8,
+    /// Leave one rail that is in use alone in each round, so that no connection must dial to survive
+    #[arg(long, requires = "rails")]
+    spare: bool,
     /// Write every fault and event to this file
     #[arg(long, value_name = "PATH")]
     history: Option<std::path::PathBuf>,
@@ -68,15 +83,36 @@ fn main() -> Result<()> {
     // A new namespace would have no RDMA device.
     let sandbox = args.device.is_none().then(sandbox::enter).transpose()?;
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let steps = plan::draw(&args, seed);
-    println!(
-        "{} faults among {} processes in about {} s, with --seed {seed}",
-        args.faults,
-        args.nodes,
-        steps.last().map_or(0, |step| step.0.as_secs())
-    );
-
-    let history = cluster::run(&args, seed, &steps, sandbox)?;
+    let (history, links) = match sandbox {
+        Some(sandbox) if args.rails => {
+            println!(
+                "{} faults on the rails of {} pairs, with --rails --seed {seed}",
+                args.faults, args.pairs
+            );
+            let (history, recoveries) = rails::run(&args, seed, &sandbox.allow_hosts()?)?;
+            print!("{recoveries}");
+            (history, Vec::from_iter(Pair::all(&args).map(Pair::link)))
+        }
+        _ => {
+            let steps = plan::draw(&args, seed);
+            println!(
+                "{} faults among {} processes in about {} s, with --seed {seed}",
+                args.faults,
+                args.nodes,
+                steps.last().map_or(0, |step| step.0.as_secs())
+            );
+            let links = match args.device {
+                Some(_) => vec![Transport::Verbs],
+                None => vec![
+                    Transport::Shm,
+                    Transport::Ucx,
+                    Transport::Tcp,
+                    Transport::Rudp,
+                ],
+            };
+            (inflict::run(&args, seed, &steps, sandbox.as_ref())?, links)
+        }
+    };
     if let Some(path) = &args.history {
         std::fs::write(path, history.to_string())?;
     }
@@ -84,16 +120,13 @@ fn main() -> Result<()> {
     print!("{verdict}");
     ensure!(
         verdict.problems.is_empty(),
-        "{} promises were broken; --seed {seed} inflicts the same faults again",
-        verdict.problems.len()
+        "{} promises were broken; {}--seed {seed} inflicts the same faults again",
+        verdict.problems.len(),
+        if args.rails { "--rails " } else { "" }
     );
-    let links: &[&str] = match args.device {
-        Some(_) => &["verbs"],
-        None => &["shm", "ucx", "tcp", "rudp"],
-    };
     for link in links {
         ensure!(
-            verdict.has_tried(link),
+            verdict.has_tried(&link.to_string()),
             "the run proves nothing of {link}, which lacked messages or transfers"
         );
     }

@@ -13,10 +13,12 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use rivelet::{Address, DialPoint, Endpoint, ErrorKind, Incarnation, Listener, Transport};
 use rivelet_blob::DialProtocol;
+use rivelet_harness::network::Host;
 use rivelet_harness::sandbox;
 
 use crate::event::{Call, Event, Order, Process, now};
 use crate::plan::{Edge, listeners};
+use crate::rails::Pair;
 use crate::{Args, traffic};
 
 /// Below the ports that the kernel hands out, so that nothing takes one during a restart.
@@ -61,6 +63,10 @@ pub(crate) fn run(args: Args, process: Process) -> Result<()> {
             builder.transports([Transport::Verbs]).device(name),
             SHARED_ADDRESS,
         ),
+        None if args.rails => (
+            builder.transports([Pair::of(process.node).link()]),
+            Ipv4Addr::UNSPECIFIED,
+        ),
         None => {
             let first = [
                 Transport::Ucx,
@@ -103,7 +109,7 @@ pub(crate) fn run(args: Args, process: Process) -> Result<()> {
         scope.spawn(|| node.accept(&listener, scope));
         scope.spawn(move || {
             thread::scope(|scope| {
-                for neighbour in listeners(process.node, node.args.nodes) {
+                for neighbour in listeners(process.node, &node.args) {
                     scope.spawn(move || node.keep_dialling(neighbour, scope));
                 }
             });
@@ -159,6 +165,8 @@ impl Node {
                     self.surge_until.store(until, SeqCst);
                     traffic::rouse_senders();
                 }
+                Order::Mark => traffic::send_marks(),
+                Order::Redial => traffic::hang_up_all(),
                 Order::Drain => _ = self.draining.set(()),
             }
         }
@@ -187,6 +195,14 @@ impl Node {
     fn address(&self, call: Call, incarnation: Incarnation, random: &mut Rng) -> Address {
         let (host, protocol) = match self.args.device {
             Some(_) => (SHARED_ADDRESS, DialProtocol::Tcp),
+            None if self.args.rails => {
+                let pair = Pair::of(call.dialler.node);
+                let protocol = match pair.link() {
+                    Transport::Rudp => DialProtocol::Rudp,
+                    _ => DialProtocol::Tcp,
+                };
+                (Host::Listener.address(random.u8(..pair.rails())), protocol)
+            }
             None => (
                 edge_address((call.dialler.node, call.listener.node)),
                 [DialProtocol::Tcp, DialProtocol::Rudp][random.usize(..2)],

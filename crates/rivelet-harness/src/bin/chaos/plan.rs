@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::Args;
+use crate::rails::Pair;
 
 /// A dialler and a listener.
 pub(crate) type Edge = (u8, u8);
@@ -25,11 +26,16 @@ pub(crate) enum Step {
 }
 
 /// The nodes that `node` dials. No two nodes dial each other.
-pub(crate) fn listeners(node: u8, nodes: u8) -> impl Iterator<Item = u8> {
-    let (node, nodes) = (u16::from(node), u16::from(nodes));
+pub(crate) fn listeners(node: u8, args: &Args) -> Vec<u8> {
+    if args.rails {
+        let pair = Pair::of(node);
+        return Vec::from_iter((node == pair.dialler()).then(|| pair.listener()));
+    }
+    let (node, nodes) = (u16::from(node), u16::from(args.nodes));
     (1..=2)
         .filter(move |step| 2 * step < nodes)
         .map(move |step| ((node + step) % nodes) as u8)
+        .collect()
 }
 
 /// The steps in order, each with its time from the start.
@@ -40,7 +46,7 @@ pub(crate) fn draw(args: &Args, seed: u64) -> Vec<(Duration, Step)> {
     let (mut steps, mut now, mut faults) = (Vec::new(), Duration::ZERO, 0);
     while faults < args.faults {
         let node = random.u8(..args.nodes);
-        let peers = Vec::from_iter(listeners(node, args.nodes));
+        let peers = listeners(node, args);
         let edge = (node, peers[random.usize(..peers.len())]);
         if node_free_at[usize::from(node)] > now || edge_free_at.get(&edge) > Some(&now) {
             now += args.pace / 20;

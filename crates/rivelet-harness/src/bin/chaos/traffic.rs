@@ -18,6 +18,7 @@ use crate::node::{Node, report};
 #[derive(Serialize, Deserialize)]
 enum Note {
     Nothing,
+    Mark,
     Offer(Offer),
     Returned { seed: u64, written: bool },
 }
@@ -28,13 +29,26 @@ enum Chore {
     TakeBack { seed: u64, written: bool },
     TransferFailed { since: Time, error: String },
     Wake,
+    HangUp,
 }
 
 static SENDERS: Mutex<Vec<Sender<Chore>>> = Mutex::new(Vec::new());
 
 pub(crate) fn rouse_senders() {
+    tell_senders(|| Chore::Wake);
+}
+
+pub(crate) fn send_marks() {
+    tell_senders(|| Chore::Send(Note::Mark));
+}
+
+pub(crate) fn hang_up_all() {
+    tell_senders(|| Chore::HangUp);
+}
+
+fn tell_senders(chore: fn() -> Chore) {
     let mut senders = SENDERS.lock().expect("a panic aborts");
-    senders.retain(|sender| sender.send(Chore::Wake).is_ok());
+    senders.retain(|sender| sender.send(chore()).is_ok());
 }
 
 struct Side<'a> {
@@ -51,10 +65,6 @@ pub(crate) fn converse<'scope>(
     scope: &'scope Scope<'scope, '_>,
 ) -> bool {
     let link = connection.path().transport();
-    report(Event::Opened {
-        call,
-        link: link.to_string(),
-    });
     let side = Side {
         node,
         call,
@@ -62,6 +72,11 @@ pub(crate) fn converse<'scope>(
     };
     let (chores, to_do) = crossbeam_channel::unbounded();
     SENDERS.lock().expect("a panic aborts").push(chores.clone());
+    // The supervisor may answer this with an order, which must find the sender's queue.
+    report(Event::Opened {
+        call,
+        link: link.to_string(),
+    });
     let mut loans = Loans::new(node, link == Transport::Verbs);
     let (mut sent, mut received) = (End::default(), End::default());
     thread::scope(|scope| {
@@ -166,7 +181,9 @@ impl Side<'_> {
         let pause = node.args.pace / 2;
         loop {
             let is_talking = end.accepted > 3 && connection.stats().traffic.messages_received > 3;
-            if is_dialler && (start.elapsed() > lifetime || (is_talking && node.is_draining())) {
+            // Among rails the supervisor says when, since a dial needs the one rail that it names.
+            let is_old = !node.args.rails && start.elapsed() > lifetime;
+            if is_dialler && (is_old || (is_talking && node.is_draining())) {
                 return self.hang_up(random.u8(..4) == 0 && !node.is_draining(), end);
             }
             let chore = match node.is_surging() {
@@ -176,6 +193,7 @@ impl Side<'_> {
             let mut doubt = None;
             let note = match chore {
                 Some(Chore::Send(note)) => note,
+                Some(Chore::HangUp) => return self.hang_up(false, end),
                 Some(Chore::TakeBack { seed, written }) => {
                     loans.take_back(seed, written);
                     Note::Nothing
@@ -234,6 +252,7 @@ impl Side<'_> {
             end.received += 1;
             match note {
                 Note::Nothing => {}
+                Note::Mark => report(Event::Marked),
                 Note::Returned { seed, written } => tell(Chore::TakeBack { seed, written }),
                 Note::Offer(offer) => {
                     let (since, seed) = (now(), offer.seed);
