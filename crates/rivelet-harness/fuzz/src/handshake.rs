@@ -8,7 +8,9 @@ use arbitrary::{Result, Unstructured};
 use rivelet_blob::{Envelope, Incarnation};
 use rivelet_proto::Limits;
 use rivelet_proto::handshake::encoding::{Greeting, Skip, Step};
-use rivelet_proto::handshake::{CredentialKind, Handshake, LocalParams, RailParams, MAX_HELLO, MIN_LIVENESS};
+use rivelet_proto::handshake::{
+    CredentialKind, Handshake, LocalParams, MAX_HELLO, MIN_LIVENESS, RailParams,
+};
 use rivelet_proto::link_io::MAX_FRAME;
 use rivelet_proto::route::{FabricAction, Route, Routes};
 
