@@ -267,7 +267,7 @@ impl Victim {
             28 => _ = self.leases.end(lease_id(any % 8), LeaseEnd::Expired),
             29 => {
                 self.now += Duration::from_secs(any as u64 % 8);
-                self.session.handle_timeout(self.now)
+                self.session.handle_timeout(self.now);
             }
             _ => self.transmit(),
         }
