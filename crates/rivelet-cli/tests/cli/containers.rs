@@ -75,7 +75,7 @@ fn sidecar_that_shares_only_the_network_uses_shared_memory() {
 
 #[test]
 fn wildcard_with_no_interface_up_is_given_its_cause() {
-    let script = r#"ip link set lo down; exec "$1" serve --listen 0.0.0.0:7400"#;
+    let script = r#"ip address flush dev lo; exec timeout 60 "$1" serve --listen 0.0.0.0:7400"#;
     let output = Place::new().with_own_network(script).output().unwrap();
     let text = String::from_utf8(output.stderr).unwrap();
     assert!(text.contains("no network interface is up"), "{text}");
