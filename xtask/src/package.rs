@@ -10,20 +10,30 @@ use crate::lab;
 use crate::process::{self, Background, cargo, command, step};
 
 /// Each library, whether it may need a C compiler, and what else its README's example uses.
-const LIBRARIES: &[(&str, bool, &str)] = &[
-    ("rivelet-blob", false, ""),
-    ("rivelet-rpcrdma", false, ""),
-    ("rivelet-rudp", false, ""),
-    ("rivelet-core", false, ""),
-    ("rivelet-shm", false, ""),
-    ("rivelet-proto", false, ""),
-    ("rivelet", false, ""),
-    ("rivelet-oncrpc", false, ""),
-    ("rivelet-tarpc", false, TARPC),
-    ("rivelet-tonic", false, TONIC),
-    ("rivelet-verbs", true, ""),
-    ("rivelet-ucx", true, ""),
+const LIBRARIES: &[(&str, Needs, &str)] = &[
+    ("rivelet-blob", Needs::Nothing, ""),
+    ("rivelet-rpcrdma", Needs::Nothing, ""),
+    ("rivelet-rudp", Needs::Nothing, ""),
+    ("rivelet-core", Needs::Nothing, ""),
+    ("rivelet-shm", Needs::Nothing, ""),
+    ("rivelet-proto", Needs::Nothing, ""),
+    ("rivelet", Needs::Compiler, ""),
+    ("rivelet-oncrpc", Needs::Nothing, ""),
+    ("rivelet-tarpc", Needs::Compiler, TARPC),
+    ("rivelet-tonic", Needs::Compiler, TONIC),
+    ("rivelet-verbs", Needs::Libraries, ""),
+    ("rivelet-ucx", Needs::Libraries, ""),
 ];
+
+/// What a crate's default features may ask of the machine, beside Rust. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Needs {
+    Nothing,
+    /// For ring.
+    Compiler,
+    Libraries,
+}
+
 const TARPC: &str = r#"anyhow = "1"
 futures-util = "0.3"
 tarpc = { version = "0.38", features = ["serde1", "tokio1"] }
@@ -48,11 +58,11 @@ pub(crate) fn run() -> Result<()> {
     let url = format!("file://{}", process::root().display());
 
     let patches = package(outside)?;
-    for &(name, needs_c, others) in LIBRARIES {
+    for &(name, needs, others) in LIBRARIES {
         let by_git = format!("{name} = {{ git = {url:?} }}\n{others}");
         let packaged = format!("{name} = \"*\"\n{others}\n[patch.crates-io]\n{patches}");
         for (way, dependencies) in [("git", by_git), ("packaged", packaged)] {
-            run_examples(outside, name, &dependencies, needs_c)
+            run_examples(outside, name, &dependencies, needs)
                 .with_context(|| format!("{name} fails as a {way} dependency"))?;
         }
     }
@@ -91,7 +101,7 @@ fn package(outside: &Path) -> Result<String> {
     Ok(patches)
 }
 
-fn run_examples(outside: &Path, name: &str, dependencies: &str, needs_c: bool) -> Result<()> {
+fn run_examples(outside: &Path, name: &str, dependencies: &str, needs: Needs) -> Result<()> {
     let readme = fs::read_to_string(format!("crates/{name}/README.md"))?;
     let examples = examples(&readme);
     ensure!(!examples.is_empty(), "its README has no example");
@@ -106,8 +116,11 @@ fn run_examples(outside: &Path, name: &str, dependencies: &str, needs_c: bool) -
         eprintln!("\nThe example of {name}");
         fs::write(project.join("src/main.rs"), program)?;
         let mut build = cargo_in(&project, "build --quiet --target-dir target");
-        if !needs_c {
+        if needs < Needs::Compiler {
             build.envs([("CC", "false"), ("CXX", "false")]);
+        }
+        if needs < Needs::Libraries {
+            build.envs([("CMAKE", "false"), ("LIBCLANG_PATH", "/dev/null")]);
         }
         process::run(&mut build)?;
         let mut runner = if needs_device {
