@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::lab;
 use crate::process::{self, Background, cargo, command, step};
 
-/// Each library, whether it may need a C compiler, and what else its README's example uses.
+/// Each library, what it may need, and what else its README's example uses.
 const LIBRARIES: &[(&str, Needs, &str)] = &[
     ("rivelet-blob", Needs::Nothing, ""),
     ("rivelet-rpcrdma", Needs::Nothing, ""),
