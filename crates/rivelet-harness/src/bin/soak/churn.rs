@@ -50,20 +50,36 @@ fn counts(usage: Usage) -> (usize, usize, i64) {
 
 pub(crate) fn trial(link: Transport, rounds: u32) -> Result<[Usage; 2]> {
     let pair = Pair::new(builder(link).connect_timeout(CONNECT_TIMEOUT))?;
+    on_own_thread(|| warm_background_threads(&pair))?;
     let mut random = Rng::with_seed(0);
     let mut churn = |numbers: std::ops::Range<u32>| {
         let rounds =
             || (numbers.into_iter()).try_for_each(|number| round(&pair, link, number, &mut random));
-        // A thread keeps small buffers for reuse, up to a cap, until it ends.
-        thread::scope(|scope| scope.spawn(rounds).join()).expect("a panic aborts")?;
+        on_own_thread(rounds)?;
         if link == Transport::Rudp {
             thread::sleep(CONNECT_TIMEOUT);
         }
         settle(&pair)
     };
-    // Tables and each thread's buffers are made on first need, which for some is rare.
+    // Tables are made on first need, which for some is rare.
     let warm_up = (rounds / 4).max(120);
     Ok([churn(0..warm_up)?, churn(warm_up..warm_up + rounds)?])
+}
+
+/// A thread that polls makes buffers on first need, and keeps them until it ends. They exceed the tolerance.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join()).expect("a panic aborts")
+}
+
+/// The background threads outlast the trial, and in the rounds chance decides whether one ever reads
+/// bulk. Here each has to, since no caller polls the receiver.
+fn warm_background_threads(pair: &Pair) -> Result<()> {
+    let ((near, far), (other_near, other_far)) = (pair.connect()?, pair.connect()?);
+    for (sender, _receiver) in [(near, far), (other_far, other_near)] {
+        wait!(sender.send(noise::bytes(0, 1 << 20).to_vec()))?;
+        wait!(sender.close())?;
+    }
+    Ok(())
 }
 
 /// Waits until the ends of connections have been dealt with, which takes up to two seconds.
@@ -71,14 +87,16 @@ fn settle(pair: &Pair) -> Result<Usage> {
     let endpoints = [&pair.client, &pair.server];
     let (start, mut last) = (Instant::now(), None);
     loop {
-        thread::sleep(Duration::from_millis(1100));
         // An abandoned dial may have been let in.
-        while pair
-            .listener
-            .accept()
-            .wait_timeout(Duration::ZERO)
-            .is_some()
-        {}
+        on_own_thread(|| {
+            while pair
+                .listener
+                .accept()
+                .wait_timeout(Duration::ZERO)
+                .is_some()
+            {}
+        });
+        thread::sleep(Duration::from_millis(1100));
         let usage = Usage::now(&endpoints)?;
         let stats = endpoints.map(|endpoint| endpoint.stats());
         let is_empty = (stats.iter()).all(|it| it.connections == 0 && it.parked_bytes == 0);

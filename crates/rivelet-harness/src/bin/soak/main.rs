@@ -14,9 +14,10 @@ mod trial;
 mod usage;
 mod wakeups;
 
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use rivelet::Transport;
 use rivelet_harness::sandbox;
@@ -61,17 +62,17 @@ enum Check {
     Wakeups,
 }
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     let args = Args::parse();
     if let Some(trial) = &args.trial {
-        return Trial::perform(trial, args.link[0]);
+        return Trial::perform(trial, args.link[0]).map(|()| ExitCode::SUCCESS);
     }
     sandbox::enter()?;
     let checks = match &args.checks[..] {
         [] => Check::value_variants(),
         named => named,
     };
-    let mut failures = 0;
+    let mut failures = Vec::new();
     for check in checks {
         let outcome = match check {
             Check::Churn => churn::check(&args),
@@ -87,11 +88,14 @@ fn main() -> Result<()> {
             Check::Wakeups => wakeups::check(&args),
         };
         if let Err(error) = outcome {
-            println!("FAILED: {error:#}");
-            failures += 1;
+            failures.push(format!("{check:?} FAILED: {error:#}"));
         }
     }
-    ensure!(failures == 0, "{failures} of the checks failed");
+    // They come last, where the end of a log shows them.
+    if !failures.is_empty() {
+        println!("\n{}", failures.join("\n"));
+        return Ok(ExitCode::FAILURE);
+    }
     println!("\nEvery check passed.");
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
