@@ -36,7 +36,7 @@ impl Report {
             all[key] = value.clone();
         }
         let mut lines = vec![format!("path: {path}")];
-        lines.extend(rail_lines(connection));
+        lines.extend(rail_lines(&rails, failovers));
         Self {
             text: format!("{}\n{text}", lines.join("\n")),
             json: all,
@@ -54,8 +54,7 @@ impl Report {
 }
 
 /// There are none for a connection that has only ever had one rail.
-pub(crate) fn rail_lines(connection: &Connection) -> Vec<String> {
-    let (rails, failovers) = (connection.rails(), connection.stats().traffic.failovers);
+pub(crate) fn rail_lines(rails: &[Rail], failovers: u64) -> Vec<String> {
     if rails.len() <= 1 && failovers == 0 {
         return Vec::new();
     }

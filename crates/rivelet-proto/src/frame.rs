@@ -159,21 +159,20 @@ pub(super) enum Frame<'a> {
 impl<'a> Frame<'a> {
     #[inline(always)]
     pub(super) fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
-        let frame = match bytes {
-            &[NUMBERED, a, b, c, d, ref records @ ..] if bytes.len() <= MAX_FRAME => {
-                Some(Self::Numbered(u32::from_le_bytes([a, b, c, d]), records))
-            }
-            [NOTICE, rest @ ..] => Notice::read(rest).map(Self::Notice),
+        let frame = match (number_of(bytes), bytes) {
+            (Some(number), _) => Some(Self::Numbered(number, &bytes[FRAME_HEAD..])),
+            (None, [NOTICE, rest @ ..]) => Notice::read(rest).map(Self::Notice),
             _ => None,
         };
         frame.ok_or_else(|| Error::violation("it sent a frame that cannot be read"))
     }
 }
 
-#[inline]
+/// Nothing, unless it is a numbered frame of a size that is allowed.
+#[inline(always)]
 pub(super) fn number_of(frame: &[u8]) -> Option<u32> {
     let [kind, number @ ..] = *frame.first_chunk::<FRAME_HEAD>()?;
-    (kind == NUMBERED).then_some(u32::from_le_bytes(number))
+    (kind == NUMBERED && frame.len() <= MAX_FRAME).then_some(u32::from_le_bytes(number))
 }
 
 pub(super) fn is_notice(frame: &[u8]) -> bool {

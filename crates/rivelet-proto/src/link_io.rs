@@ -95,6 +95,17 @@ pub struct Placement {
     pub is_lent: bool,
 }
 
+impl Placement {
+    pub(crate) fn discarding(body: OfferedBody) -> Self {
+        Self {
+            body: body.id,
+            target: None,
+            whole_len: 0,
+            is_lent: false,
+        }
+    }
+}
+
 /// What a link reports to when it is polled.
 pub trait Inbound {
     /// A frame arrived. A link that can should report no more in this poll after `false`.

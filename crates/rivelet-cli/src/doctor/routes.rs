@@ -54,7 +54,8 @@ fn try_route(mut settings: Settings, transport: Transport, target: Target) -> Re
     }
     hang_up(&connection);
     let mut lines = vec![format!("works: {path}, round trip {rtt_us:.0} µs")];
-    lines.extend(rail_lines(&connection));
+    let failovers = connection.stats().traffic.failovers;
+    lines.extend(rail_lines(&connection.rails(), failovers));
     Ok(Report {
         text: lines.join("\n  "),
         ..Report::of(&connection, "", json!({"works": true, "rtt_us": rtt_us}))

@@ -36,6 +36,7 @@ pub use self::slots::{MAX_SLOTS, Slot, Slots};
 pub use self::space::HoldingSpace;
 use self::space::Share;
 use crate::error::Error;
+use crate::frame;
 use crate::link_io::BodyId;
 use crate::session::Session;
 
@@ -202,8 +203,14 @@ impl Bond {
         self.bulk >= BULK
     }
 
+    /// A frame of the session, with a body of `len` bytes, has passed on a rail in either direction.
     #[inline]
-    fn note_body(&mut self, len: usize, session: &mut Session) {
+    fn note_traffic(&mut self, slot: Slot, frame: &[u8], len: usize, session: &mut Session) {
+        if frame::is_only_credit(frame) {
+            return;
+        }
+        self.rail_mut(slot).health.is_busy = true;
+        self.watch(session);
         let was_bulk = self.is_bulk();
         self.bulk = self.bulk.saturating_add(len);
         if self.is_bulk() && !was_bulk && self.is_dialler {
@@ -214,7 +221,7 @@ impl Bond {
 
     /// Whether anything has changed that bears on which rails to dial.
     pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news)
+        std::mem::take(&mut self.has_news) && self.is_dialler
     }
 
     /// As a link's `let_go`, which `ask_link` calls.

@@ -5,7 +5,7 @@ use super::signal::Signal;
 use super::{Bond, FRAME_OVERHEAD, RailId, Slot, Tier};
 use crate::error::{Error, ErrorKind, Reason, escape};
 use crate::frame;
-use crate::link_io::{BodyId, Inbound, MAX_FRAME, OfferedBody, Placement};
+use crate::link_io::{BodyId, Inbound, OfferedBody, Placement};
 use crate::session::Session;
 
 /// What the link of one rail reports to.
@@ -109,7 +109,7 @@ impl Bond {
         session: &mut Session,
     ) -> Result<(), Refusal> {
         let rail = self.rail_mut(slot);
-        let Some(number) = frame::number_of(frame).filter(|_| frame.len() <= MAX_FRAME) else {
+        let Some(number) = frame::number_of(frame) else {
             return Ok(self.handle_unnumbered(slot, frame, body, session)?);
         };
         if rail.spec.tier == Tier::Signalling {
@@ -118,11 +118,7 @@ impl Bond {
         let len = body.map_or(0, |it| it.len);
         let serial = rail.acks.handle_frame(frame.len() + len + FRAME_OVERHEAD);
         rail.counters.received += (frame.len() + len) as u64;
-        if !frame::is_only_credit(frame) {
-            rail.health.is_busy = true;
-            self.note_body(len, session);
-            self.watch(session);
-        }
+        self.note_traffic(slot, frame, len, session);
         (self.resequencer).handle_frame((slot, serial), (number, frame), body, session)
     }
 

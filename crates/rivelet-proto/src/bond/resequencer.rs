@@ -214,13 +214,8 @@ impl Resequencer {
             .filter(|it| it.whole.is_none() && it.target().is_none_or(|it| !it.1.is_empty()));
         let Some(unfinished) = wanted else {
             self.fetches.remove(index);
-            let discard = Placement {
-                body: offered.id,
-                target: None,
-                whole_len: 0,
-                is_lent: false,
-            };
-            self.placements.push_back((slot, discard));
+            self.placements
+                .push_back((slot, Placement::discarding(offered)));
             return self.finish_if_whole(number, session);
         };
         if let (Some(placement), None) = (&unfinished.placement, unfinished.in_place) {

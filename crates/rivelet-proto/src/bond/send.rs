@@ -2,7 +2,6 @@
 
 use super::rail::Rail;
 use super::{Bond, MAX_COPIED, Slot};
-use crate::frame;
 use crate::link_io::{MAX_BODIES_PER_LINK, OutgoingBody};
 use crate::session::{Session, Transmit};
 
@@ -140,11 +139,7 @@ impl Bond {
             }
         }
         rail.unprobed.0 += usize::from(rail.unprobed.1 > 0);
-        if !frame::is_only_credit(frame) {
-            rail.health.is_busy = true;
-            self.note_body(len, session);
-            self.watch(session);
-        }
+        self.note_traffic(slot, frame, len, session);
         if self.replay.is_short_of_space() {
             (self.carriers).for_each(|slot| _ = self.rail_mut(slot).health.probe());
         }

@@ -159,12 +159,7 @@ impl Bodies {
 
     pub(super) fn discard(&mut self, data: Arrival<'_>) {
         if let Arrival::Body(body) = data {
-            self.placements.push_back(Placement {
-                body: body.id,
-                target: None,
-                whole_len: 0,
-                is_lent: false,
-            });
+            self.placements.push_back(Placement::discarding(body));
         }
     }
 

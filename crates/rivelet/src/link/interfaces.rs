@@ -1,10 +1,12 @@
 //! The pairs of network interfaces on which a connection can have rails. All of it is too slow for the lock.
 
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use if_addrs::IfAddr;
 use rivelet_proto::handshake::{MAX_ADDRESSES_EACH, MAX_INTERFACES};
+
+use super::os;
 
 /// The most paths that a dialler tries, beside the one that it dialled.
 const MAX_PATHS: usize = 15;
@@ -97,16 +99,7 @@ pub(crate) fn further_paths(
     interfaces: &[Vec<SocketAddr>],
     devices: &[String],
 ) -> Vec<Via> {
-    let source_for = |peer: SocketAddr| {
-        let any: IpAddr = match peer {
-            SocketAddr::V4(_) => [0; 4].into(),
-            SocketAddr::V6(_) => [0; 16].into(),
-        };
-        // This only looks the route up, and sends nothing.
-        let socket = UdpSocket::bind((any, 0)).ok()?;
-        socket.connect(peer).ok()?;
-        Some(socket.local_addr().ok()?.ip())
-    };
+    let source_for = |peer| Some(os::source_for(peer).ok()?.ip());
     pair(
         (local, dialled),
         interfaces,

@@ -6,6 +6,7 @@ use std::{fmt, io};
 use rivelet_blob::DialPoint;
 use rivelet_proto::{Error, ErrorKind};
 use rustix::io::Errno;
+use socket2::{Domain, Socket, Type};
 
 /// Bytes from the secure source.
 pub(crate) fn random<const N: usize>() -> Result<[u8; N], Error> {
@@ -24,6 +25,16 @@ pub(crate) fn resolve(point: &DialPoint) -> Result<Vec<SocketAddr>, Error> {
             Err(Error::new(ErrorKind::Unreachable, text))
         }
     }
+}
+
+/// The address that this host would send to `peer` from, with port 0. It sends nothing.
+pub(super) fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
+    let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
+    socket.connect(&peer.into())?;
+    let source = socket.local_addr()?.as_socket();
+    let mut source = source.ok_or(io::ErrorKind::InvalidData)?;
+    source.set_port(0);
+    Ok(source)
 }
 
 /// An IPv4 peer of a dual-stack socket, as people know it.

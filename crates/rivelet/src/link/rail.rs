@@ -102,14 +102,15 @@ impl RailLink {
         }
     }
 
-    /// Returns whether the poller leaves it out now.
-    pub(super) fn mute(&mut self, poller: &Poller, token: Token) -> bool {
-        self.is_muted = self.is_muted
-            || match &mut self.link {
-                AnyLink::Socket(link) => link.watch(None).is_ok(),
-                AnyLink::Fabric(link) => poller.change(link.fd(), token, Interest::Nothing).is_ok(),
+    /// Has the poller leave it out.
+    pub(super) fn mute(&mut self, poller: &Poller, token: Token) {
+        if !std::mem::replace(&mut self.is_muted, true) {
+            // If it fails, the descriptor is only reported again.
+            let _ = match &mut self.link {
+                AnyLink::Socket(link) => link.watch(None),
+                AnyLink::Fabric(link) => poller.change(link.fd(), token, Interest::Nothing),
             };
-        self.is_muted
+        }
     }
 
     /// A fabric is left out until it is armed.

@@ -431,14 +431,15 @@ impl Rails {
     }
 
     pub(super) fn mute_carrier(&mut self) -> bool {
-        let mut carriers = self.bond.carriers();
-        let is_muted = (self.due.is_empty() && !carriers.is_empty())
-            && carriers.all(|slot| {
-                let token = self.token(slot);
-                self.links.get_mut(slot).mute(&self.poller, token)
-            });
-        // If that fails too, the poller is beyond use.
-        is_muted || self.unmute_carrier().is_err()
+        let carriers = self.bond.carriers();
+        if carriers.is_empty() || !self.due.is_empty() {
+            return false;
+        }
+        for slot in carriers {
+            let token = self.token(slot);
+            self.links.get_mut(slot).mute(&self.poller, token);
+        }
+        true
     }
 
     pub(super) fn unmute_carrier(&mut self) -> Result<(), Error> {

@@ -262,38 +262,12 @@ impl Joins {
         &mut self,
         cx: &mut Context<'_>,
         (id, goal): (ConnectionId, Option<Goal>),
-        (mut finished, agreement): (Finished, Agreement),
+        (finished, agreement): (Finished, Agreement),
         offload: &Offload,
     ) {
-        let is_fabric = !finished.links.is_on_socket();
-        let terms = self.terms.get(&id).zip(agreement.rails);
-        let terms = terms.map(|(terms, agreement)| {
-            let tier = if is_fabric {
-                Tier::Best
-            } else {
-                terms.control_tier
-            };
-            (rail_id(agreement.number, is_fabric), tier)
-        });
-        // Trust covers the transport that the first handshake chose, and no other.
-        if let Some((_, Tier::Best)) = terms {
-            finished.use_trust();
-        }
-        let (socket, fabric) = finished.links.into_rails(agreement.transport);
-        let (mut unused, mut link) = match fabric {
-            Some(fabric) => (vec![socket.into_link()], Some(fabric)),
-            None => (Vec::new(), Some(socket)),
-        };
-        let added = terms.and_then(|(rail, tier)| {
-            let added = cx.with_rails(id, |rails, session| {
-                Some(rails.add(session, link.take()?, (rail, tier, finished.setup_time)))
-            });
-            added??
-                .map_err(|link| unused.push(link))
-                .ok()
-                .map(|()| rail)
-        });
-        for link in unused.into_iter().chain(link.map(|it| it.into_link())) {
+        let mut unused = Vec::new();
+        let added = self.add_rail(cx, id, finished, agreement, &mut unused);
+        for link in unused {
             match link {
                 AnyLink::Socket(socket) => cx.shared.draining.linger(socket, &mut cx.shared.leases),
                 AnyLink::Fabric(fabric) => offload.discard(fabric),
@@ -307,6 +281,46 @@ impl Joins {
             (None, _) => return,
         }
         cx.shared.rail_news.push(id);
+    }
+
+    /// The links that the connection does not take are left in `unused`.
+    fn add_rail(
+        &self,
+        cx: &mut Context<'_>,
+        id: ConnectionId,
+        mut finished: Finished,
+        agreement: Agreement,
+        unused: &mut Vec<AnyLink>,
+    ) -> Option<RailId> {
+        let is_fabric = !finished.links.is_on_socket();
+        let tier = (self.terms.get(&id)).map(|it| {
+            if is_fabric {
+                Tier::Best
+            } else {
+                it.control_tier
+            }
+        });
+        // Trust covers the transport that the first handshake chose, and no other.
+        if tier == Some(Tier::Best) {
+            finished.use_trust();
+        }
+        let (socket, fabric) = finished.links.into_rails(agreement.transport);
+        let link = match fabric {
+            Some(fabric) => {
+                unused.push(socket.into_link());
+                fabric
+            }
+            None => socket,
+        };
+        let (Some(tier), Some(terms), Some(_)) = (tier, agreement.rails, cx.rail_states(id)) else {
+            unused.push(link.into_link());
+            return None;
+        };
+        let rail = rail_id(terms.number, is_fabric);
+        let added = cx.with_rails(id, |rails, session| {
+            rails.add(session, link, (rail, tier, finished.setup_time))
+        })?;
+        added.map(|()| rail).map_err(|link| unused.push(link)).ok()
     }
 
     pub(super) fn handle_failed(

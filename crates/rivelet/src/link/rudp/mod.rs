@@ -14,8 +14,7 @@ use rivelet_blob::DialProtocol;
 use rivelet_proto::Error;
 
 use self::demux::{Common, SharedSocket};
-use self::socket::UdpSocket;
-use super::os::{io_error, random, unreachable_error};
+use super::os::{io_error, random, source_for, unreachable_error};
 use super::poller::{Poller, Token};
 use super::registry::Provider;
 use super::{Acceptor, LinkSettings, ProviderCounters, SocketLink, SocketProvider};
@@ -55,7 +54,7 @@ impl SocketProvider for RudpProvider {
 
     /// Dials from a socket that is already on the right address, a listener's included.
     fn connect(&self, peer: SocketAddr, _: Option<&str>) -> Result<Box<dyn SocketLink>, Error> {
-        let source = UdpSocket::source_for(peer).map_err(|error| unreachable_error(&error))?;
+        let source = source_for(peer).map_err(|error| unreachable_error(&error))?;
         let is_suitable = |shared: &SharedSocket| {
             let local = shared.socket().local_addr().ip();
             let is_wildcard = local.is_unspecified() && local.is_ipv4() == peer.is_ipv4();

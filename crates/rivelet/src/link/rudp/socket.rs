@@ -97,18 +97,6 @@ impl UdpSocket {
         })
     }
 
-    /// The address that this host would send to `peer` from, with port 0. It sends nothing.
-    pub(super) fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
-        let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
-        socket.connect(&peer.into())?;
-        let mut source = socket
-            .local_addr()?
-            .as_socket()
-            .ok_or(io::ErrorKind::InvalidData)?;
-        source.set_port(0);
-        Ok(source)
-    }
-
     pub(super) fn local_addr(&self) -> SocketAddr {
         self.local
     }
