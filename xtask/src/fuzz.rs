@@ -9,11 +9,12 @@ use serde_json::Value;
 use crate::process::{self, cargo, command, step};
 
 const MANIFEST: &str = "crates/rivelet-harness/fuzz/Cargo.toml";
-const TARGETS: [&str; 7] = [
+const TARGETS: [&str; 8] = [
     "formats",
     "rpc",
     "rudp",
     "session",
+    "bond",
     "handshake",
     "tls",
     "shm",

@@ -1,5 +1,6 @@
 //! Fuzz targets for every parser, and for the protocols against a peer that lies.
 
+pub mod bond;
 pub mod formats;
 pub mod handshake;
 mod lies;
@@ -10,3 +11,4 @@ pub mod session;
 pub mod shm;
 mod tcp;
 pub mod tls;
+mod victim;

@@ -17,7 +17,7 @@ use rivelet_shm::{Channel, Connector};
 
 use crate::lies;
 use crate::memory::Meter;
-use crate::session::{OURS, PRIVATE, bytes_of, dirty_pool, lease_id, memory};
+use crate::victim::{OURS, PRIVATE, bytes_of, dirty_pool, lease_id, memory};
 
 const LENT: usize = 20_000;
 const MAX_MESSAGE: usize = 70_000;
