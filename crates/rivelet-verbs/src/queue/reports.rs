@@ -136,12 +136,10 @@ impl CompletionQueue {
         ) {
             return fault;
         }
-        match self
-            .domain
-            .device()
-            .port(pair.options.port)
-            .and_then(|port| port.check())
-        {
+        let check = || self.domain.device().port(pair.options.port)?.check();
+        // While an interface goes down, work fails first. Soft-RoCE's `rxe_query_port` then copies the old
+        // state, and waits for the RTNL lock until the change is done. So only a second query sees it.
+        match check().and_then(|()| check()) {
             Err(Error::DeviceRemoved(_)) => Fault::DeviceRemoved,
             Err(Error::PortDown { .. }) => Fault::PortDown,
             // Nothing of ours failed, so the device stopped the pair over something that it received.
