@@ -26,7 +26,7 @@ pub(crate) struct TwoDevices;
 impl TwoDevices {
     pub(crate) const NAMES: [&str; 2] = ["rxe_left", "rxe_right"];
 
-    /// `wiring` makes the interfaces `left` and `right`, and may join them by one called `switch`.
+    /// `wiring` makes the interfaces `left` and `right`, and may give each a `_switch` and a `_trunk`.
     pub(crate) fn through(wiring: &str) -> Self {
         shell(&format!(
             "test -n \"$RDMA_VM_ADDR\"; {wiring}
@@ -47,7 +47,7 @@ impl Drop for TwoDevices {
     fn drop(&mut self) {
         shell(
             "ip rule del iif left table 100; ip rule del iif right table 100
-             for name in left right switch; do
+             for name in left right left_trunk left_switch right_switch; do
                  if test -e /sys/class/net/$name; then ip link delete $name; fi
              done",
         );

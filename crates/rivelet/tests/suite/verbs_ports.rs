@@ -119,11 +119,14 @@ fn only_in_lab_further_connections_open_no_device(link: Link) {
 }
 
 fn only_in_lab_switch_with_a_smaller_mtu_is_found_while_connecting(link: Link) {
+    // The narrow hop is between two switches. If the sender's own veth refused the packet, Linux 6.1's
+    // Soft-RoCE would send it again at once, and can loop on that for good.
     let _devices = TwoDevices::through(
-        "ip link add switch up type bridge
+        "ip link add left_trunk mtu 1500 type veth peer name right_trunk mtu 1500
          for end in left right; do
-             ip link add $end mtu 9000 type veth peer name to_$end mtu 1500
-             ip link set to_$end master switch up
+             ip link add ${end}_switch up type bridge
+             ip link add $end mtu 9000 type veth peer name to_$end mtu 9000
+             for port in to_$end ${end}_trunk; do ip link set $port master ${end}_switch up; done
          done",
     );
     let path = || {
