@@ -135,8 +135,22 @@ impl VerbsLink {
         Ok(())
     }
 
-    fn stage_records(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        (bytes.chunks(MAX_FRAME)).try_for_each(|part| self.stage(Packet::Records, part, None))
+    /// Fills each packet, since a record for each would leave many nearly empty.
+    #[inline(never)]
+    fn stage_joined(&mut self, records: &[IoSlice<'_>]) -> Result<(), Error> {
+        let (mut packet, mut len) = ([0; MAX_FRAME], 0);
+        for mut rest in records.iter().map(|it| &**it) {
+            while !rest.is_empty() {
+                if len == MAX_FRAME {
+                    self.stage(Packet::Records, &packet, None)?;
+                    len = 0;
+                }
+                let (part, after) = rest.split_at(rest.len().min(MAX_FRAME - len));
+                packet[len..][..part.len()].copy_from_slice(part);
+                (len, rest) = (len + part.len(), after);
+            }
+        }
+        self.stage(Packet::Records, &packet[..len], None)
     }
 
     /// Stages the backlog in order, as far as there is room and its bodies are pinned.
@@ -326,11 +340,9 @@ impl Link for VerbsLink {
     }
 
     fn send_records(&mut self, records: &[IoSlice<'_>]) -> Result<(), Error> {
-        if let [record] = records {
-            self.stage_records(record)?;
-        } else {
-            // A record for each packet would leave many of those nearly empty.
-            self.stage_records(&Vec::from_iter(records.iter().map(|it| &**it)).concat())?;
+        match records {
+            [record] if record.len() <= MAX_FRAME => self.stage(Packet::Records, record, None)?,
+            _ => self.stage_joined(records)?,
         }
         self.rings.submit();
         Ok(())
