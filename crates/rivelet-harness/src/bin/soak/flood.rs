@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::pair::{accept, builder, recv, wait};
 use crate::trial::Trial;
 use crate::usage::{heap, peak_resident};
-use crate::{Args, PATIENCE};
+use crate::{Args, PATIENCE, crowd};
 
 /// On private writable mappings. It leaves out shared memory, and what is mapped but unusable.
 const CAP: u64 = 768 << 20;
@@ -29,11 +29,13 @@ pub(crate) struct Figures {
 pub(crate) fn check(args: &Args) -> Result<()> {
     let senders = if args.short { 20 } else { 1000 };
     let (size, cap) = (Limits::default().max_message >> 20, CAP >> 20);
-    println!("\n{senders} senders of {size} MiB each, and a slow reader under a cap of {cap} MiB");
+    println!("\nSenders of {size} MiB each, and a slow reader under a cap of {cap} MiB");
     for &link in &args.link {
+        // A thousand of UCX's workers would exceed the cap by themselves.
+        let senders = senders.min(crowd::size(link));
         let figures: Figures = Trial::Flood { senders }.run(link)?;
         println!(
-            "{link:<5}at most {} MiB granted, {} allocated and {} resident; all arrived in {:.0?}",
+            "{link:<5}{senders:>5} senders: at most {} MiB granted, {} allocated and {} resident; all arrived in {:.0?}",
             figures.most_granted >> 20,
             figures.most_allocated >> 20,
             figures.peak_resident >> 20,
