@@ -5,12 +5,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rivelet::{BlockPool, LeaseToken, Region, Span, Transport};
+use rivelet::{BlockPool, Connection, Endpoint, LeaseToken, Region, Span, Transport};
 use rustix::process::Signal;
 
 use crate::Args;
 use crate::pair::{accept, builder, recv, wait};
-use crate::trial::Trial;
+use crate::trial::{Running, Trial};
 
 const BLOCK: usize = 32 << 10;
 const BLOCKS: usize = 2000;
@@ -30,12 +30,21 @@ pub(crate) fn check(args: &Args) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn cancel(link: Transport) -> Result<Duration> {
-    let endpoint = builder(link).build()?;
+/// A process that has lent to `endpoint`, and ends once its connection is closed.
+pub(crate) fn start_lender(
+    endpoint: &Endpoint,
+    link: Transport,
+) -> Result<(Running, Connection, LeaseToken)> {
     let listener = endpoint.listen("127.0.0.1:0")?;
     let host = listener.local_addr();
     let (owner, connection) = (Trial::Lender { host }.start(link)?, accept(&listener)?);
     let token = LeaseToken::from_bytes(recv(&connection)?.payload())?;
+    Ok((owner, connection, token))
+}
+
+pub(crate) fn cancel(link: Transport) -> Result<Duration> {
+    let endpoint = builder(link).build()?;
+    let (owner, connection, token) = start_lender(&endpoint, link)?;
     let (pool, mut longest) = (BlockPool::new(BLOCKS, BLOCK)?, Duration::ZERO);
     for round in 0..ROUNDS {
         let (blocks, all) = (pool.try_take(BLOCKS)?, [Span::whole(&token)]);

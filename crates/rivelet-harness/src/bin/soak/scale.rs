@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rivelet::{BlockPool, Frozen, LeaseEnd, Region, Span, Transport};
+use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::pair::{Pair, builder, recv, wait};
 use crate::trial::Trial;
 use crate::usage::peak_resident;
-use crate::{Args, crowd};
+use crate::{Args, cancel, crowd};
 
 /// The smaller case fits the processor's caches better. Quadratic work would give about 100.
 const MAX_RATIO: f64 = 15.0;
@@ -152,23 +153,26 @@ pub(crate) fn message(link: Transport, size: usize) -> Result<Cost> {
     })
 }
 
-/// Gives up pulls that have so many spans between them that all are still queued.
+/// Gives up pulls that are all still queued. Their owner is frozen, or its answers would be timed too.
 pub(crate) fn pulls(link: Transport, count: usize) -> Result<Cost> {
-    let pair = Pair::new(builder(link))?;
-    let (_near, far) = pair.connect()?;
-    let lease = far.lend(vec![0u8])?;
+    let endpoint = builder(link).build()?;
+    let (owner, connection, token) = cancel::start_lender(&endpoint, link)?;
     let pull = |count| {
         let spans = (0..count).map(|at| Span::new(0, at, 1));
-        pair.client.pull_into(lease.token(), vec![0u8; 64], spans)
+        endpoint.pull_into(&token, vec![0u8; 64], spans)
     };
-    best_of(|| {
+    let cost = best_of(|| {
+        owner.signal(Signal::STOP)?;
         let queued = Vec::from_iter((0..count).map(|_| pull(64)));
         let start = Instant::now();
         drop(queued);
         let time = start.elapsed();
+        owner.signal(Signal::CONT)?;
         wait!(pull(1))?;
         Ok(time)
-    })
+    })?;
+    wait!(connection.close())?;
+    owner.finish::<()>().map(|()| cost)
 }
 
 /// Ends as many leases as there are waiters for that.
