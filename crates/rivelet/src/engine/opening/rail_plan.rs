@@ -153,10 +153,19 @@ impl RailPlan {
         }
         let ports = rails.iter().filter_map(|it| it.port.as_ref());
         self.ports = ports.map(|it| it.of).fold(self.ports, usize::max);
-        let fabrics = (rails
-            .iter()
-            .filter(|it| it.port.is_some() && !it.is_overdue))
-        .count();
+        // A false alarm may have brought a second rail to a port. The older one stays.
+        let mut sound = Vec::from_iter(
+            (rails.iter().filter(|it| !it.is_overdue))
+                .filter_map(|it| Some((&it.port.as_ref()?.name, it.id))),
+        );
+        sound.sort_unstable();
+        let mut fabrics = 0;
+        for on_one_port in sound.chunk_by(|a, b| a.0 == b.0) {
+            actions
+                .needless
+                .extend(on_one_port[1..].iter().map(|it| it.1));
+            fabrics += 1;
+        }
         let is_on_sockets = self.allows_sockets && fabrics == 0;
         let is_stranded = fabrics == 0 && (sockets == 0 || !self.allows_sockets);
         self.wants_all |= is_bulk || sockets == 0 || (self.ports > 0 && fabrics == 0);
@@ -188,6 +197,7 @@ impl RailPlan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::link::FabricPort;
 
     /// The one that was dialled, another pair of cards, and a spare.
     fn plan(max: usize) -> RailPlan {
@@ -233,6 +243,25 @@ mod tests {
         let actions = plan.advance(Instant::now(), &[0, 2, 4].map(|id| rail(id, false)), false);
         assert_eq!(actions.needless, [RailId(2), RailId(4)]);
         assert!(actions.withdrawals == [running]);
+    }
+
+    #[test]
+    fn second_rail_on_a_port_is_retired_and_takes_no_other_ports_place() {
+        let on_port = |id, is_overdue| RailState {
+            port: Some(FabricPort {
+                name: "mlx5_0:1".to_owned(),
+                of: 2,
+            }),
+            ..rail(id, is_overdue)
+        };
+        let advance = |is_overdue| {
+            let rails = [on_port(3, false), rail(0, false), on_port(1, is_overdue)];
+            plan(8).advance(Instant::now(), &rails, true)
+        };
+        let actions = advance(false);
+        assert_eq!(actions.needless, [RailId(3)]);
+        assert!(matches!(actions.joins[..], [(Goal::Fabric, _)]));
+        assert_eq!(advance(true).needless, []);
     }
 
     #[test]
