@@ -102,10 +102,7 @@ impl Domain {
     ///
     /// As [`Device::open`] and [`Self::new`].
     pub fn shared_on(name: &str) -> Result<Self, Error> {
-        Self::shared_where(
-            |it| it.name() == name && !it.is_removed(),
-            || Device::open(name),
-        )
+        Self::shared_where(|it| it.name() == name, || Device::open(name))
     }
 
     fn shared_where(
@@ -114,9 +111,12 @@ impl Domain {
     ) -> Result<Self, Error> {
         let mut shared = SHARED.get().lock();
         shared.retain(|domain| domain.strong_count() > 0);
-        let mut live = shared.iter().filter_map(Weak::upgrade);
-        if let Some(found) = live.find(|domain| is_wanted(&domain.device)) {
-            return Ok(Self(found));
+        let live = shared.iter().filter_map(Weak::upgrade).map(Self);
+        let (removed, present): (Vec<_>, Vec<_>) = live.partition(|it| it.device().is_removed());
+        // Nothing else may be using one of those, and so notice.
+        removed.iter().for_each(Self::clear_cache);
+        if let Some(found) = present.into_iter().find(|it| is_wanted(it.device())) {
+            return Ok(found);
         }
         let domain = Self::new(&open()?)?;
         shared.push(Arc::downgrade(&domain.0));

@@ -332,6 +332,20 @@ mod only_in_lab {
     }
 
     #[test]
+    fn cached_registration_lets_go_of_a_removed_device_that_nothing_uses() {
+        let (mut spare, device) = Spare::new();
+        let region = Frozen::from(vec![0; 1 << 20]);
+        let domain = Domain::shared(&device).unwrap();
+        drop(domain.register_cached(region.clone()).unwrap());
+        drop((domain, device));
+        spare.remove();
+        eventually(|| {
+            Domain::shared_on("rxe0").unwrap();
+            spare.0.as_ref().unwrap().is_finished().then_some(())
+        });
+    }
+
+    #[test]
     fn device_that_is_removed_under_load_says_so() {
         let (mut spare, device) = Spare::new();
         assert_eq!(under_load(&device, || spare.remove()), Fault::DeviceRemoved);

@@ -1,6 +1,7 @@
 //! One connection on two RDMA devices, which are removed and put back.
 
 use std::thread;
+use std::time::Instant;
 
 use rivelet::{Connection, Span, Transport};
 
@@ -45,13 +46,15 @@ fn only_in_lab_transfer_outlives_the_removal_of_each_device_and_of_both(link: Li
         builder
             .device("rxe_rail0, rxe_rail1")
             .liveness_timeout(PATIENCE)
+            // The emulated processor takes seconds to encrypt bulk for TCP, and a join waits behind that.
+            .connect_timeout(PATIENCE)
     });
     let lease = pair.server.lend(pattern(1, LEN)).unwrap();
     let written = pair.client.lend_mut(vec![0u8; LEN]).unwrap();
     let mut rounds = 0;
     let mut transfer_until = |expected: &[&str], removed: Option<usize>| {
-        let mut removal = None;
-        eventually(|| {
+        let (mut removal, deadline) = (None, Instant::now() + PATIENCE);
+        loop {
             rounds += 1;
             let (pull, whole) = (
                 pair.client.pull(lease.token()),
@@ -64,8 +67,15 @@ fn only_in_lab_transfer_outlives_the_removal_of_each_device_and_of_both(link: Li
             assert!(pull.wait().unwrap() == pattern(1, LEN));
             push.wait().unwrap();
             assert_alive(&pair.near, &pair.far);
-            in_use(&pair.near) == expected
-        });
+            let found = in_use(&pair.near);
+            if found == expected {
+                break;
+            }
+            assert!(
+                Instant::now() < deadline,
+                "it uses {found:?}, not {expected:?}"
+            );
+        }
         removal.map(|it| it.join().unwrap());
     };
     let [first, second] = ["rxe_rail0:1", "rxe_rail1:1"];

@@ -31,7 +31,7 @@ use rivelet_proto::link_io::{
     replace_with_copy,
 };
 use rivelet_proto::{Error, ErrorKind};
-use rivelet_verbs::{Completion, Fault, Kind, Mtu, PairAddress, Registered};
+use rivelet_verbs::{Completion, Fault, Kind, Mtu, PairAddress, Port, Registered};
 
 use self::direct::Direct;
 use self::incoming::{INCOMING, Incoming};
@@ -472,7 +472,9 @@ impl FabricLink for VerbsLink {
         }
         self.incoming.finish_jobs();
         self.outgoing.finish_jobs();
-        if domain.device().is_removed() {
+        // A device that is being removed fails its work and its ports before it is seen to have gone.
+        let has_port = |ports: Vec<Port>| ports.iter().any(|it| it.check().is_ok());
+        if domain.device().is_removed() || !domain.device().ports().is_ok_and(has_port) {
             domain.clear_cache();
         }
         None
