@@ -2,28 +2,26 @@
 //!
 //! Each has a lease for another peer, and a pool of old blocks, filled with [`PRIVATE`].
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arbitrary::{Result, Unstructured};
 use rivelet::__testing::{ShmReader, ShmWriter};
 use rivelet_blob::Incarnation;
-use rivelet_proto::budget::{Budget, SessionKey};
-use rivelet_proto::handshake::Negotiated;
+use rivelet_proto::budget::Budget;
 use rivelet_proto::leases::LeaseTable;
 use rivelet_proto::link_io::{Inbound, LinkProfile, MAX_FRAME_WITH_BODY};
-use rivelet_proto::session::{Resources, Session, TransferId, TransferRequest, Transmit};
+use rivelet_proto::session::{Session, TransferId, TransferRequest, Transmit};
 use rivelet_proto::{Error, Limits, Message, Reason, Span};
 use rivelet_shm::{Channel, Connector};
 
 use crate::lies;
 use crate::memory::Meter;
-use crate::victim::{OURS, PRIVATE, bytes_of, dirty_pool, lease_id, memory};
+use crate::victim::{Loan, OURS, PRIVATE, bytes_of, lease_id, lending_session, memory};
 
 const LENT: usize = 20_000;
 const MAX_MESSAGE: usize = 70_000;
 const MAX_HELD: usize = 16 << 20;
-/// Each lease's filling, whether it can be written, and whom it is for.
-const LEASES: [(u8, bool, Option<Incarnation>); 3] = [
+const LEASES: [Loan; 3] = [
     (OURS, false, None),
     (OURS, true, None),
     (PRIVATE, true, Some(Incarnation::new(2))),
@@ -49,7 +47,6 @@ impl End {
     fn new(channel: Channel) -> Self {
         let mut limits = Limits::default();
         (limits.max_message, limits.window_bytes) = (MAX_MESSAGE, 200_000);
-        let negotiated = Negotiated::symmetric(limits, Duration::from_secs(10));
         let profile = LinkProfile {
             min_body: 200,
             max_body: 40_000,
@@ -57,27 +54,12 @@ impl End {
             is_ordered: true,
         };
         let budget = Budget::new(8 * MAX_MESSAGE, MAX_MESSAGE);
-        let leases = LeaseTable::default();
-        let resources = Resources {
-            leases: leases.clone(),
-            pool: dirty_pool(),
-            budget: budget.clone(),
-            key: SessionKey(0),
-        };
-        for (number, (fill, writable, borrower)) in LEASES.into_iter().enumerate() {
-            leases.insert(lease_id(number), memory(fill, LENT, writable), borrower);
-        }
+        let (session, leases) = lending_session(limits, profile, &budget, &LEASES, LENT);
         Self {
             channel,
             reader: ShmReader::default(),
             writer: ShmWriter::default(),
-            session: Session::new(
-                Instant::now(),
-                Incarnation::new(1),
-                negotiated,
-                profile,
-                resources,
-            ),
+            session,
             budget,
             leases,
             transfers: Vec::new(),

@@ -27,8 +27,10 @@ const MAX_MESSAGE: usize = 12_000;
 pub(crate) const LIVENESS: Duration = Duration::from_secs(10);
 const PEER: Incarnation = Incarnation::new(1);
 
-/// Each lease's filling, whether it can be written, and whom it is for.
-const LEASES: [(u8, bool, Option<Incarnation>); 4] = [
+/// A lease's filling, whether it can be written, and whom it is for.
+pub(crate) type Loan = (u8, bool, Option<Incarnation>);
+
+const LEASES: [Loan; 4] = [
     (OURS, false, None),
     (OURS, true, None),
     (OURS, true, Some(PEER)),
@@ -76,6 +78,29 @@ pub(crate) fn dirty_pool() -> Pool {
     });
     drop(dirty);
     pool
+}
+
+/// A session on a dirty pool, and its leases of `len` bytes each.
+pub(crate) fn lending_session(
+    limits: Limits,
+    profile: LinkProfile,
+    budget: &Budget,
+    loans: &[Loan],
+    len: usize,
+) -> (Session, LeaseTable) {
+    let leases = LeaseTable::default();
+    for (number, &(fill, writable, borrower)) in loans.iter().enumerate() {
+        leases.insert(lease_id(number), memory(fill, len, writable), borrower);
+    }
+    let resources = Resources {
+        leases: leases.clone(),
+        pool: dirty_pool(),
+        budget: budget.clone(),
+        key: SessionKey(0),
+    };
+    let negotiated = Negotiated::symmetric(limits, LIVENESS);
+    let session = Session::new(Instant::now(), PEER, negotiated, profile, resources);
+    (session, leases)
 }
 
 pub(crate) struct Victim {
@@ -144,12 +169,10 @@ fn write_record(frame: &mut Vec<u8>, input: &mut Unstructured<'_>) -> Result<Opt
 
 impl Victim {
     pub(crate) fn new(is_ordered: bool, input: &mut Unstructured<'_>) -> Result<Self> {
-        let now = Instant::now();
         let mut limits = Limits::default();
         limits.max_message = MAX_MESSAGE;
         limits.window_bytes = 1 << input.int_in_range(0..=15)?;
         limits.window_messages = input.int_in_range(1..=16)?;
-        let negotiated = Negotiated::symmetric(limits, LIVENESS);
         let profile = LinkProfile {
             min_body: 4 << input.int_in_range(0..=11)?,
             max_body: 8192,
@@ -157,27 +180,17 @@ impl Victim {
             is_ordered,
         };
         let budget = Budget::new(MAX_MESSAGE << input.int_in_range(0..=3)?, MAX_MESSAGE);
-        let leases = LeaseTable::default();
-        let resources = Resources {
-            leases: leases.clone(),
-            pool: dirty_pool(),
-            budget: budget.clone(),
-            key: SessionKey(0),
-        };
-        let victim = Self {
-            now,
+        let (session, leases) = lending_session(limits, profile, &budget, &LEASES, LENT);
+        Ok(Self {
+            now: Instant::now(),
             limits,
-            session: Session::new(now, PEER, negotiated, profile, resources),
+            session,
             leases,
             profile,
             budget,
             transfers: Vec::new(),
             next_frame: 0,
-        };
-        for (number, (fill, writable, borrower)) in LEASES.into_iter().enumerate() {
-            (victim.leases).insert(lease_id(number), memory(fill, LENT, writable), borrower);
-        }
-        Ok(victim)
+        })
     }
 
     /// The peer's next frame, and the length of its body. A `choice` of up to 4 adds a fault.
