@@ -113,14 +113,16 @@ impl Domain {
         shared.retain(|domain| domain.strong_count() > 0);
         let live = shared.iter().filter_map(Weak::upgrade).map(Self);
         let (removed, present): (Vec<_>, Vec<_>) = live.partition(|it| it.device().is_removed());
+        let domain = match present.iter().find(|it| is_wanted(it.device())) {
+            Some(found) => Ok(found.clone()),
+            None => (open().and_then(|device| Self::new(&device)))
+                .inspect(|new| shared.push(Arc::downgrade(&new.0))),
+        };
+        // Deregistering is slow, and so is dropping what may be a domain's last clone.
+        drop(shared);
         // Nothing else may be using one of those, and so notice.
         removed.iter().for_each(Self::clear_cache);
-        if let Some(found) = present.into_iter().find(|it| is_wanted(it.device())) {
-            return Ok(found);
-        }
-        let domain = Self::new(&open()?)?;
-        shared.push(Arc::downgrade(&domain.0));
-        Ok(domain)
+        domain
     }
 
     /// Its device.
