@@ -31,4 +31,9 @@ fn child_gets_errors_and_its_drops_harm_nothing() {
     assert_eq!(status, 0);
     call.reply_status(Status::Success).unwrap();
     assert_eq!(response.wait().unwrap().results().unwrap(), b"");
+    builder
+        .connect(responder.local_addr())
+        .unwrap()
+        .wait()
+        .unwrap();
 }

@@ -1,9 +1,10 @@
 //! `serve`, `ping` and `bench`.
 
 use std::fs;
-use std::net::TcpListener;
+use std::net::SocketAddr;
 
 use rustix::process::Signal;
+use socket2::{Domain, Socket, Type};
 
 use crate::support::{Place, TRANSPORTS, assert_fails, json};
 
@@ -138,11 +139,11 @@ fn each_failure_is_one_line_and_status_1() {
     let place = Place::new();
     let _server = place.listen(&mut place.rivelet("serve --transport tcp"));
     let text = fs::read_to_string(place.path("address")).unwrap();
-    // An address of its own keeps other tests from taking the port.
-    let closed = TcpListener::bind("127.0.0.98:0")
-        .unwrap()
-        .local_addr()
-        .unwrap();
+    // It never listens, since a child that another test is spawning could keep it doing so.
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
+    socket.bind(&any_port.into()).unwrap();
+    let closed = socket.local_addr().unwrap().as_socket().unwrap();
     let cases = [
         (format!("ping {closed}"), "connection refused"),
         (format!("send address {closed}"), "connection refused"),

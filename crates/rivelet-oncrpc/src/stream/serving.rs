@@ -8,7 +8,7 @@ use std::time::Duration;
 use rivelet_core::Buffer;
 use rivelet_core::fork::ParentOnly;
 use rivelet_rpcrdma::{Body, Chunks, Header, Screening, TransportError, grant, screen_call};
-use rustix::net::sockopt;
+use rustix::net::{Shutdown, sockopt};
 use slab::Slab;
 
 use super::{Socket, broken};
@@ -39,6 +39,13 @@ pub(crate) fn listen(address: SocketAddr) -> Result<Box<dyn Listening>, Error> {
 struct Listener {
     tcp: ParentOnly<TcpListener>,
     address: SocketAddr,
+}
+
+impl Drop for Listener {
+    /// Closing is not enough: a child that is being spawned has a copy, which would go on listening.
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.tcp, Shutdown::Read);
+    }
 }
 
 impl Listening for Listener {

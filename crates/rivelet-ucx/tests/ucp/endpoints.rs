@@ -7,7 +7,7 @@ use rivelet_ucx::{Context, Endpoint, EndpointOptions, Error, ErrorHandling, Outg
 
 use crate::exchanges;
 use crate::support::{
-    EXACT, Finish, ID, LONG, Pair, greet, mixed, pattern, shared_memory, tcp, worker,
+    EXACT, Finish, ID, LONG, Pair, greet, mixed, pattern, shared_memory, tcp, until, worker,
 };
 
 pub(crate) const ANY_PORT: SocketAddr =
@@ -142,7 +142,12 @@ fn closed_listener_rejects_its_requests_and_frees_its_port() {
     );
     assert_eq!(next.error().status(), Some(Status::CANCELED));
     assert_eq!(caller.failure().error().status(), Some(Status::REJECTED));
-    assert_eq!(pair.far.listen(address).unwrap().local_addr(), address);
+    // A child that another test is spawning has a copy of UCX's socket for a moment.
+    until(|| {
+        pair.far
+            .listen(address)
+            .is_ok_and(|it| it.local_addr() == address)
+    });
 }
 
 #[test]

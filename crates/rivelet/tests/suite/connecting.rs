@@ -125,7 +125,7 @@ fn hellos_travel_and_a_filter_can_refuse(link: Link) {
 }
 
 fn every_dial_point_is_tried(link: Link) {
-    let (server, refusing) = (link.endpoint(), closed_port());
+    let (server, (refusing, _kept)) = (link.endpoint(), closed_port());
     let (silent, _sockets) = silent_port();
     let wrong = listen(&link.endpoint());
     let points = [
@@ -172,7 +172,7 @@ fn ipv6_works(link: Link) {
 }
 
 fn bad_targets_say_what_is_wrong(link: Link) {
-    let (client, refusing) = (link.endpoint(), closed_port());
+    let (client, (refusing, _kept)) = (link.endpoint(), closed_port());
     let text = Address::new(client.id(), [refusing.clone()])
         .unwrap()
         .to_string();

@@ -40,14 +40,10 @@ fn many_peers_share_one_socket(link: Link) {
 }
 
 fn killed_client_gets_back_in_from_the_same_port(link: Link) {
-    let listener = listen(
-        &link
-            .builder()
-            .liveness_timeout(Duration::MAX)
-            .build()
-            .unwrap(),
-    );
-    let (mut first, old) = Child::client(link, "from-127.0.0.1:0", &listener);
+    let server = link.builder().liveness_timeout(Duration::MAX);
+    // On IPv4 another test could take the port in between.
+    let listener = server.build().unwrap().listen("[::1]:0").unwrap();
+    let (mut first, old) = Child::client(link, "from-[::1]:0", &listener);
     first.kill();
     let (_second, new) = Child::client(link, &format!("from-{}", old.peer_addr()), &listener);
     assert_eq!(new.peer_addr(), old.peer_addr());
@@ -162,12 +158,8 @@ fn port_can_be_listened_on_again_while_its_connections_live(link: Link) {
         client.connect(address).resolve().unwrap_err().kind(),
         ErrorKind::Unreachable
     );
-    // A child that another test is starting holds a copy of the TCP socket for a moment.
-    eventually(|| {
-        server
-            .listen(address)
-            .is_ok_and(|again| connect(&client, &again).0.ping().resolve().is_ok())
-    });
+    let again = server.listen(address).unwrap();
+    connect(&client, &again).0.ping().resolve().unwrap();
     assert_alive(&near, &far);
 }
 

@@ -93,11 +93,8 @@ fn stranger_at_one_address_is_no_restart_while_another_is_silent(link: Link) {
     let ending = format!("; another endpoint answers at {}", stranger.local_addr());
     assert!(error.to_string().ends_with(&ending), "{error}");
 
-    let dial = client.connect(address(
-        link,
-        old,
-        [closed_port(), stranger.local_addr().into()],
-    ));
+    let (refusing, _kept) = closed_port();
+    let dial = client.connect(address(link, old, [refusing, stranger.local_addr().into()]));
     assert_eq!(dial.resolve().unwrap_err().kind(), ErrorKind::Restarted);
 }
 

@@ -8,6 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rivelet::{Builder, Connection, DialPoint, Endpoint, Listener, Message, Transport};
+use socket2::{Domain, Socket, Type};
 
 use crate::executor::Resolve;
 
@@ -118,13 +119,14 @@ pub(crate) fn listen(endpoint: &Endpoint) -> Listener {
     endpoint.listen("127.0.0.1:0").unwrap()
 }
 
-/// A port that refuses connections. No test listens on this address.
-pub(crate) fn closed_port() -> DialPoint {
-    TcpListener::bind("127.0.0.97:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .into()
+/// A port that refuses connections, for as long as its socket is kept. That never listens, since a
+/// child that another test is spawning could keep it doing so.
+pub(crate) fn closed_port() -> (DialPoint, Socket) {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    let any_port = SocketAddr::from(([127, 0, 0, 97], 0));
+    socket.bind(&any_port.into()).unwrap();
+    let address = socket.local_addr().unwrap().as_socket().unwrap();
+    (address.into(), socket)
 }
 
 /// A port that answers nothing, for as long as its sockets are kept.

@@ -1,10 +1,11 @@
 //! Children that are forked, or that run another program, while connections are open.
 
 use std::collections::BTreeSet;
+use std::net::{TcpListener, TcpStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::time::Duration;
-use std::{ptr, thread};
+use std::{io, ptr, thread};
 
 use rivelet::{Endpoint, ErrorKind, LeaseEnd, Transport};
 
@@ -18,6 +19,7 @@ crate::tests! {
     child_that_drops_everything_harms_nothing,
     child_gets_errors_from_what_it_inherited_and_can_start_afresh,
     child_that_lives_on_does_not_hide_its_parents_death,
+    child_that_has_yet_to_exec_keeps_no_port_listening,
     no_descriptor_survives_exec,
 }
 
@@ -164,6 +166,20 @@ fn child_that_lives_on_does_not_hide_its_parents_death(link: Link) {
     // On UDP a death shows only when something is sent.
     let error = far.ping().resolve().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+}
+
+fn child_that_has_yet_to_exec_keeps_no_port_listening(link: Link) {
+    if !is_alone(link, "child_that_has_yet_to_exec", "exec") {
+        return;
+    }
+    // An address of its own keeps other tests from taking the port in between.
+    let listener = link.endpoint().listen("127.0.0.93:0").unwrap();
+    let address = listener.local_addr();
+    keep_descriptors_after_death();
+    drop(listener);
+    let refusal = TcpStream::connect(address).unwrap_err();
+    assert_eq!(refusal.kind(), io::ErrorKind::ConnectionRefused);
+    TcpListener::bind(address).unwrap();
 }
 
 fn descriptors_after_exec() -> BTreeSet<String> {

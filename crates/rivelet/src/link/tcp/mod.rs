@@ -6,7 +6,7 @@ pub(crate) mod reader;
 mod writer;
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -102,6 +102,13 @@ impl Acceptor for TcpAcceptor {
         socket.set_nonblocking(true)?;
         let peer = peer.ok_or(io::ErrorKind::InvalidData)?;
         Ok(Box::new(TcpLink::new(socket, self.0.poller(), peer)?))
+    }
+}
+
+impl Drop for TcpAcceptor {
+    /// Closing is not enough: a child that is being spawned has a copy, which would go on listening.
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Read);
     }
 }
 
