@@ -12,6 +12,10 @@ use crate::memory::DeviceUse;
 use crate::unpinning::{self, MemoryRegion, pinned_bytes};
 use crate::{Access, Domain, Error, Failure, Memory, Registered, RemoteAddress, RemoteKey};
 
+const BIND: u32 = ibv_access_flags::IBV_ACCESS_MW_BIND.0;
+const LOCAL_WRITE: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
+const RELAXED: u32 = ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
+
 /// The part of the locked-memory limit that a registration must leave free: so many quarters of it,
 /// up to so many bytes.
 #[derive(Clone, Copy)]
@@ -59,6 +63,19 @@ pub(crate) enum Purpose {
     Grant,
     /// Peers, with these rights.
     Open(Access),
+}
+
+impl Purpose {
+    /// Those to ask for first.
+    fn access_flags(self, has_windows: bool, writable: bool) -> u32 {
+        let flags = match self {
+            // No completion tells of a peer's writes here, so their order is all that a reader has.
+            Self::Open(rights) => rights.0,
+            _ if has_windows => RELAXED | BIND,
+            _ => RELAXED,
+        };
+        if writable { flags | LOCAL_WRITE } else { flags }
+    }
 }
 
 /// One registration. Unless it gives peers rights it does not own the memory, which is harmless while
@@ -112,17 +129,7 @@ impl Pinned {
         let counted = (start.addr() % page + wanted).next_multiple_of(page) as u64;
         reserve.check(counted as usize)?;
 
-        const BIND: u32 = ibv_access_flags::IBV_ACCESS_MW_BIND.0;
-        const RELAXED: u32 = ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
-        let mut access = match purpose {
-            // No completion tells of a peer's writes here, so their order is all that a reader has.
-            Purpose::Open(rights) => rights.0,
-            _ if domain.limits().has_windows => RELAXED | BIND,
-            _ => RELAXED,
-        };
-        if writable {
-            access |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
-        }
+        let mut access = purpose.access_flags(domain.limits().has_windows, writable);
         let raw = loop {
             let address = start.addr() as u64;
             // SAFETY: the domain is alive. The call touches no byte of the range.
@@ -273,6 +280,17 @@ impl Domain {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ordering_is_relaxed_only_where_completions_order_the_data() {
+        let flags = |purpose: Purpose, has_windows| purpose.access_flags(has_windows, true);
+        assert_eq!(flags(Purpose::Work, false), LOCAL_WRITE | RELAXED);
+        assert_eq!(flags(Purpose::Grant, true), LOCAL_WRITE | RELAXED | BIND);
+        assert_eq!(
+            flags(Purpose::Open(Access::WRITE), true),
+            LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0
+        );
+    }
 
     #[test]
     fn cached_registrations_leave_room_under_any_limit() {

@@ -11,6 +11,7 @@ use crate::fixture::{Link, Pair, pattern, recv};
 
 crate::tests! {
     only_in_lab_ucx_suits_a_small_mtu_and_pins_little,
+    only_in_lab_ucx_keeps_shared_memory_beside_a_port_that_fails_its_worker,
     ucx_moves_memory_that_it_cannot_pin_or_cannot_track,
     ucx_copies_under_a_locked_memory_limit,
 }
@@ -48,6 +49,18 @@ fn only_in_lab_ucx_suits_a_small_mtu_and_pins_little(link: Link) {
         (1 << 20..32 << 20).contains(&pinned),
         "two workers pin {pinned} bytes"
     );
+}
+
+/// On a card the cause is a lack of shared receive queues. Here it is a completion queue that is too long.
+fn only_in_lab_ucx_keeps_shared_memory_beside_a_port_that_fails_its_worker(link: Link) {
+    let wrapper = "unset UCX_TLS; UCX_IB_RX_QUEUE_LEN=1000000";
+    if !is_alone(link, "only_in_lab_ucx_keeps", wrapper) {
+        return;
+    }
+    let pair = Link::from(Transport::Ucx).pair();
+    assert_eq!(pair.near.path().to_string(), "ucx (posix, cma)");
+    pair.near.send(pattern(1, LEN)).wait().unwrap();
+    assert!(recv(&pair.far).payload() == pattern(1, LEN));
 }
 
 /// Fresh pages at an address that is always the same. rustix makes its system calls itself, so UCX
