@@ -30,6 +30,9 @@ pub(crate) const ALSO_ENCRYPTED: &[crate::Test] = &[(
 const MIB: usize = 1 << 20;
 /// What the two ends of an idle connection may pin.
 const IDLE: u64 = 2 * (64 << 10);
+/// Fewer copied bytes than this include no body, since none is so small. The rest are headers and the
+/// rail's probes, of which a slow machine sends more.
+const SMALLEST_BODY: usize = 32 << 10;
 
 fn copied(connection: &Connection) -> usize {
     connection.stats().traffic.copied_bytes as usize
@@ -139,7 +142,7 @@ fn device_without_windows_or_inline_sends_copies_no_bulk(link: Link) {
         "{path}"
     );
     let bytes = Frozen::from(pattern(1, MIB));
-    assert!(copies_for_pull(&pair, &bytes) < 1000);
+    assert!(copies_for_pull(&pair, &bytes) < SMALLEST_BODY);
     assert!(copies_for_pull(&pair, &bytes.slice(..100_000)) > 200_000);
     // No key outlives its request, and so no registration of the source does.
     eventually(|| pinned_bytes() < (2 * MIB) as u64);
@@ -152,7 +155,7 @@ fn device_without_windows_or_inline_sends_copies_no_bulk(link: Link) {
         .push_from(lease.token(), bytes, [Span::whole(lease.token())])
         .wait())
     .unwrap();
-    assert!(copied(&pair.far) - before < 1000);
+    assert!(copied(&pair.far) - before < SMALLEST_BODY);
     assert!(lease.reclaim(Duration::MAX).wait().unwrap() == pattern(1, MIB));
     (0..202).for_each(|number| pair.near.send(numbered(number)).wait().unwrap());
     (0..202).for_each(|number| assert_numbered(&recv(&pair.far), number));
@@ -165,7 +168,7 @@ fn pages_that_are_mapped_read_only_are_read_in_place(link: Link) {
     }
     let (pair, bytes) = (link.pair(), Frozen::from_owner(&BYTES[..]));
     for _ in 0..2 {
-        assert!(copies_for_pull(&pair, &bytes) < 1000);
+        assert!(copies_for_pull(&pair, &bytes) < SMALLEST_BODY);
     }
 }
 
@@ -215,7 +218,7 @@ fn only_in_lab_first_pull_from_a_large_lease_pins_one_segment(link: Link) {
         .pull_into(lease.token(), vec![1u8; MIB], span)
         .wait()
         .unwrap();
-    assert!(pulled == vec![0; MIB] && copied(&pair.near) < 10_000);
+    assert!(pulled == vec![0; MIB] && copied(&pair.near) < SMALLEST_BODY);
     assert!(
         (65..68).contains(&(pinned_bytes() >> 20)),
         "{}",
@@ -240,8 +243,11 @@ fn only_in_lab_transfers_are_one_sided(link: Link) {
         )
         .wait()
         .unwrap();
-    // Copying would take 2,048.
-    assert!(counter("rxe0", "rdma_sends") - before < 100);
-    assert!(copied(&pair.near) < 10_000);
+    // Copying either would take over 1,024. Requests take under 100, and probes the more, the slower the machine is.
+    let sends = counter("rxe0", "rdma_sends") - before;
+    assert!(sends < 1024, "{sends}");
+    for end in [&pair.near, &pair.far] {
+        assert!(copied(end) < SMALLEST_BODY, "{}", copied(end));
+    }
     assert!(target.reclaim(Duration::MAX).wait().unwrap() == pattern(1, LEN));
 }
