@@ -11,14 +11,16 @@ use socket2::Socket;
 
 use super::PREAMBLE;
 use crate::link::deframer::prefix;
+use crate::link::set::FRAMES_PER_TRANSMIT;
 
 /// A peer that has gone must give an error, not a signal.
 const FLAGS: i32 = SendFlags::NOSIGNAL.bits() as i32;
 /// Room for the frames of an idle connection.
 const KEPT: usize = 256;
 
-/// A batch is written once it has this many bodies, bytes of bodies, or bytes of frames.
-const BATCH_BODIES: usize = 60;
+/// A batch is written once it has this many bodies, bytes of bodies, or bytes of frames. With fewer
+/// bodies than one transmission has, each would end in a second system call for the rest.
+const BATCH_BODIES: usize = FRAMES_PER_TRANSMIT;
 const BATCH_BODY_BYTES: usize = 256 << 10;
 const BATCH_FRAME_BYTES: usize = 24 << 10;
 
