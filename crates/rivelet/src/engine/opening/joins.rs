@@ -312,7 +312,7 @@ impl Joins {
             }
             None => socket,
         };
-        let (Some(tier), Some(terms), Some(_)) = (tier, agreement.rails, cx.rail_states(id)) else {
+        let (Some(tier), Some(terms), true) = (tier, agreement.rails, cx.has_rails(id)) else {
             unused.push(link.into_link());
             return None;
         };

@@ -106,6 +106,11 @@ impl<'a> Context<'a> {
         self.connections.find(id)?.with_rails(self.shared, change)
     }
 
+    /// A connection that has ended has none.
+    fn has_rails(&mut self, id: ConnectionId) -> bool {
+        (self.connections.find(id)).is_some_and(|mut it| it.rails().is_some())
+    }
+
     /// Those of a connection that has not ended, and whether it carries bulk.
     fn rail_states(&mut self, id: ConnectionId) -> Option<(Vec<RailState>, bool)> {
         let mut connection = self.connections.find(id)?;
