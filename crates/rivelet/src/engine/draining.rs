@@ -19,11 +19,14 @@ use super::owner::Owner;
 use super::table::{Id, Table};
 use super::timers::{Timers, earliest};
 use crate::link::channel::Channel;
-use crate::link::{FabricLink, Parked, SocketLink};
+use crate::link::{FabricLink, Link, Parked, SocketLink};
 
 /// How long a link is kept so that its last bytes reach the peer, and how many are kept for that.
 const LINGER: Duration = Duration::from_secs(2);
 const MAX_LINGERING: usize = 256;
+/// For how many retries a fabric is kept for that, where no socket has the same bytes. A time could
+/// pass while this process is stopped.
+const FABRIC_RETRIES: u32 = 50;
 const POLLS_AT_ONCE: usize = 4;
 /// How soon a link is polled again that has work but no descriptor to say so.
 const RETRY: Duration = Duration::from_millis(1);
@@ -35,6 +38,13 @@ pub(super) struct Destroyed {
     pub(super) connection: ConnectionId,
     pub(super) control: Box<dyn SocketLink>,
     pub(super) parked: Option<Parked>,
+}
+
+/// The fabric of a rail that a connection has no more use for. It parks nothing.
+pub(super) struct FabricRail {
+    pub(super) connection: ConnectionId,
+    pub(super) slot: Slot,
+    pub(super) fabric: Box<dyn FabricLink>,
 }
 
 pub(super) struct DrainingLink {
@@ -71,6 +81,11 @@ impl HeldUp {
     }
 }
 
+/// Sends what is unsent, discards what arrives, and returns whether the link has ended.
+fn poll_has_ended(link: &mut dyn Link) -> bool {
+    (0..POLLS_AT_ONCE).any(|_| Channel::plain(link).poll_frames().result.is_err())
+}
+
 pub(super) struct Draining {
     links: Table<DrainingLink>,
     timers: Timers<DrainingId>,
@@ -78,6 +93,9 @@ pub(super) struct Draining {
     expendable: BTreeSet<DrainingId>,
     reachable_bytes: usize,
     held_up: HeldUp,
+    /// Each with the retries that it has left, and when all were last polled.
+    lingering_fabrics: Vec<(u32, FabricRail)>,
+    fabrics_polled: Instant,
     destroying: usize,
     offload: Offload,
 }
@@ -90,6 +108,8 @@ impl Draining {
             expendable: BTreeSet::new(),
             reachable_bytes: 0,
             held_up: HeldUp::default(),
+            lingering_fabrics: Vec::new(),
+            fabrics_polled: Instant::now(),
             destroying: 0,
             offload,
         }
@@ -115,18 +135,18 @@ impl Draining {
         });
     }
 
-    /// Destroys a rail's fabric, which parks nothing. That ends in [`Completion::Fenced`].
-    pub(super) fn fence(
-        &mut self,
-        connection: ConnectionId,
-        slot: Slot,
-        fabric: Box<dyn FabricLink>,
-    ) {
+    /// Destroys a rail's fabric. That ends in [`Completion::Fenced`].
+    pub(super) fn fence(&mut self, rail: FabricRail) {
         self.destroying += 1;
         self.offload.run_fabric_job(move || {
-            let _ = contain(|| Ok(fabric.destroy()));
-            Completion::Fenced(connection, slot)
+            let _ = contain(|| Ok(rail.fabric.destroy()));
+            Completion::Fenced(rail.connection, rail.slot)
         });
+    }
+
+    /// The same, once it has had time to deliver what it was given.
+    pub(super) fn fence_soon(&mut self, rail: FabricRail) {
+        self.lingering_fabrics.push((FABRIC_RETRIES, rail));
     }
 
     /// Takes a socket that a connection has no more use for.
@@ -140,7 +160,7 @@ impl Draining {
     }
 
     pub(super) fn is_destroying(&self) -> bool {
-        self.destroying > 0
+        self.destroying > 0 || !self.lingering_fabrics.is_empty()
     }
 
     /// Takes the control link of a connection, and the `accesses` to leases that it left unfinished.
@@ -204,17 +224,12 @@ impl Draining {
         })
     }
 
-    /// Sends what is unsent, discards what arrives, and drops the link if the peer has ended it.
+    /// Drops the link if the peer has ended it.
     pub(super) fn poll(&mut self, id: DrainingId, leases: &mut Leases) {
         let Some(link) = self.links.get_mut(id) else {
             return;
         };
-        let has_ended = (0..POLLS_AT_ONCE).any(|_| {
-            Channel::plain(&mut *link.control)
-                .poll_frames()
-                .result
-                .is_err()
-        });
+        let has_ended = poll_has_ended(&mut *link.control);
         let now = Instant::now();
         if has_ended || link.give_up.is_some_and(|at| at <= now) {
             return self.remove(id, leases);
@@ -258,11 +273,27 @@ impl Draining {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.links.is_empty()
+        self.links.is_empty() && self.lingering_fabrics.is_empty()
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.next()
+        earliest([self.timers.next(), self.next_poll_of_fabrics()])
+    }
+
+    fn next_poll_of_fabrics(&self) -> Option<Instant> {
+        (!self.lingering_fabrics.is_empty()).then(|| self.fabrics_polled + RETRY)
+    }
+
+    /// Their last frames may be waiting for the peer's credit.
+    fn poll_fabrics(&mut self, now: Instant) {
+        self.fabrics_polled = now;
+        for (retries, mut rail) in std::mem::take(&mut self.lingering_fabrics) {
+            if poll_has_ended(&mut *rail.fabric) || retries == 0 {
+                self.fence(rail);
+            } else {
+                self.lingering_fabrics.push((retries - 1, rail));
+            }
+        }
     }
 
     /// Returns whether any timer was due.
@@ -271,6 +302,10 @@ impl Draining {
         while let Some(id) = self.timers.pop_due(now) {
             any = true;
             self.poll(id, leases);
+        }
+        if self.next_poll_of_fabrics().is_some_and(|at| at <= now) {
+            any = true;
+            self.poll_fabrics(now);
         }
         any
     }

@@ -134,13 +134,11 @@ impl RailLink {
     /// A socket has no view of any memory after this. A fabric must still be destroyed.
     pub(super) fn close(mut self, poller: &Poller, last_frame: &[u8]) -> AnyLink {
         match &mut self.link {
-            AnyLink::Socket(link) => {
-                link.release_buffers();
-                // A link that cannot take it has ended, which draining finds out.
-                let _ = self.channel().send(last_frame);
-            }
+            AnyLink::Socket(link) => link.release_buffers(),
             AnyLink::Fabric(link) => poller.remove(link.fd()),
         }
+        // A link that cannot take it has ended, which draining finds out.
+        let _ = self.channel().send(last_frame);
         self.link
     }
 }

@@ -449,7 +449,11 @@ impl Rails {
         })
     }
 
-    /// Stops using every link, and sends the last notice on each socket.
+    pub(crate) fn has_socket(&self) -> bool {
+        self.each(self.bond.live()).any(|it| it.socket().is_some())
+    }
+
+    /// Stops using every link, and sends the last notice on each, since any may be the only one that works.
     pub(crate) fn close(mut self, notice: &[u8]) -> Vec<Ended> {
         for (slot, rail) in self.links.0.into_iter().enumerate() {
             let link = rail.map(|rail| rail.close(&self.poller, notice));

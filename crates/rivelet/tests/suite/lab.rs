@@ -44,7 +44,12 @@ use crate::runner::{Test, shared_and, tests};
 const ALL: &str = "RIVELET_TEST_ALL";
 
 fn main() -> std::process::ExitCode {
-    let both = [verbs::CAPTURE, verbs_memory::ALSO_ENCRYPTED].concat();
+    let both = [
+        verbs::CAPTURE,
+        verbs_memory::ALSO_ENCRYPTED,
+        verbs_rails::ALSO_ENCRYPTED,
+    ]
+    .concat();
     let plain = shared_and(&[
         verbs::TESTS,
         verbs_memory::TESTS,

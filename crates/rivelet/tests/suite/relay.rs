@@ -1,5 +1,5 @@
-//! Someone on the path of one control link, who records it and can hold back all that
-//! the dialler says once the listener has answered it.
+//! Someone on the path of one control link, who records it. It can hold back all that
+//! the dialler says once the listener has answered it, and cut a stream.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -21,6 +21,7 @@ struct Tap {
     seen: Mutex<Vec<u8>>,
     holds_proof: AtomicBool,
     is_answered: AtomicBool,
+    sockets: Mutex<Vec<TcpStream>>,
 }
 
 pub(crate) fn contains(bytes: &[u8], part: &[u8]) -> bool {
@@ -60,6 +61,17 @@ impl Relay {
         self.tap.holds()
     }
 
+    /// It takes no further connection.
+    #[allow(
+        dead_code,
+        reason = "only the lab has a fabric that outlives its socket"
+    )]
+    pub(crate) fn cut(&self) {
+        for socket in self.tap.sockets.lock().unwrap().drain(..) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+
     pub(crate) fn has_seen(&self, part: &[u8]) -> bool {
         contains(&self.tap.seen.lock().unwrap(), part)
     }
@@ -68,6 +80,7 @@ impl Relay {
 fn relay_stream(server: SocketAddr, tap: Arc<Tap>) -> SocketAddr {
     let port = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = port.local_addr().unwrap();
+    let shared = Arc::clone(&tap);
     let pump = move |mut from: &TcpStream, mut to: &TcpStream, is_from_listener| {
         let mut buffer = [0; 1 << 16];
         while let Ok(len @ 1..) = from.read(&mut buffer) {
@@ -81,10 +94,13 @@ fn relay_stream(server: SocketAddr, tap: Arc<Tap>) -> SocketAddr {
     thread::spawn(move || {
         let client = port.accept().unwrap().0;
         let server = TcpStream::connect(server).unwrap();
+        let copies = [&client, &server].map(|it| it.try_clone().unwrap());
+        shared.sockets.lock().unwrap().extend(copies);
         thread::scope(|scope| {
             scope.spawn(|| pump(&client, &server, false));
             pump(&server, &client, true);
         });
+        shared.sockets.lock().unwrap().clear();
     });
     address
 }

@@ -1,16 +1,22 @@
-//! One connection on two RDMA devices, which are removed and put back.
+//! A connection on RDMA that loses its devices, or the socket beside them.
 
 use std::thread;
 use std::time::Instant;
 
-use rivelet::{Connection, Span, Transport};
+use rivelet::{Connection, Reason, Span, Transport};
 
-use crate::fixture::{Link, PATIENCE, assert_alive, eventually, pattern};
+use crate::fixture::{Link, PATIENCE, accept, assert_alive, eventually, listen, pattern};
 use crate::lab_host::shell;
+use crate::relay::Relay;
 
 crate::tests! {
     only_in_lab_transfer_outlives_the_removal_of_each_device_and_of_both,
 }
+
+pub(crate) const ALSO_ENCRYPTED: &[crate::Test] = &[(
+    "close_and_abort_reach_the_peer_after_the_socket_is_lost",
+    close_and_abort_reach_the_peer_after_the_socket_is_lost,
+)];
 
 const LEN: usize = 6 << 20;
 
@@ -90,4 +96,30 @@ fn only_in_lab_transfer_outlives_the_removal_of_each_device_and_of_both(link: Li
     assert_eq!(pair.far.live_path().transport(), Transport::Tcp);
     eventually(|| pair.near.stats().traffic.failovers >= 3);
     pair.near.close().wait().unwrap();
+}
+
+fn close_and_abort_reach_the_peer_after_the_socket_is_lost(link: Link) {
+    let builder = (link.builder()).transports([Transport::Verbs, Transport::Tcp]);
+    let [client, server] = [(); 2].map(|()| builder.clone().build().unwrap());
+    let (listener, reason) = (listen(&server), Reason::new(7, "done"));
+    for (leaver, aborts) in [(0, false), (1, false), (0, true), (1, true)] {
+        let relay = Relay::new(link, listener.local_addr());
+        let ends = [
+            client.connect(relay.address).wait().unwrap(),
+            accept(&listener),
+        ];
+        relay.cut();
+        eventually(|| ends.iter().all(|end| end.rails().len() == 1));
+        assert_alive(&ends[0], &ends[1]);
+
+        let (leaver, other) = (&ends[leaver], &ends[1 - leaver]);
+        if aborts {
+            leaver.abort(reason.clone());
+            let error = other.closed().wait().unwrap_err();
+            assert_eq!(error.reason(), Some(&reason), "{error}");
+        } else {
+            leaver.close_with(reason.clone()).wait().unwrap();
+            assert_eq!(other.closed().wait().unwrap(), reason);
+        }
+    }
 }

@@ -469,12 +469,7 @@ impl OpenConnection<'_> {
                 } => return shared.draining.destroy(self.control.id, control, fabric),
                 ClosedLinks { control, .. } => shared.draining.linger(control, &mut shared.leases),
             },
-            Links::Rails(rails) => {
-                self.control.last_rails = rails.describe();
-                shared.rail_news.push(self.control.id);
-                shared.rail_timers.set(self.control.id, None);
-                self.dispose_of(shared, rails.close(&notice));
-            }
+            Links::Rails(rails) => self.close_rails(shared, *rails, &notice, end),
         }
         if self.control.unfenced == 0 {
             self.handle_link_destroyed(shared, None);

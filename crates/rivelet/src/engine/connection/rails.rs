@@ -5,8 +5,10 @@ use std::time::Instant;
 use rivelet_core::drive::Arm;
 use rivelet_proto::bond::Slot;
 use rivelet_proto::session::Session;
+use rivelet_proto::{Error, ErrorKind};
 
 use super::OpenConnection;
+use crate::engine::draining::FabricRail;
 use crate::engine::shared::Shared;
 use crate::link::Effort;
 use crate::link::links::Links;
@@ -53,16 +55,44 @@ impl OpenConnection<'_> {
         if let Some(at) = bond.poll_timeout(Instant::now()) {
             shared.rail_timers.bring_forward(id, at);
         }
-        self.dispose_of(shared, ended);
+        self.dispose_of(shared, ended, false);
     }
 
-    pub(super) fn dispose_of(&mut self, shared: &mut Shared, ended: Vec<Ended>) {
+    /// Takes down the rails of a session that has ended.
+    pub(super) fn close_rails(
+        &mut self,
+        shared: &mut Shared,
+        rails: Rails,
+        notice: &[u8],
+        end: &Result<(), Error>,
+    ) {
+        self.control.last_rails = rails.describe();
+        shared.rail_news.push(self.control.id);
+        shared.rail_timers.set(self.control.id, None);
+        // After a failure the peer is unlikely to hear, and transfers want their memory back.
+        let has_failed = end
+            .as_ref()
+            .is_err_and(|it| it.kind() != ErrorKind::Aborted);
+        let fabrics_linger = !(has_failed || rails.has_socket());
+        self.dispose_of(shared, rails.close(notice), fabrics_linger);
+    }
+
+    fn dispose_of(&mut self, shared: &mut Shared, ended: Vec<Ended>, fabrics_linger: bool) {
         for Ended { slot, link } in ended {
             match link {
                 AnyLink::Socket(socket) => shared.draining.linger(socket, &mut shared.leases),
                 AnyLink::Fabric(fabric) => {
                     self.control.unfenced += 1;
-                    shared.draining.fence(self.control.id, slot, fabric);
+                    let connection = self.control.id;
+                    let rail = FabricRail {
+                        connection,
+                        slot,
+                        fabric,
+                    };
+                    match fabrics_linger {
+                        true => shared.draining.fence_soon(rail),
+                        false => shared.draining.fence(rail),
+                    }
                 }
             }
         }
