@@ -7,19 +7,27 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_uint, c_void};
 use std::sync::OnceLock;
 
+use super::async_events::MemoryDomain;
 use crate::Status;
 
 type ListDevices = unsafe extern "C" fn(*mut Component, *mut *mut c_void, *mut c_uint) -> Status;
+pub(super) type OpenDomain = unsafe extern "C" fn(
+    *mut Component,
+    *const c_char,
+    *const c_void,
+    *mut *mut MemoryDomain,
+) -> Status;
 
-/// The first two fields of `struct uct_component`, in UCX 1.12's `uct/base/uct_component.h`.
+/// The first three fields of `struct uct_component`, in UCX 1.12's `uct/base/uct_component.h`.
 #[repr(C)]
-struct Component {
+pub(super) struct Component {
     name: [c_char; 16],
     query_md_resources: ListDevices,
+    pub(super) md_open: OpenDomain,
 }
 
 unsafe extern "C" {
-    static mut uct_ib_component: Component;
+    pub(super) static mut uct_ib_component: Component;
     fn uct_md_query_empty_md_resource(devices: *mut *mut c_void, count: *mut c_uint) -> Status;
 }
 

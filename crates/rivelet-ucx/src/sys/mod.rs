@@ -1,6 +1,8 @@
 //! The C side: linking, start-up, and the declarations that `ucx1-sys` lacks or gets wrong.
 
 #[cfg(not(system_ucx))]
+mod async_events;
+#[cfg(not(system_ucx))]
 mod bundled;
 #[cfg(not(system_ucx))]
 mod devices;
@@ -125,7 +127,10 @@ pub(crate) fn initialise() {
         log::install();
         exit::install();
         #[cfg(not(system_ucx))]
-        devices::install();
+        {
+            devices::install();
+            async_events::install();
+        }
         if !cfg!(system_ucx) {
             // All modules are linked in. Left alone, UCX would load a second copy of itself from
             // the build directory.
