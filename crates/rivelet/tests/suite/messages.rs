@@ -186,10 +186,13 @@ fn largest_message_passes_a_small_window(link: Link) {
 fn two_senders_that_also_receive_never_deadlock(link: Link) {
     let pair = link.pair();
     let payload = Buffer::from(pattern(1, 3 << 20));
+    // The lab's processor takes over a second to encrypt each. Ten are still seven windows.
+    let is_slow = link.transport == rivelet::Transport::Verbs && link.is_encrypted();
+    let count = if is_slow { 10 } else { 40 };
     thread::scope(|scope| {
         for end in [&pair.near, &pair.far] {
-            scope.spawn(|| (0..40).for_each(|_| end.send(payload.clone()).resolve().unwrap()));
-            scope.spawn(|| (0..40).for_each(|_| assert!(payload == recv(end).payload())));
+            scope.spawn(|| (0..count).for_each(|_| end.send(payload.clone()).resolve().unwrap()));
+            scope.spawn(|| (0..count).for_each(|_| assert!(payload == recv(end).payload())));
         }
     });
 }
