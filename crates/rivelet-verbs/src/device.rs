@@ -19,7 +19,7 @@ use sideway::ibverbs::device_context::DeviceContext;
 
 use crate::error::in_range;
 use crate::sys::{is_removal, zeroed};
-use crate::{Error, GidEntry, Port, partition};
+use crate::{Error, GidEntry, Port, fork, partition};
 
 /// Soft-RoCE's vendor number. It passes on the kernel's flag for an invalidation, which in
 /// libibverbs means something else.
@@ -170,6 +170,7 @@ impl Device {
                 present: list.iter().map(|device| device.name()).collect(),
             });
         };
+        fork::protect_registered_memory();
         let context = device.open().map_err(|error| {
             let cause = match error.0 {
                 OpenDeviceErrorKind::Ibverbs(cause) => cause,

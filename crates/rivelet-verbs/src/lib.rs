@@ -8,6 +8,7 @@ mod device;
 mod domain;
 mod error;
 mod events;
+mod fork;
 mod gid;
 mod manager;
 mod memory;

@@ -164,9 +164,13 @@ pub(crate) fn connected() -> (Side, Side) {
 
 /// Runs the calling test in a process of its own, which has this variable.
 pub(crate) fn run_again_with(variable: &str, value: &str) {
-    let output = std::process::Command::new(std::env::current_exe().unwrap())
+    run_again(Command::new(std::env::current_exe().unwrap()).env(variable, value));
+}
+
+/// Runs the calling test through a command that starts this program.
+pub(crate) fn run_again(command: &mut Command) {
+    let output = command
         .args(["--exact", std::thread::current().name().unwrap()])
-        .env(variable, value)
         .output()
         .unwrap();
     assert!(

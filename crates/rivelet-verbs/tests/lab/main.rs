@@ -5,6 +5,7 @@ mod devices;
 mod drops;
 mod faults;
 mod fixture;
+mod fork;
 mod lacks;
 mod manager;
 mod peers;
