@@ -76,6 +76,7 @@ impl Purpose {
 pub(super) struct Bodies {
     purposes: Slab<Purpose>,
     outgoing: usize,
+    /// Whether a bond takes the outgoing ones. It queues more than a link, and flushes them itself.
     pub(super) is_on_rails: bool,
     pub(super) placements: VecDeque<Placement>,
     /// Those whose memory is wanted back before they are finished, and for a lease's, since when.

@@ -85,7 +85,9 @@ impl Connections {
     pub(super) fn open(
         &mut self,
         shared: &mut Shared,
-        (mut links, role, setup_time): (LinkSet, Role, Duration),
+        mut links: LinkSet,
+        role: Role,
+        setup_time: Duration,
         agreement: Agreement,
         certificates: Vec<CertificateDer<'static>>,
     ) -> Arc<ConnectionInfo> {
@@ -129,11 +131,7 @@ impl Connections {
                     .into_iter()
                     .chain([(socket, false, control_tier(terms))])
             {
-                let added = rails.add(
-                    &mut session,
-                    link,
-                    (rail_id(0, is_fabric), tier, setup_time),
-                );
+                let added = rails.add(&mut session, link, rail_id(0, is_fabric), tier, setup_time);
                 debug_assert!(added.is_ok(), "a new bond has room");
             }
             Links::Rails(rails)

@@ -94,7 +94,9 @@ impl Rails {
         &mut self,
         session: &mut Session,
         link: RailLink,
-        (id, tier, setup_time): (RailId, Tier, Duration),
+        id: RailId,
+        tier: Tier,
+        setup_time: Duration,
     ) -> Result<(), AnyLink> {
         let spec = RailSpec {
             id,

@@ -32,6 +32,17 @@ use crate::link::{HeldPort, Role};
 const CONNECT_TIME: Duration = Duration::from_millis(150);
 const JOIN_TIME: Duration = Duration::from_secs(2);
 
+/// The handshake that has opened a connection with rails.
+pub(super) struct FirstHandshake {
+    pub(super) role: Role,
+    pub(super) peer: Peer,
+    pub(super) agreement: RailAgreement,
+    /// That of its control link.
+    pub(super) transport: Transport,
+    pub(super) port: Option<HeldPort>,
+    pub(super) setup_time: Duration,
+}
+
 /// What a connection's first handshake has settled for its joins.
 struct Terms {
     peer: Peer,
@@ -85,14 +96,22 @@ pub(super) struct Joins {
 }
 
 impl Joins {
-    /// Takes a connection that has opened with rails, on a control link of that transport.
+    /// Takes a connection that has opened with rails.
     pub(super) fn register(
         &mut self,
-        (info, transport, port): (&ConnectionInfo, Transport, Option<HeldPort>),
-        (role, peer, setup_time): (Role, Peer, Duration),
-        agreement: RailAgreement,
-        (local, offload): (&Local, &Offload),
+        info: &ConnectionInfo,
+        first: FirstHandshake,
+        local: &Local,
+        offload: &Offload,
     ) {
+        let FirstHandshake {
+            role,
+            peer,
+            agreement,
+            transport,
+            port,
+            setup_time,
+        } = first;
         let dialler = (role == Role::Dialler).then(|| {
             let dialled = Via {
                 peer: info.peer_addr,
@@ -318,7 +337,7 @@ impl Joins {
         };
         let rail = rail_id(terms.number, is_fabric);
         let added = cx.with_rails(id, |rails, session| {
-            rails.add(session, link, (rail, tier, finished.setup_time))
+            rails.add(session, link, rail, tier, finished.setup_time)
         })?;
         added.map(|()| rail).map_err(|link| unused.push(link)).ok()
     }

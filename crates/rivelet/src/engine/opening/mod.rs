@@ -30,7 +30,7 @@ use self::fabric_jobs::FabricOutcome;
 pub(super) use self::handshake::HandshakeId;
 use self::handshake::{Fabrics, Handshaking, Origin};
 use self::handshakes::Handshakes;
-use self::joins::Joins;
+use self::joins::{FirstHandshake, Joins};
 pub(super) use self::joins::{control_tier, rail_id};
 pub use self::listeners::Hello;
 use self::listeners::Listeners;
@@ -473,19 +473,19 @@ impl Opening {
         let (links, mut peer, setup_time) = (finished.links, finished.peer, finished.setup_time);
         // Only a link that leaves the host can be cut, and only one that shuts its peer out can be fenced.
         (agreement.rails).take_if(|_| links.exposure() != Exposure::Encryptable);
-        let (rails, transport) = (agreement.rails.clone(), links.control().transport());
-        let port = links.control().hold_port();
         let (role, certificates) = (origin.role(), std::mem::take(&mut peer.certificates));
-        let links = (links, role, setup_time);
-        let opened = (cx.connections).open(cx.shared, links, agreement, certificates);
-        if let Some(rails) = rails {
-            let tools = (&self.local, &self.offload);
-            (self.joins).register(
-                (&opened, transport, port),
-                (role, peer, setup_time),
-                rails,
-                tools,
-            );
+        let first = agreement.rails.clone().map(|agreement| FirstHandshake {
+            role,
+            peer,
+            agreement,
+            transport: links.control().transport(),
+            port: links.control().hold_port(),
+            setup_time,
+        });
+        let opened =
+            (cx.connections).open(cx.shared, links, role, setup_time, agreement, certificates);
+        if let Some(first) = first {
+            (self.joins).register(&opened, first, &self.local, &self.offload);
         }
         match origin {
             Origin::Accepted(listener) => self.listeners.push(listener, opened),
