@@ -184,6 +184,18 @@ impl Bond {
         self.doubt.is_some() || healths.any(|it| it.needs_watching() && !it.is_heard)
     }
 
+    /// A socket that stands by holds up no traffic, and a busy peer answers there late. Without any, the
+    /// peer's death would not show. So the last one is kept for long, while the dialler replaces it.
+    fn least_patience(&self, slot: Slot) -> Duration {
+        let mut sockets = self.live.filter(|&it| self.spec(it).is_socket);
+        let is_last = sockets.next() == Some(slot) && sockets.next().is_none();
+        if is_last && !self.carriers.contains(slot) {
+            self.liveness / 4
+        } else {
+            Duration::ZERO
+        }
+    }
+
     pub fn handle_timeout(&mut self, now: Instant, session: &mut Session) {
         if let Some((_, cause)) = self.doubt.take_if(|it| it.0.is_some_and(|at| at <= now)) {
             return session.fail(cause);
@@ -204,9 +216,10 @@ impl Bond {
             }
         }
         for slot in self.live {
+            let at_least = self.least_patience(slot);
             let health = &mut self.rail_mut(slot).health;
             let silence = health.silence(now);
-            if !witnesses.is_empty() && health.handle_witness(now) {
+            if !witnesses.is_empty() && health.handle_witness(now, at_least) {
                 let text = format!("it was silent for {silence:.0?} while another answered");
                 self.lose(slot, Error::new(ErrorKind::TimedOut, text), session);
             } else if !silence.is_zero() {

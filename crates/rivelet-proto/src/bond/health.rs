@@ -109,9 +109,10 @@ impl Health {
         self.witnessed_since.is_some() && !self.is_heard
     }
 
-    /// Another rail has been heard. Returns whether that shows this one to be dead.
-    pub(super) fn handle_witness(&mut self, now: Instant) -> bool {
+    /// Another rail has been heard. Returns whether that shows this one to be dead, which takes its
+    /// patience, and `at_least`.
+    pub(super) fn handle_witness(&mut self, now: Instant, at_least: Duration) -> bool {
         !self.silence(now).is_zero()
-            && now - *self.witnessed_since.get_or_insert(now) >= self.patience
+            && now - *self.witnessed_since.get_or_insert(now) >= self.patience.max(at_least)
     }
 }

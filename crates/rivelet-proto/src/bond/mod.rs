@@ -131,10 +131,11 @@ impl Bond {
         let patience = (PATIENCE + spec.setup_time).min(self.liveness / 4);
         let mut rail = Rail::new(spec, patience);
         rail.drops.clone_from(&self.drops);
-        if !self.unproven.is_empty() {
+        // A join can finish after the peer's death. A socket then ends, but a fabric only stays silent.
+        self.doubt.take_if(|_| rail.spec.is_socket);
+        if !self.unproven.is_empty() || self.doubt.is_some() {
             rail.proof = Some(rail.health.probe());
         }
-        self.doubt = None;
         if slot == self.rails.len() {
             self.rails.reserve_exact(1);
             self.rails.push(None);

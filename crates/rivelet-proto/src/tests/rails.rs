@@ -186,10 +186,9 @@ fn peer_that_stalls_loses_no_rail() {
     let mut sim = with_streams(1, 2);
     (0..2).for_each(|index| rails(&mut sim).cut(index, [true; 2]));
     send(&mut sim);
-    let until = sim.now + LIVENESS / 2;
-    run_until(&mut sim, |sim| sim.now >= until);
+    run_for(&mut sim, LIVENESS / 2);
     (0..2).for_each(|index| rails(&mut sim).cut(index, [false; 2]));
-    run_until(&mut sim, |sim| sim.now >= until + LIVENESS);
+    run_for(&mut sim, LIVENESS);
     assert!(sim.sides[1].session.has_message());
     assert!((rails(&mut sim).bonds.iter()).all(|it| it.live().count() == 2));
 }
@@ -201,8 +200,67 @@ fn fabric_that_lives_outlasts_its_socket_and_one_that_is_silent_does_not() {
         let fabric = join(&mut sim, true, Tier::Best);
         rails(&mut sim).cut(fabric, [is_silent; 2]);
         rails(&mut sim).reset(0);
-        let until = sim.now + Duration::from_millis(500);
-        run_until(&mut sim, |sim| sim.now >= until);
+        run_for(&mut sim, Duration::from_millis(500));
+        assert!((sim.sides.iter()).all(|it| it.session.end().is_some() == is_silent));
+    }
+}
+
+/// A fabric that is in use, beside a socket that has just fallen silent. Also returns the fabric's index.
+fn with_silent_standby(tier: Tier) -> (Sim, usize) {
+    let mut sim = with_streams(1, 0);
+    let (socket, fabric) = (
+        join(&mut sim, false, tier),
+        join(&mut sim, true, Tier::Best),
+    );
+    rails(&mut sim).cut(socket, [true; 2]);
+    send(&mut sim);
+    run_until(&mut sim, |sim| !rails(sim).bonds[0].overdue().is_empty());
+    (sim, fabric)
+}
+
+fn run_for(sim: &mut Sim, time: Duration) {
+    let until = sim.now + time;
+    run_until(sim, |sim| sim.now >= until);
+}
+
+#[test]
+fn standby_socket_that_answers_late_still_shows_a_death() {
+    for tier in [Tier::Fallback, Tier::Signalling] {
+        let (mut sim, fabric) = with_silent_standby(tier);
+        run_for(&mut sim, LIVENESS / 10);
+        rails(&mut sim).cut(fabric, [true; 2]);
+        rails(&mut sim).reset(0);
+        run_for(&mut sim, Duration::from_millis(500));
+        assert!(sim.sides.iter().all(|it| it.session.end().is_some()));
+    }
+}
+
+#[test]
+fn standby_socket_that_stays_silent_is_left_late_unless_it_is_replaced() {
+    for (is_replaced, expected) in [
+        (false, LIVENESS / 5..=LIVENESS / 4),
+        (true, Duration::ZERO..=6 * TICK),
+    ] {
+        let (mut sim, _) = with_silent_standby(Tier::Fallback);
+        if is_replaced {
+            join(&mut sim, false, Tier::Fallback);
+        }
+        let took = run_until(&mut sim, |sim| !rails(sim).bonds[0].live().contains(0));
+        assert!(expected.contains(&took), "{took:?}");
+        run_for(&mut sim, LIVENESS);
+        assert!(sim.sides.iter().all(|it| it.session.end().is_none()));
+    }
+}
+
+#[test]
+fn fabric_that_joins_after_the_last_socket_has_ended_must_answer() {
+    for is_silent in [false, true] {
+        let mut sim = with_streams(1, 1);
+        rails(&mut sim).reset(0);
+        run_for(&mut sim, 10 * TICK);
+        let fabric = join(&mut sim, true, Tier::Best);
+        rails(&mut sim).cut(fabric, [is_silent; 2]);
+        run_for(&mut sim, Duration::from_millis(400));
         assert!((sim.sides.iter()).all(|it| it.session.end().is_some() == is_silent));
     }
 }

@@ -451,8 +451,9 @@ impl Rails {
         })
     }
 
-    pub(crate) fn has_socket(&self) -> bool {
-        self.each(self.bond.live()).any(|it| it.socket().is_some())
+    pub(crate) fn has_sound_socket(&self) -> bool {
+        let mut sound = (self.bond.live()).filter(|&it| !self.bond.overdue().contains(it));
+        sound.any(|it| self.bond.spec(it).is_socket)
     }
 
     /// Stops using every link, and sends the last notice on each, since any may be the only one that works.

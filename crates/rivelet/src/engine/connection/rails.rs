@@ -73,7 +73,7 @@ impl OpenConnection<'_> {
         let has_failed = end
             .as_ref()
             .is_err_and(|it| it.kind() != ErrorKind::Aborted);
-        let fabrics_linger = !(has_failed || rails.has_socket());
+        let fabrics_linger = !(has_failed || rails.has_sound_socket());
         self.dispose_of(shared, rails.close(notice), fabrics_linger);
     }
 
