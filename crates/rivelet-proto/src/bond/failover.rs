@@ -184,13 +184,18 @@ impl Bond {
         self.doubt.is_some() || healths.any(|it| it.needs_watching() && !it.is_heard)
     }
 
+    /// Leaves most of the liveness timeout for finding another path.
+    pub(super) fn max_patience(&self) -> Duration {
+        self.liveness / 4
+    }
+
     /// A socket that stands by holds up no traffic, and a busy peer answers there late. Without any, the
     /// peer's death would not show. So the last one is kept for long, while the dialler replaces it.
     fn least_patience(&self, slot: Slot) -> Duration {
         let mut sockets = self.live.filter(|&it| self.spec(it).is_socket);
-        let is_last = sockets.next() == Some(slot) && sockets.next().is_none();
-        if is_last && !self.carriers.contains(slot) {
-            self.liveness / 4
+        if !self.carriers.contains(slot) && sockets.next() == Some(slot) && sockets.next().is_none()
+        {
+            self.max_patience()
         } else {
             Duration::ZERO
         }

@@ -128,7 +128,7 @@ impl Bond {
             return None;
         }
         let slot = (0..MAX_SLOTS).find(|&slot| self.rails.get(slot).is_none_or(Option::is_none))?;
-        let patience = (PATIENCE + spec.setup_time).min(self.liveness / 4);
+        let patience = (PATIENCE + spec.setup_time).min(self.max_patience());
         let mut rail = Rail::new(spec, patience);
         rail.drops.clone_from(&self.drops);
         // A join can finish after the peer's death. A socket then ends, but a fabric only stays silent.

@@ -79,6 +79,11 @@ fn run_until(sim: &mut Sim, mut is_done: impl FnMut(&mut Sim) -> bool) -> Durati
     }
 }
 
+fn run_for(sim: &mut Sim, time: Duration) {
+    let until = sim.now + time;
+    run_until(sim, |sim| sim.now >= until);
+}
+
 #[test]
 fn cuts_flaps_and_late_frames_lose_repeat_and_reorder_nothing() {
     let failovers = std::sync::atomic::AtomicUsize::new(0);
@@ -216,11 +221,6 @@ fn with_silent_standby(tier: Tier) -> (Sim, usize) {
     send(&mut sim);
     run_until(&mut sim, |sim| !rails(sim).bonds[0].overdue().is_empty());
     (sim, fabric)
-}
-
-fn run_for(sim: &mut Sim, time: Duration) {
-    let until = sim.now + time;
-    run_until(sim, |sim| sim.now >= until);
 }
 
 #[test]
