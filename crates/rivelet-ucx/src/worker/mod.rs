@@ -198,6 +198,14 @@ impl Worker {
         worker.max_header = worker
             .query(ucp_worker_attr_field::UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER)?
             .max_am_header as usize;
+        // UCX 1.22 makes a worker even if no transport opens, and then gives this limit.
+        if worker.max_header == 0 {
+            return Err(resources::explain(Error::Ucx {
+                doing: "make a worker",
+                status: Status::NO_RESOURCE,
+                detail: "no transport can carry its messages".to_owned(),
+            }));
+        }
         // SAFETY: the worker is live, and `Drop` destroys it before its fields.
         unsafe { worker.am_handlers.install(raw) }?;
         Ok(worker)

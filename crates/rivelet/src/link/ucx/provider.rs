@@ -76,8 +76,10 @@ impl UcxProvider {
         }
         let worker = Worker::new(&contexts[&key], MESSAGE_ID..=MESSAGE_ID).map_err(link_error)?;
         if worker.max_header() < MIN_FRAME_WITH_BODY {
-            let text =
-                "an RDMA port's MTU is too small for UCX; raise it, or name another `device`";
+            let text = format!(
+                "UCX takes headers of only {} bytes; on RDMA, raise the port's MTU or name another `device`",
+                worker.max_header()
+            );
             return Err(Error::new(ErrorKind::NoRoute, text));
         }
         Ok(worker)
