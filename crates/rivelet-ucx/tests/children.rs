@@ -21,6 +21,8 @@ fn assert_carries(from: &Endpoint, to: &AsyncWorker) {
 #[test]
 fn child_neither_keeps_nor_harms_what_its_parent_has() {
     let before = descriptors_after_exec();
+    // A worker finds what UCX has opened for a peer when it next sleeps.
+    let assert_clean = || assert!((0..1000).any(|_| descriptors_after_exec() == before));
     for is_tcp in [false, true] {
         let context = match is_tcp {
             true => Context::builder().tcp("lo"),
@@ -38,8 +40,10 @@ fn child_neither_keeps_nor_harms_what_its_parent_has() {
             from.connect(&to.address().unwrap(), EndpointOptions::new())
                 .unwrap()
         };
-        let mut ends = vec![connect(&near, &far), connect(&far, &near)];
+        let mut ends = vec![connect(&near, &far)];
         assert_carries(&ends[0], &far);
+        assert_clean();
+        ends.push(connect(&far, &near));
         assert_carries(&ends[1], &near);
         let listener = is_tcp.then(|| far.listen("127.0.0.1:0".parse().unwrap()).unwrap());
         if let Some(listener) = &listener {
@@ -51,9 +55,7 @@ fn child_neither_keeps_nor_harms_what_its_parent_has() {
             ends.push(request.accept(EndpointOptions::new()).unwrap());
             assert_carries(&ends[2], &far);
         }
-        // A worker finds the sockets that UCX has accepted when it next sleeps.
-        let is_clean = |_| descriptors_after_exec() == before;
-        assert!((0..1000).any(is_clean));
+        assert_clean();
 
         // SAFETY: the other threads are those of this crate and of UCX.
         let pid = unsafe { libc::fork() };

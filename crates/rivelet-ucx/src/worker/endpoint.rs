@@ -135,14 +135,16 @@ impl Worker {
         // SAFETY: a worker address has passed its checksum and version check, a connection request
         // is used once, and the sink outlives the worker.
         let mut create = || unsafe { sys::ucp_ep_create(self.raw, &params, &mut raw) };
-        let opens_descriptors =
+        let opens_sockets =
             self.context.0.has_network || !matches!(destination, Destination::Worker(_));
         set_up("connect", || {
-            if opens_descriptors {
-                sys::closing_on_exec(create)
-            } else {
-                create()
+            if opens_sockets {
+                return sys::closing_on_exec(create);
             }
+            let status = create();
+            // UCX 1.22 adds a keepalive timer to the worker's set.
+            sys::close_members_on_exec(self.fd);
+            status
         })
         .map_err(crate::resources::explain)?;
         let id = EndpointId(self.endpoints.insert(Endpoint {

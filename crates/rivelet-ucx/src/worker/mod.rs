@@ -122,9 +122,11 @@ pub struct Worker {
     draining: Vec<NonNull<c_void>>,
     /// How many times in a row arming has failed with no progress in between.
     failed_arms: u8,
-    /// Whether it has made progress since it was last armed. If so it may have accepted a TCP
-    /// connection, whose socket needs `FD_CLOEXEC`.
+    /// Whether it has made progress since it was last armed.
     has_progressed: bool,
+    /// Whether progress can open a descriptor that needs `FD_CLOEXEC`: a socket of TCP, or for the
+    /// first peer, the keepalive timer of UCX 1.22.
+    may_open_descriptors: bool,
     requests: Requests,
     context: Context,
 }
@@ -186,6 +188,7 @@ impl Worker {
             draining: Vec::new(),
             failed_arms: 0,
             has_progressed: false,
+            may_open_descriptors: true,
             requests: Requests::new(Rc::as_ptr(&sink), context.0.peers_may_write),
             am_handlers,
             sink,
@@ -307,7 +310,8 @@ impl Worker {
         if self.sink.has_events() {
             return Ok(false);
         }
-        if self.context.0.has_tcp && std::mem::take(&mut self.has_progressed) {
+        if self.may_open_descriptors && std::mem::take(&mut self.has_progressed) {
+            self.may_open_descriptors = self.context.0.has_tcp;
             sys::close_members_on_exec(self.fd);
         }
         let Some(_exit_guard) = sys::block_exit() else {
