@@ -1,7 +1,7 @@
 //! Links the bundled UCX statically, so that a program runs without its build directory.
 
 use std::ffi::{CStr, c_char};
-use std::ptr::{NonNull, null};
+use std::ptr::{NonNull, null, null_mut};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -48,6 +48,10 @@ unsafe extern "C" {
     safe static environ: AtomicPtr<*const c_char>;
 }
 
+/// Keeps our copy of the environment reachable after a `setenv`, so that no leak checker reports it.
+#[used]
+static COPY: AtomicPtr<*const c_char> = AtomicPtr::new(null_mut());
+
 /// Under `dlopen` other threads may be reading the environment, whose array `setenv` could free. So this
 /// puts a longer copy in its place, and frees nothing.
 extern "C" fn set_load_time_defaults() {
@@ -63,5 +67,7 @@ extern "C" fn set_load_time_defaults() {
     let missing =
         (DEFAULTS.into_iter()).filter(|default| present().all(|it| name(it) != name(default)));
     let new = Vec::from_iter(present().chain(missing).map(CStr::as_ptr).chain([null()]));
-    environ.store(new.leak().as_mut_ptr(), Release);
+    let new = new.leak().as_mut_ptr();
+    COPY.store(new, Release);
+    environ.store(new, Release);
 }
