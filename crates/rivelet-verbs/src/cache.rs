@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -58,6 +59,9 @@ impl Slots {
 /// The regions that have registrations in one domain.
 #[derive(Default)]
 pub(crate) struct CachedRegions(Mutex<Vec<Weak<Slots>>>);
+
+// A panic can leave only dead entries in the list, which it has anyway.
+impl RefUnwindSafe for CachedRegions {}
 
 impl CachedRegions {
     fn add(&self, slots: &Arc<Slots>) {

@@ -203,3 +203,8 @@ impl Drop for Handle {
         unsafe { ibv_destroy_ah(self.raw.as_ptr()) };
     }
 }
+
+const _: () = {
+    const fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    unwind_safe::<(Domain, AddressHandle)>();
+};

@@ -1,3 +1,5 @@
+use std::panic::{RefUnwindSafe, UnwindSafe};
+
 use super::queue::Queue;
 use super::sleepers::Sleepers;
 
@@ -8,6 +10,10 @@ pub struct Signal {
     pub(super) sleepers: Sleepers,
     pub(super) queue: Queue,
 }
+
+// Nothing is changed through a shared signal, although its queue has a lock.
+impl UnwindSafe for Signal {}
+impl RefUnwindSafe for Signal {}
 
 impl Signal {
     /// Whether anyone sleeps on it, or waits behind the head of its queue.

@@ -1,3 +1,4 @@
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,6 +31,10 @@ pub struct Builder {
     pub(super) admits_anyone: bool,
     provider: Option<Arc<CryptoProvider>>,
 }
+
+// Nothing is changed through a shared builder. Only rustls' trait objects keep the compiler from seeing so.
+impl UnwindSafe for Builder {}
+impl RefUnwindSafe for Builder {}
 
 impl Default for Builder {
     fn default() -> Self {

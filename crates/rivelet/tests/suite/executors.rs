@@ -18,7 +18,9 @@ crate::tests! {
 fn handles_and_futures_can_be_shared_and_stored(link: Link) {
     fn shared<T: Clone + Send + Sync>() {}
     fn stored<T: Send + Sync + Unpin + 'static>() {}
+    fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
     let _ = (
+        unwind_safe::<rivelet::Builder>,
         shared::<Endpoint>,
         shared::<Listener>,
         shared::<Connection>,
