@@ -7,6 +7,7 @@
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -47,6 +48,7 @@ pub(super) fn spawn<S: Source>(shared: Weak<Shared<S>>, generation: u64) {
         yielded: None,
         keeping_core: Backoff::default(),
         has_yielded_core: false,
+        placement: Placement::default(),
     });
 }
 
@@ -63,6 +65,25 @@ struct DriverTask<S: Source> {
     /// woken for nothing, and the next such wake-up is free only until it has. But the peer may need the core.
     keeping_core: Backoff,
     has_yielded_core: bool,
+    placement: Placement,
+}
+
+/// Where the task runs on a runtime that has workers.
+#[derive(Default)]
+struct Placement {
+    /// The thread and its core.
+    last: Option<(ThreadId, usize)>,
+    /// Whether a sibling runs it on the core of the worker that got the tasks it woke. The kernel may
+    /// have preempted that worker for the sibling, and a spin would then hold up what it waits for.
+    may_have_preempted: bool,
+}
+
+impl Placement {
+    fn begin_run(&mut self, thread: ThreadId, core: usize, has_woken: bool) {
+        let last = self.last.replace((thread, core));
+        self.may_have_preempted =
+            has_woken && last.is_some_and(|it| it.0 != thread && it.1 == core);
+    }
 }
 
 enum Next {
@@ -114,6 +135,7 @@ impl<S: Source> DriverTask<S> {
             _ => {}
         }
         let keeps_core = self.reminder.is_some()
+            && !self.placement.may_have_preempted
             && self.keeping_core.is_worth_trying()
             && now - state.spin.idle_since(now) < BEFORE_YIELDING_CORE;
         let should_yield_core = state.end_round(now) && !keeps_core;
@@ -173,6 +195,11 @@ impl<S: Source> Future for DriverTask<S> {
         let Some(shared) = self.shared.upgrade() else {
             return Poll::Ready(());
         };
+        if self.reminder.is_some() {
+            let (thread, core) = (thread::current().id(), rustix::thread::sched_getcpu());
+            let has_woken = self.yielded.is_some_and(|(_, woken)| woken > 0);
+            self.placement.begin_run(thread, core, has_woken);
+        }
         let (start, mut is_first) = (Instant::now(), true);
         let woken = loop {
             match self.step(&shared, cx, start, std::mem::take(&mut is_first)) {
@@ -210,5 +237,24 @@ impl<S: Source> Drop for DriverTask<S> {
             shared.wake_sleeping_leader(&mut state);
             shared.background.take_over();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_sibling_on_the_core_of_woken_tasks_is_in_their_way() {
+        let (worker, sibling) = (thread::current().id(), thread::spawn(|| ()).thread().id());
+        let has_preempted = |(thread, core, has_woken)| {
+            let mut placement = Placement::default();
+            placement.begin_run(worker, 0, false);
+            placement.begin_run(thread, core, has_woken);
+            placement.may_have_preempted
+        };
+        assert!(has_preempted((sibling, 0, true)));
+        let others = [(worker, 0, true), (sibling, 1, true), (sibling, 0, false)];
+        assert_eq!(others.map(has_preempted), [false; 3]);
     }
 }
